@@ -1,0 +1,1 @@
+"""Numbered SQL migrations of the catalogue. A released one is never edited."""

@@ -1,0 +1,58 @@
+"""Keeps a language model's attention state on disk, so that conversations resume at once and exactly."""
+
+import logging
+
+from sessionstore.errors import (
+    CatalogueDamaged,
+    InvalidInput,
+    SessionConflict,
+    SessionNotFound,
+    StoreError,
+    StoreFull,
+)
+from sessionstore.geometry import Geometry, Plane
+from sessionstore.results import (
+    UNLIMITED,
+    Compacted,
+    Hit,
+    Limits,
+    Problem,
+    Reason,
+    Removed,
+    Report,
+    Saved,
+    SegmentInfo,
+    Session,
+    SessionSummary,
+    Stats,
+    Usage,
+)
+from sessionstore.store import Store
+
+__all__ = [
+    "UNLIMITED",
+    "CatalogueDamaged",
+    "Compacted",
+    "Geometry",
+    "Hit",
+    "InvalidInput",
+    "Limits",
+    "Plane",
+    "Problem",
+    "Reason",
+    "Removed",
+    "Report",
+    "Saved",
+    "SegmentInfo",
+    "Session",
+    "SessionConflict",
+    "SessionNotFound",
+    "SessionSummary",
+    "Stats",
+    "Store",
+    "StoreError",
+    "StoreFull",
+    "Usage",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,0 +1,1 @@
+"""The SQLite catalogue. All of the store's SQL is in these modules."""

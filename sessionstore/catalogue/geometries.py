@@ -1,0 +1,35 @@
+"""The geometries that the store has seen."""
+
+import functools
+
+from sessionstore.catalogue.connections import Db
+from sessionstore.geometry import Geometry
+
+_parsed = functools.lru_cache(maxsize=64)(Geometry.from_json)
+
+
+def find(db: Db, geometry: Geometry) -> int | None:
+    id_: int | None = db.execute(
+        "SELECT id FROM geometries WHERE fingerprint = ?", (geometry.fingerprint,)
+    ).get
+    return id_
+
+
+def register(db: Db, geometry: Geometry) -> int:
+    return find(db, geometry) or int(
+        db.execute(
+            "INSERT INTO geometries VALUES (NULL, ?, ?, ?, ?) RETURNING id",
+            (geometry.fingerprint, geometry.label, geometry.bytes_per_token, geometry.to_json()),
+        ).get
+    )
+
+
+def get(db: Db, id_: int) -> Geometry:
+    description, label = db.execute("SELECT description, label FROM geometries WHERE id = ?", (id_,)).get
+    return _parsed(description, label=label)
+
+
+def with_state_for(db: Db, user: str) -> list[int]:
+    """Geometries of the user's own state and of shared state, newest first."""
+    sql = "SELECT DISTINCT geometry FROM usage WHERE owner IN (?, '') ORDER BY geometry DESC"
+    return [id_ for (id_,) in db.execute(sql, (user,))]

@@ -1,0 +1,102 @@
+"""The store-wide records: limits, totals, the logical clock, counters, and files awaiting unlink."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from sessionstore.catalogue.connections import Db
+from sessionstore.results import Limits
+
+
+class Totals(NamedTuple):
+    max_bytes: int | None
+    max_sessions: int | None
+    max_tokens: int | None
+    max_user_bytes: int | None
+    bytes: int
+    tips: int
+    tree_version: int
+    erasures_begun: int
+    erasures_done: int
+
+
+class Moment(NamedTuple):
+    clock: int
+    time: float
+
+
+_TOTALS = f"SELECT {', '.join(Totals._fields)} FROM store"
+
+
+def totals(db: Db) -> Totals:
+    return Totals(*db.execute(_TOTALS).get)
+
+
+def tick(db: Db) -> Moment:
+    return Moment(db.execute("UPDATE store SET clock = clock + 1 RETURNING clock").get, time.time())
+
+
+def limits(db: Db) -> Limits:
+    now = totals(db)
+    quotas = dict(db.execute("SELECT user, max_bytes FROM quotas").fetchall())
+    return Limits(now.max_bytes, now.max_sessions, now.max_tokens, now.max_user_bytes, quotas)
+
+
+def set_limits(db: Db, values: Mapping[str, int | None]) -> None:
+    for column, value in values.items():
+        assert column in Totals._fields
+        db.execute(f"UPDATE store SET {column} = ?", (value,))
+
+
+def set_quota(db: Db, user: str, max_bytes: int | None) -> None:
+    db.execute("DELETE FROM quotas WHERE user = ?", (user,))
+    if max_bytes is not None:
+        db.execute("INSERT INTO quotas VALUES (?, ?)", (user, max_bytes))
+
+
+def quota(db: Db, user: str) -> int | None:
+    sql = "SELECT coalesce((SELECT max_bytes FROM quotas WHERE user = ?), max_user_bytes) FROM store"
+    max_bytes: int | None = db.execute(sql, (user,)).get
+    return max_bytes
+
+
+def owner_bytes(db: Db, owner: str) -> int:
+    return int(db.execute("SELECT coalesce(sum(bytes), 0) FROM usage WHERE owner = ?", (owner,)).get)
+
+
+def owners(db: Db) -> list[str]:
+    return [owner for (owner,) in db.execute("SELECT DISTINCT owner FROM usage")]
+
+
+def count(db: Db, amounts: Mapping[str, int]) -> None:
+    db.executemany(
+        "INSERT INTO counters VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = value + ?2",
+        [item for item in amounts.items() if item[1]],
+    )
+
+
+def counters(db: Db) -> dict[str, int]:
+    return dict(db.execute("SELECT name, value FROM counters").fetchall())
+
+
+def begin_erasure(db: Db) -> None:
+    db.execute("UPDATE store SET erasures_begun = erasures_begun + 1")
+
+
+def end_erasures(db: Db, begun: int) -> None:
+    db.execute("UPDATE store SET erasures_done = max(erasures_done, ?)", (begun,))
+
+
+def trash(db: Db) -> list[str]:
+    return [path for (path,) in db.execute("SELECT path FROM trash")]
+
+
+def trash_unless_used(db: Db, paths: Iterable[str]) -> None:
+    db.executemany(
+        "INSERT OR IGNORE INTO trash SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM segments WHERE path = ?1)",
+        [(path,) for path in paths],
+    )
+
+
+def forget_trash(db: Db, paths: Iterable[str]) -> None:
+    db.executemany("DELETE FROM trash WHERE path = ?", [(path,) for path in paths])

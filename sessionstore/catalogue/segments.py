@@ -1,0 +1,239 @@
+"""The rows of the segment tree."""
+
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+from sessionstore import tokens
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.ledger import Moment
+from sessionstore.payload.layout import File, Place
+
+ROOT: Final = 0
+SHARED: Final = ""
+
+
+class Segment(NamedTuple):
+    id: int
+    geometry: int
+    owner: str
+    parent: int
+    start: int
+    length: int
+    damaged: int
+    tokens: bytes
+    path: str
+    file_rows: int
+    size: int
+    checksum: bytes
+    codec: str
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+    @property
+    def file(self) -> File:
+        return File(self.path, self.file_rows, self.size, self.checksum, self.codec)
+
+
+class Written(NamedTuple):
+    """A synced file, ready to enter the tree."""
+
+    place: Place
+    file: File
+    token_hash: bytes
+
+
+COLUMNS = ", ".join(f"s.{name}" for name in Segment._fields)
+
+
+def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Segment]:
+    return list(
+        map(Segment._make, db.execute(f"SELECT {COLUMNS} FROM segments s WHERE {condition}", parameters))
+    )
+
+
+def get(db: Db, id_: int) -> Segment | None:
+    return next(iter(select(db, "id = ?", (id_,))), None)
+
+
+def is_current(db: Db, segment: Segment) -> bool:
+    """Whether the row still names this file and these rows."""
+    sql = "SELECT 1 FROM segments WHERE id = ? AND path = ? AND length = ?"
+    return bool(db.execute(sql, (segment.id, segment.path, segment.length)).get)
+
+
+def after(db: Db, id_: int, limit: int) -> list[Segment]:
+    return select(db, "id > ? ORDER BY id LIMIT ?", (id_, limit))
+
+
+def children(db: Db, parent: int) -> list[Segment]:
+    return select(db, "parent = ?", (parent,))
+
+
+def roots_of(db: Db, owner: str) -> list[Segment]:
+    """The owner's segments that hang from the root or from someone else's."""
+    return select(
+        db, "owner = ?1 AND NOT EXISTS (SELECT 1 FROM segments WHERE id = s.parent AND owner = ?1)", (owner,)
+    )
+
+
+def pending_trims(db: Db) -> list[Segment]:
+    return select(db, "file_rows > length")
+
+
+def longer_than(db: Db, max_tokens: int) -> list[Segment]:
+    """The segments in which position `max_tokens` is the first to pass that limit."""
+    return select(db, "?1 BETWEEN start AND start + length - 1", (max_tokens,))
+
+
+_CHAIN = f"""
+WITH RECURSIVE chain AS (
+    SELECT {COLUMNS} FROM segments s
+    WHERE parent = ?1 AND owner = ?2 AND geometry = ?3 AND start = ?4
+      AND first_token = substr(?5, 4 * ?4 + 1, 4)
+    UNION ALL
+    SELECT {COLUMNS} FROM chain c JOIN segments s
+      ON s.parent = c.id AND s.owner = ?2 AND s.geometry = ?3 AND s.start = c.start + c.length
+     AND s.first_token = substr(?5, 4 * (c.start + c.length) + 1, 4)
+    WHERE c.tokens = substr(?5, 4 * c.start + 1, 4 * c.length)
+) SELECT * FROM chain"""
+
+
+def chain(db: Db, parent: int, owner: str, geometry: int, start: int, ids: bytes) -> list[Segment]:
+    """Follow `ids` down from a place, one index probe a segment. All but the last match whole."""
+    return list(map(Segment._make, db.execute(_CHAIN, (parent, owner, geometry, start, ids))))
+
+
+def branch_points(db: Db, parent: int, owner: str, geometry: int, stop: int, ids: bytes) -> list[int]:
+    """Positions up to `stop` where a child of this owner begins as `ids` go on."""
+    sql = """
+    WITH RECURSIVE starts(at) AS (
+        SELECT min(start) FROM segments WHERE parent = ?1 AND owner = ?2 AND geometry = ?3
+        UNION ALL
+        SELECT (SELECT min(start) FROM segments WHERE parent = ?1 AND owner = ?2 AND geometry = ?3 AND start > at)
+        FROM starts WHERE at < ?4
+    ) SELECT at FROM starts WHERE at <= ?4 AND EXISTS (
+        SELECT 1 FROM segments WHERE parent = ?1 AND owner = ?2 AND geometry = ?3 AND start = at
+          AND first_token = substr(?5, 4 * at + 1, 4))"""
+    return [start for (start,) in db.execute(sql, (parent, owner, geometry, stop, ids))]
+
+
+def has_child_at(db: Db, parent: Segment, user: str, start: int) -> bool:
+    sql = (
+        "SELECT 1 FROM segments WHERE parent = ? AND owner IN (?, '') AND geometry = ? AND start = ? LIMIT 1"
+    )
+    return bool(db.execute(sql, (parent.id, user, parent.geometry, start)).get)
+
+
+def lineage(db: Db, id_: int) -> list[Segment]:
+    """The segment and its ancestors, root first."""
+    sql = f"""
+    WITH RECURSIVE up(id) AS (SELECT ? UNION SELECT parent FROM segments JOIN up USING (id))
+    SELECT {COLUMNS} FROM up JOIN segments s USING (id) ORDER BY s.start"""
+    return list(map(Segment._make, db.execute(sql, (id_,))))
+
+
+def ids_before(db: Db, segment: Segment) -> bytes:
+    line = lineage(db, segment.id)
+    return b"".join(
+        tokens.cut(up.tokens, 0, down.start - up.start) for up, down in zip(line, line[1:], strict=False)
+    )
+
+
+def subtree(db: Db, id_: int) -> list[Segment]:
+    """The segment and its descendants, each before its parent."""
+    sql = f"""
+    WITH RECURSIVE down(id) AS (SELECT ? UNION SELECT s.id FROM segments s JOIN down ON s.parent = down.id)
+    SELECT {COLUMNS} FROM down JOIN segments s USING (id) ORDER BY s.start DESC"""
+    return list(map(Segment._make, db.execute(sql, (id_,))))
+
+
+def _file_values(written: Written) -> tuple[Any, ...]:
+    file = written.file
+    return (
+        file.rows,
+        file.rows,
+        written.token_hash,
+        file.path,
+        file.size,
+        file.checksum,
+        file.codec,
+        written.place.tokens,
+    )
+
+
+_FILE_COLUMNS = "length, file_rows, token_hash, path, size, checksum, codec, tokens"
+
+
+def insert(db: Db, geometry: int, parent: int, written: Written, now: Moment) -> Segment:
+    place = written.place
+    sql = f"""INSERT INTO segments (geometry, owner, parent, start, first_token, last_use, used_at, {_FILE_COLUMNS})
+              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {", ".join(Segment._fields)}"""
+    where = (geometry, place.owner, parent, place.start, tokens.cut(place.tokens, 0, 1))
+    return Segment._make(db.execute(sql, (*where, *now, *_file_values(written))).get)
+
+
+def replace_file(db: Db, id_: int, written: Written) -> None:
+    """Give a row another file that starts at the same place. The old file goes to the trash."""
+    sql = f"UPDATE segments SET ({_FILE_COLUMNS}, damaged) = (?, ?, ?, ?, ?, ?, ?, ?, 0) WHERE id = ?"
+    db.execute(sql, (*_file_values(written), id_))
+
+
+def shorten(db: Db, segment: Segment, stop: int) -> None:
+    """Take the rows from `stop` out of use. The file keeps them until its trim is written."""
+    length = stop - segment.start
+    sql = "UPDATE segments SET length = ?, tokens = ? WHERE id = ?"
+    db.execute(sql, (length, tokens.cut(segment.tokens, 0, length), segment.id))
+    db.execute("UPDATE tips SET stop = ?1 WHERE segment = ?2 AND stop > ?1", (stop, segment.id))
+
+
+def absorb(db: Db, heir: int, segment: int) -> None:
+    """Hand all that refers to a segment to the one that now holds its rows, and delete it."""
+    parameters = (heir, segment)
+    db.execute("UPDATE segments SET parent = ?1 WHERE parent = ?2", parameters)
+    db.execute("UPDATE tips SET segment = ?1 WHERE segment = ?2", parameters)
+    db.execute("UPDATE OR IGNORE trails SET segment = ?1 WHERE segment = ?2", parameters)
+    delete(db, segment)
+
+
+def delete(db: Db, id_: int) -> None:
+    db.execute("DELETE FROM segments WHERE id = ?", (id_,))
+
+
+def mark(db: Db, segment: Segment, *, damaged: bool) -> None:
+    db.execute(
+        "UPDATE segments SET damaged = ? WHERE id = ? AND path = ?", (damaged, segment.id, segment.path)
+    )
+
+
+def touch(db: Db, id_: int, now: Moment) -> None:
+    db.execute("UPDATE segments SET last_use = ?, used_at = ? WHERE id = ?", (*now, id_))
+
+
+def used_since(db: Db, time: float) -> set[int]:
+    sql = """WITH RECURSIVE up(id) AS (
+        SELECT id FROM segments WHERE used_at > ? UNION SELECT parent FROM segments JOIN up USING (id)
+    ) SELECT id FROM up"""
+    return {id_ for (id_,) in db.execute(sql, (time,))}
+
+
+def oldest_leaf(db: Db, *, owner: str | None, spare: int, before: float | None = None) -> Segment | None:
+    """The least recently used segment that has no children and no pin."""
+    found = select(
+        db,
+        f"""children = 0 AND {"?1 IS NULL" if owner is None else "owner = ?1"} AND id != ?2
+            AND (?3 IS NULL OR used_at <= ?3)
+            AND NOT EXISTS (SELECT 1 FROM tips INDEXED BY tips_by_segment WHERE segment = s.id AND pinned)
+            ORDER BY last_use LIMIT 1""",
+        (owner, spare, before),
+    )
+    return next(iter(found), None)
+
+
+def pinned(db: Db) -> dict[int, tuple[str, int]]:
+    """The owner and size of every segment on a pinned session's path, by id."""
+    sql = """WITH RECURSIVE up(id) AS (
+        SELECT segment FROM tips WHERE pinned = 1 UNION SELECT parent FROM segments JOIN up USING (id)
+    ) SELECT id, owner, size FROM up JOIN segments USING (id)"""
+    return {id_: (owner, size) for id_, owner, size in db.execute(sql)}

@@ -1,0 +1,178 @@
+"""Named sessions: their rows, ids and messages."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sessionstore import tokens
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.ledger import Moment
+from sessionstore.errors import SessionConflict, SessionNotFound
+from sessionstore.results import Message
+from sessionstore.transcript import Transcript
+
+
+class Row(NamedTuple):
+    id: int
+    user: str
+    name: str
+    geometry: int
+    length: int
+    token_hash: bytes
+    message_count: int
+    message_hash: bytes
+    revision: int
+    pinned: int
+    last_use: int
+    created_at: float
+    used_at: float
+    metadata: str
+
+
+def select(db: Db, condition: str, parameters: Sequence[Any]) -> list[Row]:
+    sql = f"SELECT {', '.join(Row._fields)} FROM sessions WHERE {condition}"
+    return list(map(Row._make, db.execute(sql, parameters)))
+
+
+def find(db: Db, user: str, name: str) -> Row | None:
+    return next(iter(select(db, "user = ? AND name = ?", (user, name))), None)
+
+
+def require(db: Db, user: str, name: str) -> Row:
+    if row := find(db, user, name):
+        return row
+    raise SessionNotFound(f"user {user!r} has no session {name!r}; `sessionstore ls` lists the sessions")
+
+
+def require_free(db: Db, user: str, name: str) -> None:
+    if find(db, user, name):
+        raise SessionConflict(f"user {user!r} already has a session {name!r}; choose another name")
+
+
+def require_revision(row: Row | None, name: str, revision: int | None) -> None:
+    """Revision 0 stands for a session that does not exist."""
+    if revision is None or revision == (row.revision if row else 0):
+        return
+    if row is None:
+        raise SessionConflict(f"session {name!r} was deleted or renamed meanwhile")
+    if revision == 0:
+        raise SessionConflict(f"session {name!r} already exists; choose another name")
+    raise SessionConflict(f"session {name!r} is at revision {row.revision}, not {revision}; read it again")
+
+
+def page(db: Db, user: str | None, last: Row | None, limit: int) -> list[Row]:
+    """The sessions after `last`, by user and name."""
+    if user is None:
+        after = (last.user, last.name) if last else ("", "")
+        return select(db, "(user, name) > (?, ?) ORDER BY user, name LIMIT ?", (*after, limit))
+    return select(db, "user = ? AND name > ? ORDER BY name LIMIT ?", (user, last.name if last else "", limit))
+
+
+def count(db: Db) -> int:
+    return int(db.execute("SELECT count(*) FROM sessions").get)
+
+
+def create(db: Db, user: str, name: str, geometry: int, now: Moment) -> Row:
+    db.execute(
+        """INSERT INTO sessions (user, name, geometry, length, token_hash, revision, last_use, created_at, used_at)
+           SELECT ?1, ?2, ?3, 0, ?4, revision_floor, ?5, ?6, ?6 FROM store""",
+        (user, name, geometry, tokens.token_hash(b""), *now),
+    )
+    return require(db, user, name)
+
+
+def update(
+    db: Db,
+    row: Row,
+    geometry: int,
+    ids: bytes,
+    transcript: Transcript | None,
+    metadata: str | None,
+    now: Moment,
+) -> int:
+    """Write what differs, which for an ordinary turn is only its end. Returns the new revision."""
+    length = tokens.count(ids)
+    old_part_hash, token_hash = tokens.prefix_hashes(ids, [min(row.length, length), length])
+    kept = row.length
+    if old_part_hash != row.token_hash:
+        common = tokens.common_length(ids, read_ids(db, row.id))
+        sql = "SELECT coalesce(max(start), 0) FROM session_tokens WHERE session = ? AND start <= ?"
+        kept = db.execute(sql, (row.id, common)).get
+        db.execute("DELETE FROM session_tokens WHERE session = ? AND start >= ?", (row.id, kept))
+    if kept < length:
+        db.execute(
+            "INSERT INTO session_tokens VALUES (?, ?, ?)", (row.id, kept, tokens.cut(ids, kept, length))
+        )
+    messages = (row.message_count, row.message_hash)
+    if transcript is not None:
+        messages = _write_messages(db, row, transcript)
+    db.execute(
+        """UPDATE sessions SET geometry = ?, length = ?, token_hash = ?, message_count = ?, message_hash = ?,
+               metadata = coalesce(?, metadata), last_use = ?, used_at = ?, revision = revision + 1 WHERE id = ?""",
+        (geometry, length, token_hash, *messages, metadata, *now, row.id),
+    )
+    return row.revision + 1
+
+
+def _write_messages(db: Db, row: Row, transcript: Transcript) -> tuple[int, bytes]:
+    kept = row.message_count
+    if not transcript.starts_with(kept, row.message_hash):
+        stored = [body for _, body in _message_rows(db, row.id)]
+        kept = 0
+        while kept < min(len(stored), len(transcript)) and stored[kept] == transcript.entry(kept)[1]:
+            kept += 1
+        db.execute("DELETE FROM messages WHERE session = ? AND number >= ?", (row.id, kept))
+    db.executemany(
+        "INSERT INTO messages VALUES (?, ?, ?, ?)",
+        [(row.id, number, *transcript.entry(number)) for number in range(kept, len(transcript))],
+    )
+    return len(transcript), transcript.digest
+
+
+def read_ids(db: Db, session: int) -> bytes:
+    sql = "SELECT tokens FROM session_tokens WHERE session = ? ORDER BY start"
+    return b"".join(part for (part,) in db.execute(sql, (session,)))
+
+
+def _message_rows(db: Db, session: int) -> list[tuple[int, str]]:
+    return db.execute(
+        "SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,)
+    ).fetchall()
+
+
+def read_messages(db: Db, session: int, *, up_to: int | None = None) -> list[Message]:
+    """The messages, or only those before the first that ends after position `up_to`."""
+    messages = []
+    for stop, body in _message_rows(db, session):
+        if up_to is not None and stop > up_to:
+            break
+        messages.append(json.loads(body))
+    return messages
+
+
+def copy_message_stops(db: Db, source: int, target: int) -> None:
+    """Messages without an `end` of their own keep the position at which they were first saved."""
+    sql = """UPDATE messages AS m SET stop = (SELECT stop FROM messages WHERE session = ?1 AND number = m.number)
+             WHERE session = ?2"""
+    db.execute(sql, (source, target))
+
+
+def _retire_name(db: Db, row: Row) -> None:
+    """Whoever holds this revision must never take a later session of the same name for it."""
+    db.execute("UPDATE store SET revision_floor = max(revision_floor, ?)", (row.revision,))
+
+
+def rename(db: Db, row: Row, name: str) -> None:
+    _retire_name(db, row)
+    sql = "UPDATE sessions SET name = ?, revision = (SELECT revision_floor + 1 FROM store) WHERE id = ?"
+    db.execute(sql, (name, row.id))
+
+
+def set_pinned(db: Db, session: int, pinned: bool) -> None:
+    db.execute("UPDATE sessions SET pinned = ? WHERE id = ?", (pinned, session))
+    db.execute("UPDATE tips SET pinned = ? WHERE session = ?", (pinned, session))
+
+
+def delete(db: Db, row: Row) -> None:
+    _retire_name(db, row)
+    db.execute("DELETE FROM sessions WHERE id = ?", (row.id,))

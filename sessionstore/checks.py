@@ -1,0 +1,66 @@
+"""Checks of callers' arguments, and the limits of size that they enforce."""
+
+import json
+import operator
+import re
+from typing import Any
+
+from sessionstore.errors import InvalidInput
+
+MAX_NAME_CHARS = 256
+MAX_JSON_DEPTH = 64
+MAX_INTEGER = 2**63 - 1  # SQLite's
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def name(value: object, what: str, *, max_chars: int = MAX_NAME_CHARS) -> str:
+    """Any printable text, taken exactly as it is."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be text, not {type(value).__name__}")
+    if not 1 <= len(value) <= max_chars:
+        raise InvalidInput(f"{what} must have 1 to {max_chars:,} characters, not {len(value):,}")
+    if found := _UNPRINTABLE.search(value):
+        raise InvalidInput(f"{what} must be printable, but holds U+{ord(found.group()):04X}")
+    return value
+
+
+def integer(value: Any, what: str, *, low: int = 0, high: int = MAX_INTEGER) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise InvalidInput(f"{what} must be a whole number, not {value!r:.40}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        bounds = f"at least {low:,}" if number < low and high == MAX_INTEGER else f"{low:,} to {high:,}"
+        raise InvalidInput(f"{what} must be {bounds}, not {number:,}")
+    return number
+
+
+def seconds(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise InvalidInput(f"{what} must be a number of seconds, 0 or more, not {value!r:.40}")
+    return float(value)
+
+
+def json_text(value: object, what: str, *, max_bytes: int) -> str:
+    """`value` as JSON that reads back equal."""
+    _check_structure(value, what, MAX_JSON_DEPTH)
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        size = len(text.encode())
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    if size > max_bytes:
+        raise InvalidInput(f"{what} takes {size:,} bytes as JSON; the limit is {max_bytes:,}")
+    return text
+
+
+def _check_structure(value: object, what: str, levels_left: int) -> None:
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise InvalidInput(f"{what} has a key that is not text")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        if levels_left == 0:
+            raise InvalidInput(f"{what} is nested deeper than {MAX_JSON_DEPTH} levels")
+        for item in value:
+            _check_structure(item, what, levels_left - 1)

@@ -1,0 +1,151 @@
+"""The store's only file system calls, so that tests can fail or drop each one."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+Buffers = list[memoryview]
+
+_IOV_MAX = 1024  # on Linux and macOS alike
+
+
+def _adopt(path: Path) -> None:
+    """When root works in someone's store, what it makes must belong to that someone."""
+    if os.geteuid() == 0 and (folder := os.stat(path.parent)).st_uid != 0:
+        os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)
+
+
+def make_folder(path: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+        _adopt(path)
+
+
+def make_folders(path: Path) -> None:
+    """Make `path` and its missing parents, durably."""
+    if not exists(path):
+        make_folders(path.parent)
+        make_folder(path)
+        sync_folder(path.parent)
+
+
+def create(path: Path) -> int:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        _adopt(path)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def open_existing(path: Path | str) -> int:
+    return os.open(path, os.O_RDONLY)
+
+
+def close(descriptor: int) -> None:
+    os.close(descriptor)
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write(descriptor: int, buffers: Buffers, offset: int) -> int:
+    """Write all of the byte views at `offset`, and return the offset after them."""
+    return _transfer(os.pwritev, descriptor, buffers, offset, OSError(errno.EIO, "the disk took no bytes"))
+
+
+def read(descriptor: int, buffers: Buffers, offset: int) -> int:
+    """Fill all of the byte views from `offset`, and return the offset after them."""
+    return _transfer(os.preadv, descriptor, buffers, offset, EOFError())
+
+
+def _transfer(
+    call: Callable[[int, Buffers, int], int],
+    descriptor: int,
+    buffers: Buffers,
+    offset: int,
+    stalled: Exception,
+) -> int:
+    end = offset + sum(map(len, buffers))
+    while offset < end:
+        moved = call(descriptor, buffers[:_IOV_MAX], offset)
+        if moved == 0:
+            raise stalled
+        offset += moved
+        if offset < end:
+            first = 0
+            while moved >= len(buffers[first]):
+                moved -= len(buffers[first])
+                first += 1
+            buffers = [buffers[first][moved:], *buffers[first + 1 :]]
+    return end
+
+
+def sync(descriptor: int) -> None:
+    """After a failure the kernel may have dropped the pages: abandon the file, never sync it again."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync there stops at the drive's cache
+    else:
+        os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    with closing(open_existing(path)) as descriptor:
+        sync(descriptor)
+
+
+def unlink(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+
+
+def names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def size(file: Path | int) -> int | None:
+    """None if there is no such file."""
+    try:
+        return os.stat(file).st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def exists(path: Path) -> bool:
+    return size(path) is not None
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)
+
+
+def space(path: Path) -> tuple[int, int]:
+    """The free and the total bytes of the file system."""
+    status = os.statvfs(path)
+    return status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize
+
+
+def try_lock(descriptor: int, *, exclusive: bool) -> bool:
+    """Take an advisory lock that lasts until the descriptor closes or the process dies."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,38 @@
+"""Turn errors of the operating system and of SQLite into the store's own."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+
+import apsw
+
+from sessionstore.catalogue.connections import WAIT_SECONDS
+from sessionstore.errors import CatalogueDamaged, StoreError, StoreFull
+
+DISK_ERRORS = (OSError, apsw.Error)
+
+
+@contextlib.contextmanager
+def explained(action: str, root: Path) -> Iterator[None]:
+    """`action` completes "cannot … the store at …"."""
+    try:
+        yield
+    except (apsw.CorruptError, apsw.NotADBError) as error:
+        raise CatalogueDamaged(
+            f"the catalogue of the store at {root} is corrupt ({error}); run `sessionstore verify --repair`"
+        ) from error
+    except DISK_ERRORS as error:
+        failed = f"cannot {action} the store at {root}"
+        if isinstance(error, apsw.FullError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+            raise StoreFull(
+                f"{failed}: the disk is full; free some space or run `sessionstore prune`"
+            ) from error
+        if isinstance(error, apsw.BusyError):
+            raise StoreError(
+                f"{failed}: another process has held it for {WAIT_SECONDS:.0f} seconds"
+            ) from error
+        cause = getattr(error, "strerror", None) or error
+        denied = isinstance(error, PermissionError | apsw.ReadOnlyError | apsw.CantOpenError)
+        advice = "check the folder's owner and permissions" if denied else "check the path and the disk"
+        raise StoreError(f"{failed}: {cause}; {advice}") from error

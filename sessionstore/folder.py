@@ -1,0 +1,197 @@
+"""An open store folder: its lock, catalogue, writer and I/O threads. Every operation works on one."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from sessionstore import disk, reserve, tokens, writer
+from sessionstore.catalogue import connections, ledger, schema
+from sessionstore.catalogue.connections import Catalogue
+from sessionstore.catalogue.segments import Written
+from sessionstore.errors import CatalogueDamaged, StoreError
+from sessionstore.failures import DISK_ERRORS
+from sessionstore.payload import layout, writing
+from sessionstore.payload.layout import Place
+from sessionstore.payload.rows import Rows
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Two threads hide the checksum and the wait for the disk; four fill the memory bus of a board.
+_THREADS = min(4, max(2, os.cpu_count() or 2))
+_SMALLEST_THREADED_BYTES = 2**20
+
+
+class Folder:
+    def __init__(self, root: Path, *, create: bool) -> None:
+        self.root = root
+        self.pid = os.getpid()
+        if disk.exists(root) and not disk.is_folder(root):
+            raise StoreError(f"{root} is a file; a store needs a folder")
+        if create:
+            disk.make_folders(root)
+        elif not disk.exists(root):
+            raise StoreError(f"there is no store at {root}")
+        with contextlib.ExitStack() as opened:
+            lock = opened.enter_context(disk.closing(disk.open_existing(root)))
+            _await_catalogue(root, lock, create=create)
+            reserve.release_if_full(root)
+            path = root / connections.FILE_NAME
+            self.catalogue = Catalogue(schema.open_file(path), path)
+            opened.callback(self.catalogue.close)
+            self.writer = opened.enter_context(contextlib.closing(writer.Writer(root)))
+            self._threads = opened.enter_context(ThreadPoolExecutor(_THREADS - 1, "sessionstore-io"))
+            self.close = opened.pop_all().close
+
+    def each(self, job: Callable[[Item], Result], items: Sequence[Item], *, size: int) -> list[Result]:
+        """Run `job` on every item, on several threads if `size` bytes of I/O pay for them.
+
+        No job is still running when this returns or raises: they work on the caller's arrays.
+        """
+        if len(items) < 2 or size < _SMALLEST_THREADED_BYTES:
+            return [job(item) for item in items]
+        waiting = list(enumerate(items))[::-1]
+        results: dict[int, Result] = {}
+
+        def work() -> None:
+            try:
+                while True:
+                    try:
+                        index, item = waiting.pop()
+                    except IndexError:
+                        return
+                    results[index] = job(item)
+            finally:
+                waiting.clear()
+
+        helpers = [self._threads.submit(work) for _ in range(min(_THREADS, len(items)) - 1)]
+        try:
+            work()
+        finally:
+            errors = [helper.exception() for helper in helpers if not helper.cancel()]
+        for error in filter(None, errors):
+            raise error
+        return [results[index] for index in range(len(items))]
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator["Staging"]:
+        """New files. Those that no committed row names when the block ends are removed."""
+        staging = Staging(self)
+        try:
+            yield staging
+        finally:
+            staging.abandon_unused()
+
+    def empty_trash(self) -> None:
+        with self.catalogue.read() as db:
+            paths = ledger.trash(db)
+        if paths:
+            writer.unlink_durably(self.root, paths)
+            self.writer.uncommitted.difference_update(paths)
+            self.catalogue.note(lambda db: ledger.forget_trash(db, paths))
+
+    def discard_files(self, paths: Sequence[str]) -> None:
+        """Remove files that a failed or interrupted commit may have named.
+
+        Such a commit can still surface from the WAL after a power cut. A later synced one rules that out.
+        """
+        with self.catalogue.write() as db:
+            ledger.tick(db)
+            ledger.trash_unless_used(db, paths)
+        self.writer.uncommitted.difference_update(paths)
+        self.empty_trash()
+
+
+class Staging:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._paths: set[str] = set()
+        self._offered = False
+
+    def write(
+        self, ids: bytes, owner: str, spans: Sequence[tuple[int, int]], rows: Rows, codec: str = layout.RAW
+    ) -> list[Written]:
+        """One synced file, in a synced folder, for each ascending span of positions."""
+        root = self._folder.root
+        paths = self._folder.writer.new_paths(len(spans))
+        self._paths.update(paths)
+        hashes = tokens.prefix_hashes(ids, [position for span in spans for position in span])
+
+        def write_one(index: int) -> Written:
+            start, stop = spans[index]
+            place = Place(rows.geometry, owner, start, hashes[2 * index], tokens.cut(ids, start, stop))
+            return Written(
+                place, writing.write(root, paths[index], place, rows, codec), hashes[2 * index + 1]
+            )
+
+        size = sum(stop - start for start, stop in spans) * rows.geometry.bytes_per_token
+        written = self._folder.each(write_one, range(len(spans)), size=size)
+        disk.sync_folder((root / paths[0]).parent)
+        return written
+
+    @contextlib.contextmanager
+    def commit(self) -> Iterator[tuple[connections.Db, list[Written]]]:
+        """A write transaction, and a list for the files that it puts into the tree."""
+        used: list[Written] = []
+        with self._folder.catalogue.write() as db:
+            yield db, used
+            self._offered = self._offered or bool(used)
+        paths = {written.file.path for written in used}
+        self._paths -= paths
+        self._folder.writer.uncommitted -= paths
+
+    def abandon_unused(self) -> None:
+        if not self._paths:
+            return
+        try:
+            if self._offered:
+                self._folder.discard_files(list(self._paths))
+            else:
+                writer.unlink_durably(self._folder.root, self._paths)
+                self._folder.writer.uncommitted -= self._paths
+        except DISK_ERRORS as error:
+            log.warning("unused files stay until the store is next opened: %s", error)
+
+
+def _await_catalogue(root: Path, lock: int, *, create: bool) -> None:
+    """Return holding the folder's shared lock, with a catalogue in place.
+
+    Making or replacing one takes the lock alone: racing first opens would get "database is locked",
+    and a connection goes on committing into a file that was renamed.
+    """
+    path = root / connections.FILE_NAME
+    deadline = time.monotonic() + connections.WAIT_SECONDS
+    while time.monotonic() < deadline:
+        if disk.size(path):
+            if disk.try_lock(lock, exclusive=False) and disk.size(path):
+                return
+        elif has_lost_catalogue(root):
+            if not disk.size(path):  # else another process made the store and saved, just now
+                raise CatalogueDamaged(
+                    f"the store at {root} has lost its catalogue; run `sessionstore verify --repair`"
+                )
+        elif not create:
+            raise StoreError(f"there is no store at {root}")
+        elif disk.try_lock(lock, exclusive=True):
+            if not disk.size(path):
+                draft = path.with_suffix(".draft")
+                schema.finish_file(schema.start_file(draft), draft)
+                disk.rename(draft, path)  # SQLite syncs the folder with its first commit
+            continue
+        time.sleep(0.005)
+    raise StoreError(f"the store at {root} is being repaired by another process; try again when that ends")
+
+
+def has_lost_catalogue(root: Path) -> bool:
+    """Whether a folder without a catalogue shows signs of having had one."""
+    leftovers = any(
+        name.startswith("catalogue.") and name.endswith(("-wal", ".rebuilt")) for name in disk.names(root)
+    )
+    return leftovers or next(writer.payload_paths(root), None) is not None

@@ -1,0 +1,227 @@
+"""The shape of a model's per-token state. The store knows planes, not models."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from sessionstore import checks
+from sessionstore.errors import InvalidInput
+from sessionstore.tokens import MAX_TOKENS
+
+State: TypeAlias = dict[str, NDArray[Any]]
+
+MAX_PLANES = 4096
+MAX_ROW_AXES = 8
+MAX_BYTES_PER_TOKEN = 32 * 2**20
+MAX_IDENTITY_CHARS = 16384
+
+# Each type's spelling in safetensors, and its size.
+DTYPES = {
+    "float64": ("F64", 8),
+    "float32": ("F32", 4),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "int32": ("I32", 4),
+    "int16": ("I16", 2),
+    "int8": ("I8", 1),
+    "uint8": ("U8", 1),
+}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # slow to import, and most commands never need it
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def _dtype_name(dtype: Any) -> str:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = None
+    if dtype is None or name not in DTYPES:
+        raise InvalidInput(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.40}")
+    return str(name)
+
+
+@dataclass(frozen=True, init=False)
+class Plane:
+    """One named per-token array, such as a layer's keys. `shape` is that of one token's row."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __init__(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> None:
+        if checks.name(name, "a plane's name").startswith("__"):
+            raise InvalidInput(f"plane names that start with __ are reserved: {name!r}")
+        if not isinstance(shape, Sequence) or len(shape) > MAX_ROW_AXES:
+            raise InvalidInput(f"plane {name!r} needs a shape of at most {MAX_ROW_AXES} sizes, like (8, 128)")
+        sizes = tuple(checks.integer(size, f"each size of plane {name!r}", low=1) for size in shape)
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", _dtype_name(dtype))
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+
+@dataclass(frozen=True, init=False)
+class Geometry:
+    """A model's identity and the planes of its state. State serves only an equal geometry.
+
+    `model` must change whenever the same tokens would give other state. `label` is for listings only.
+
+    >>> Geometry.gqa(model="demo", layers=28, kv_heads=8, head_dim=128).bytes_per_token
+    229376
+    >>> Geometry("demo", [Plane("codes", (64,), "int8"), Plane("scale", ())]).bytes_per_token
+    68
+    """
+
+    model: str
+    planes: tuple[Plane, ...] = field(repr=False)
+    label: str = field(compare=False)
+
+    def __init__(self, model: str, planes: Iterable[Plane], *, label: str | None = None) -> None:
+        checks.name(model, "the model's identity", max_chars=MAX_IDENTITY_CHARS)
+        listed = tuple(planes) if isinstance(planes, Iterable) else ()
+        if not 1 <= len(listed) <= MAX_PLANES or not all(isinstance(plane, Plane) for plane in listed):
+            raise InvalidInput(f"planes must be 1 to {MAX_PLANES:,} of Plane(name, shape, dtype)")
+        if len({plane.name for plane in listed}) != len(listed):
+            raise InvalidInput("two planes have the same name")
+        label = model[: checks.MAX_NAME_CHARS] if label is None else checks.name(label, "label")
+        object.__setattr__(self, "model", model)
+        object.__setattr__(self, "planes", listed)
+        object.__setattr__(self, "label", label)
+        if self.bytes_per_token > MAX_BYTES_PER_TOKEN:
+            raise InvalidInput(
+                f"{self.bytes_per_token:,} bytes a token are more than the limit of {MAX_BYTES_PER_TOKEN:,}"
+            )
+
+    @classmethod
+    def gqa(
+        cls,
+        model: str,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike = "float32",
+        label: str | None = None,
+    ) -> Self:
+        """Grouped-query attention: planes `k.N` and `v.N` of shape (kv_heads, head_dim) for each layer."""
+        shape = (checks.integer(kv_heads, "kv_heads", low=1), checks.integer(head_dim, "head_dim", low=1))
+        planes = [Plane(f"{part}.{layer}", shape, dtype) for layer in _layers(layers) for part in "kv"]
+        return cls(model, planes, label=label)
+
+    @classmethod
+    def mla(
+        cls,
+        model: str,
+        *,
+        layers: int,
+        kv_lora: int,
+        qk_rope: int,
+        index_dim: int = 0,
+        index_layers: Iterable[int] | None = None,
+        dtype: DTypeLike = "float32",
+        label: str | None = None,
+    ) -> Self:
+        """Latent attention: `latent.N` and `rope.N` for each layer, then `index.N` for those with an index.
+
+        With `index_dim` alone, every layer has an index.
+        """
+        widths = {
+            "latent": checks.integer(kv_lora, "kv_lora", low=1),
+            "rope": checks.integer(qk_rope, "qk_rope", low=1),
+        }
+        planes = [
+            Plane(f"{part}.{layer}", (width,), dtype)
+            for layer in _layers(layers)
+            for part, width in widths.items()
+        ]
+        if index_layers is None:
+            index_layers = range(layers if index_dim else 0)
+        for layer in sorted(checks.integer(at, "an index layer", high=layers - 1) for at in index_layers):
+            planes.append(Plane(f"index.{layer}", (checks.integer(index_dim, "index_dim", low=1),), dtype))
+        return cls(model, planes, label=label)
+
+    @classmethod
+    def from_json(cls, text: str, *, label: str | None = None) -> Self:
+        """The inverse of `to_json`."""
+        try:
+            fields = json.loads(text)
+            planes = [Plane(plane["name"], plane["shape"], plane["dtype"]) for plane in fields["planes"]]
+            return cls(fields["model"], planes, label=label)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InvalidInput(f"not the description of a geometry: {error}") from None
+
+    def to_json(self) -> str:
+        """The labelled encoding that the fingerprint covers."""
+        planes = [{"name": plane.name, "dtype": plane.dtype, "shape": plane.shape} for plane in self.planes]
+        return json.dumps({"model": self.model, "planes": planes}, separators=(",", ":"))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"sessionstore geometry 1\n" + self.to_json().encode()).hexdigest()
+
+    @cached_property
+    def bytes_per_token(self) -> int:
+        return sum(plane.row_bytes for plane in self.planes)
+
+    def allocate(self, tokens: int) -> State:
+        """Zeroed arrays for `tokens` positions."""
+        tokens = checks.integer(tokens, "the number of tokens", high=MAX_TOKENS)
+        return {
+            plane.name: np.zeros((tokens, *plane.shape), numpy_dtype(plane.dtype)) for plane in self.planes
+        }
+
+
+def _layers(layers: int) -> range:
+    return range(checks.integer(layers, "layers", low=1, high=MAX_PLANES // 2))
+
+
+def difference(stored: Geometry, wanted: Geometry) -> str:
+    """What keeps `stored` state from serving `wanted`, as a phrase."""
+    if len(stored.planes) != len(wanted.planes):
+        return f"it has {len(stored.planes)} planes (layers × parts), not {len(wanted.planes)}"
+    for theirs, ours in zip(stored.planes, wanted.planes, strict=True):
+        for what in ("name", "dtype", "shape"):
+            if getattr(theirs, what) != getattr(ours, what):
+                return (
+                    f"its plane {theirs.name} has {what} {getattr(theirs, what)}, not {getattr(ours, what)}"
+                )
+    return f"its model is {stored.model:.200}, not {wanted.model:.200}"
+
+
+def checked_arrays(geometry: Geometry, state: Mapping[str, NDArray[Any]], what: str) -> list[NDArray[Any]]:
+    """The caller's arrays in the geometry's order, if they are its planes and no others."""
+    if not isinstance(state, Mapping):
+        raise InvalidInput(f"{what} must map plane names to arrays, as geometry.allocate() does")
+    arrays = []
+    for plane in geometry.planes:
+        array = state.get(plane.name)
+        if array is None:
+            raise InvalidInput(f"{what} lacks plane {plane.name!r}")
+        if not isinstance(array, np.ndarray):
+            raise InvalidInput(f"plane {plane.name!r} must be a NumPy array, not {type(array).__name__}")
+        if array.dtype != numpy_dtype(plane.dtype):
+            raise InvalidInput(f"plane {plane.name!r} must have dtype {plane.dtype}, not {array.dtype}")
+        if array.ndim == 0 or array.shape[1:] != plane.shape:
+            wanted = ", ".join(map(str, ("tokens", *plane.shape)))
+            raise InvalidInput(f"plane {plane.name!r} must have shape ({wanted}), not {array.shape}")
+        arrays.append(array)
+    if len(state) != len(arrays):
+        extra = next(name for name in state if all(name != plane.name for plane in geometry.planes))
+        raise InvalidInput(f"{what} has plane {extra!r}, which the geometry does not")
+    return arrays

@@ -1,0 +1,1 @@
+"""Occasional work on a whole store: verify, rebuild, compact and back up."""

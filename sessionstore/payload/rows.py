@@ -1,0 +1,50 @@
+"""The caller's arrays, addressed by absolute position and seen as bytes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sessionstore.geometry import Geometry
+
+# Bytes move in batches that still lie in a core's cache when the checksum reads them.
+BATCH_BYTES = 2**19
+
+
+def byte_view(array: NDArray[Any]) -> memoryview:
+    """A contiguous array's own memory."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+class Rows:
+    def __init__(self, geometry: Geometry, arrays: Sequence[NDArray[Any]], start: int) -> None:
+        self.geometry = geometry
+        self.arrays = arrays
+        self.start = start
+        self.stop = start + min(map(len, arrays))
+        # None where an array is not contiguous; its rows pass through scratch.
+        self.views = [byte_view(array) if array.flags.c_contiguous else None for array in arrays]
+
+    @classmethod
+    def allocate(cls, geometry: Geometry, start: int, stop: int) -> "Rows":
+        return cls(geometry, list(geometry.allocate(stop - start).values()), start)
+
+    def plane_rows(self, plane: int, start: int, stop: int) -> NDArray[Any]:
+        return self.arrays[plane][start - self.start : stop - self.start]
+
+    def blocks(self, plane: int, start: int, stop: int) -> Iterator[NDArray[Any]]:
+        """The plane's rows, a batch at a time."""
+        step = max(1, BATCH_BYTES // self.geometry.planes[plane].row_bytes)
+        for first in range(start, stop, step):
+            yield self.plane_rows(plane, first, min(first + step, stop))
+
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        """The bytes of these rows in file order, copied only where they are not contiguous."""
+        for index, (plane, view) in enumerate(zip(self.geometry.planes, self.views, strict=True)):
+            if view is None:
+                yield from (
+                    byte_view(np.ascontiguousarray(block)) for block in self.blocks(index, start, stop)
+                )
+            else:
+                yield view[(start - self.start) * plane.row_bytes : (stop - self.start) * plane.row_bytes]

@@ -1,0 +1,41 @@
+"""Write one payload from the caller's arrays."""
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+from sessionstore import disk, tokens
+from sessionstore.payload import compression, layout
+from sessionstore.payload.layout import File, Place
+from sessionstore.payload.rows import BATCH_BYTES, Rows
+
+
+def write(root: Path, path: str, place: Place, rows: Rows, codec: str) -> File:
+    """Create and sync the file. Its folder is left for the caller to sync."""
+    count = tokens.count(place.tokens)
+    stop = place.start + count
+    planes: Iterable[memoryview]
+    if codec == layout.RAW:
+        header, planes = layout.header(place), rows.chunks(place.start, stop)
+    else:
+        frames = [
+            compression.compress(rows.plane_rows(at, place.start, stop)) for at in range(len(rows.arrays))
+        ]
+        header, planes = layout.header(place, [len(frame) for frame in frames]), map(memoryview, frames)
+
+    checksum = xxhash.xxh3_128()
+    batch: disk.Buffers = []
+    offset = waiting = 0
+    with disk.closing(disk.create(root / path)) as descriptor:
+        for chunk in itertools.chain([memoryview(header + place.tokens)], planes):
+            checksum.update(chunk)
+            batch.append(chunk)
+            waiting += len(chunk)
+            if waiting >= BATCH_BYTES:
+                offset = disk.write(descriptor, batch, offset)
+                batch, waiting = [], 0
+        size = disk.write(descriptor, [*batch, memoryview(checksum.digest())], offset)
+        disk.sync(descriptor)
+    return File(path, count, size, checksum.digest(), codec)

@@ -1,0 +1,69 @@
+"""Find the longest stored prefix. Hashes only check; token ids decide."""
+
+from dataclasses import dataclass
+
+from sessionstore import tokens
+from sessionstore.catalogue import segments
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.segments import ROOT, SHARED, Segment
+
+
+@dataclass(frozen=True)
+class Path:
+    """Segments from the root on. Each is used up to where the next one starts, the last up to `length`."""
+
+    segments: list[Segment]
+    length: int
+
+    @property
+    def last_id(self) -> int:
+        return self.segments[-1].id if self.segments else ROOT
+
+    def stops(self) -> list[int]:
+        return [segment.start for segment in self.segments[1:]] + [self.length] * bool(self.segments)
+
+    def up_to(self, length: int) -> "Path":
+        if length >= self.length:
+            return self
+        return Path([segment for segment in self.segments if segment.start < length], length)
+
+    def first_damaged(self) -> Segment | None:
+        return next((segment for segment in self.segments if segment.damaged), None)
+
+    def sound(self) -> "Path":
+        """The part before any known damage."""
+        damaged = self.first_damaged()
+        return self.up_to(damaged.start) if damaged else self
+
+
+EMPTY = Path([], 0)
+
+
+def walk(db: Db, geometry: int | None, user: str, ids: bytes) -> Path:
+    """The path with the longest sound part. It goes on through damage, so that a save can mend just that."""
+    if geometry is None:
+        return EMPTY
+    best = shared = _descend(db, geometry, SHARED, EMPTY, ids)
+    if user == SHARED:
+        return best
+    # The user's rows may predate a shared prefix, so they can branch off anywhere along it.
+    trunk = shared.sound()
+    branches = [EMPTY]
+    for segment, stop in zip(trunk.segments, trunk.stops(), strict=True):
+        branches += map(trunk.up_to, segments.branch_points(db, segment.id, user, geometry, stop, ids))
+    for branch in branches:
+        own = _descend(db, geometry, user, branch, ids)
+        # On a tie the user's rows stand: they were written first.
+        if own is not branch and (not best.segments or own.sound().length >= best.sound().length):
+            best = own
+    return best
+
+
+def _descend(db: Db, geometry: int, owner: str, path: Path, ids: bytes) -> Path:
+    while chain := segments.chain(db, path.last_id, owner, geometry, path.length, ids):
+        last = chain[-1]
+        matched = tokens.common_length(last.tokens, tokens.cut(ids, last.start, last.stop))
+        path = Path(path.segments + chain, last.start + matched)
+        if matched == last.length or matched == 0:  # else a branch may start inside it
+            break
+    return path

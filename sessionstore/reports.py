@@ -1,0 +1,87 @@
+"""Describe sessions and the store. Nothing here changes anything or counts as use."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from sessionstore import prefix, tokens
+from sessionstore.catalogue import geometries, ledger, segments, sessions, views
+from sessionstore.catalogue.connections import Catalogue, Db
+from sessionstore.geometry import Geometry
+from sessionstore.results import SegmentInfo, Session, SessionSummary, Stats
+
+# One long read would keep the WAL from being reused.
+_SESSIONS_PER_READ = 500
+
+
+def session(db: Db, row: sessions.Row) -> Session:
+    ids, geometry = sessions.read_ids(db, row.id), geometries.get(db, row.geometry)
+    messages = sessions.read_messages(db, row.id)
+    return Session(
+        **_summary(db, row, geometry, ids), geometry=geometry, tokens=tokens.unpack(ids), messages=messages
+    )
+
+
+def summaries(catalogue: Catalogue, user: str | None) -> Iterator[SessionSummary]:
+    last = None
+    known: dict[int, Geometry] = {}
+    while True:
+        with catalogue.read() as db:
+            page = sessions.page(db, user, last, _SESSIONS_PER_READ)
+            known |= {id_: geometries.get(db, id_) for id_ in {row.geometry for row in page} - set(known)}
+            found = [_summary(db, row, known[row.geometry], sessions.read_ids(db, row.id)) for row in page]
+        yield from (SessionSummary(**fields) for fields in found)
+        if len(page) < _SESSIONS_PER_READ:
+            return
+        last = page[-1]
+
+
+def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[str, Any]:
+    # A real lookup, not the session's tip: others may have stored these rows again since an eviction.
+    cached = prefix.walk(db, row.geometry, row.user, ids).sound().length
+    copied = (
+        "id",
+        "name",
+        "user",
+        "length",
+        "message_count",
+        "revision",
+        "last_use",
+        "created_at",
+        "used_at",
+    )
+    return {name: getattr(row, name) for name in copied} | {
+        "model": geometry.label,
+        "fingerprint": geometry.fingerprint,
+        "token_hash": row.token_hash.hex(),
+        "cached_tokens": cached,
+        "cached_bytes": cached * geometry.bytes_per_token,
+        "metadata": json.loads(row.metadata),
+        "pinned": bool(row.pinned),
+    }
+
+
+def segments_of_session(db: Db, row: sessions.Row) -> list[SegmentInfo]:
+    path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id))
+    return views.segment_infos(db, user=row.user, ids=[segment.id for segment in path.segments])
+
+
+def stats(db: Db) -> Stats:
+    usage, counters = views.usage(db), ledger.counters(db)
+
+    def group(kind: str) -> dict[str, int]:
+        return {name.removeprefix(kind): value for name, value in counters.items() if name.startswith(kind)}
+
+    plain = ("hits", "misses", "tokens_loaded", "tokens_written", "bytes_written", "bytes_not_rewritten")
+    return Stats(
+        sessions=sessions.count(db),
+        segments=sum(part.segments for part in usage),
+        tokens=sum(part.tokens for part in usage),
+        bytes=sum(part.bytes for part in usage),
+        pinned_bytes=sum(size for _, size in segments.pinned(db).values()),
+        limits=ledger.limits(db),
+        usage=usage,
+        reasons=group("reason:"),
+        evictions=group("evicted:"),
+        **{name: counters.get(name, 0) for name in plain},
+    )

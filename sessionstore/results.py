@@ -1,0 +1,184 @@
+"""What the store's calls return."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, Final, TypeAlias
+
+from sessionstore.geometry import Geometry, State
+
+DEFAULT_USER: Final = "default"
+
+Message: TypeAlias = dict[str, Any]
+
+
+class Unlimited(enum.Enum):
+    UNLIMITED = "unlimited"
+
+
+UNLIMITED: Final = Unlimited.UNLIMITED
+"""Clears a limit, where `None` leaves it as it is."""
+
+Limit: TypeAlias = int | Unlimited | None
+
+
+class Reason(enum.StrEnum):
+    """Why a hit is no longer than it is. Later versions may add members."""
+
+    COMPLETE = "complete"
+    NOT_STORED = "not_stored"
+    DIVERGED = "diverged"
+    OTHER_GEOMETRY = "other_geometry"
+    DAMAGED = "damaged"
+
+
+@dataclass(frozen=True)
+class Hit:
+    length: int
+    """Absolute: the rows from `start` up to here are filled and verified."""
+    state: State = field(repr=False, compare=False)
+    reason: Reason
+    detail: str
+
+
+@dataclass(frozen=True)
+class Saved:
+    length: int
+    """How many of the tokens now have state in the store."""
+    new_tokens: int
+    bytes_written: int
+    revision: int | None
+    """The session's new revision; None for an anonymous save."""
+    detail: str
+    """Why less was kept than was offered; empty if all of it was."""
+
+
+@dataclass(frozen=True)
+class SessionSummary:
+    id: int
+    name: str
+    user: str
+    model: str
+    """The geometry's label."""
+    fingerprint: str
+    token_hash: str
+    length: int
+    cached_tokens: int
+    cached_bytes: int
+    """The raw size of the cached rows, those that other sessions also use included."""
+    message_count: int
+    metadata: dict[str, Any]
+    revision: int
+    pinned: bool
+    last_use: int
+    """The store's logical clock at the last use. Unlike `used_at`, it never runs backwards."""
+    created_at: float
+    used_at: float
+
+
+@dataclass(frozen=True)
+class Session(SessionSummary):
+    geometry: Geometry
+    tokens: list[int] = field(repr=False)
+    messages: list[Message] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SegmentInfo:
+    id: int
+    parent: int | None
+    user: str | None
+    """None for a shared segment."""
+    model: str
+    start: int
+    length: int
+    token_hash: str
+    path: str
+    size: int
+    checksum: str
+    codec: str
+    damaged: bool
+    sessions: tuple[tuple[str, str], ...]
+    """The user and name of each session whose state ends here."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None means no limit."""
+
+    max_bytes: int | None
+    max_sessions: int | None
+    max_tokens: int | None
+    max_user_bytes: int | None
+    quotas: dict[str, int]
+    """Users whose own quota replaces `max_user_bytes`."""
+
+
+@dataclass(frozen=True)
+class Removed:
+    segments: int
+    tokens: int
+    bytes_freed: int
+    detail: str = ""
+    """What could not be done, or not yet; empty if there is nothing to say."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    user: str | None
+    """None for shared state."""
+    model: str
+    fingerprint: str
+    segments: int
+    tokens: int
+    bytes: int
+    anonymous_tokens: int
+    """Of `tokens`, those that no named session holds or has left behind."""
+    anonymous_bytes: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    sessions: int
+    segments: int
+    tokens: int
+    bytes: int
+    pinned_bytes: int
+    limits: Limits
+    usage: tuple[Usage, ...]
+    hits: int
+    misses: int
+    reasons: dict[str, int]
+    """Loads, by their `Hit.reason`."""
+    tokens_loaded: int
+    tokens_written: int
+    bytes_written: int
+    bytes_not_rewritten: int
+    """Rows that saves offered and the store already had."""
+    evictions: dict[str, int]
+    """Evicted segments, by cause."""
+
+
+@dataclass(frozen=True)
+class Compacted:
+    merged_segments: int
+    compressed_segments: int
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    subject: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    ok: bool
+    """True if the store is sound now: nothing was found, or all of it was mended."""
+    problems: tuple[Problem, ...]
+    repaired: bool
+    sessions: int
+    segments: int
+    bytes: int

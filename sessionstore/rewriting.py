@@ -1,0 +1,52 @@
+"""Replace segments' files with one new file: to trim, to merge or to compress."""
+
+from sessionstore import tokens
+from sessionstore.catalogue import geometries, segments
+from sessionstore.catalogue.segments import Segment
+from sessionstore.folder import Folder
+from sessionstore.payload import layout, reading
+from sessionstore.payload.layout import Damage, File, Place
+from sessionstore.payload.rows import Rows
+
+
+def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
+    """Put the live rows of a run of segments, each the continuation of the one before, into one file.
+
+    None if the run changed meanwhile. Loads that race this find the old file gone, and look again.
+    """
+    first = run[0]
+    with folder.catalogue.read() as db:
+        if not all(segments.is_current(db, segment) for segment in run):
+            return None
+        geometry = geometries.get(db, first.geometry)
+        ids = segments.ids_before(db, first) + b"".join(segment.tokens for segment in run)
+
+    rows = Rows.allocate(geometry, first.start, run[-1].stop)
+    for segment, prefix_hash in zip(run, tokens.prefix_hashes(ids, [s.start for s in run]), strict=True):
+        place = Place(geometry, segment.owner, segment.start, prefix_hash, segment.tokens)
+        try:
+            reading.read(folder.root, segment.file, place, rows, segment.stop)
+        except Damage:
+            with folder.catalogue.write() as db:
+                if not segments.is_current(db, segment):
+                    return None
+                segments.mark(db, segment, damaged=True)
+            raise
+
+    with folder.staging() as staging:
+        (written,) = staging.write(ids, first.owner, [(rows.start, rows.stop)], rows, codec)
+        if (
+            codec != layout.RAW
+            and len(run) == 1
+            and first.codec == layout.RAW
+            and written.file.size >= first.size
+        ):
+            return None  # state that does not compress
+        with staging.commit() as (db, used):
+            if not all(segments.is_current(db, segment) for segment in run):
+                return None
+            for segment in run[1:]:
+                segments.absorb(db, first.id, segment.id)
+            segments.replace_file(db, first.id, written)
+            used.append(written)
+    return written.file

@@ -1,0 +1,378 @@
+"""The public front of the store. It checks arguments and hands on."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from sessionstore import (
+    checks,
+    disk,
+    editing,
+    erasure,
+    loading,
+    prefix,
+    pruning,
+    reports,
+    reserve,
+    retention,
+    saving,
+    upkeep,
+)
+from sessionstore import tokens as token_ids
+from sessionstore.catalogue import connections, geometries, ledger, sessions, views
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.segments import SHARED
+from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.failures import explained
+from sessionstore.folder import Folder, has_lost_catalogue
+from sessionstore.geometry import Geometry, checked_arrays
+from sessionstore.payload.rows import Rows
+from sessionstore.results import (
+    DEFAULT_USER,
+    UNLIMITED,
+    Hit,
+    Limit,
+    Limits,
+    Message,
+    Removed,
+    Saved,
+    SegmentInfo,
+    Session,
+    SessionSummary,
+    Stats,
+)
+from sessionstore.tokens import Tokens
+from sessionstore.transcript import Transcript, metadata_text
+from sessionstore.tree import Tally
+
+Arrays = Mapping[str, NDArray[Any]]
+StrPath = str | os.PathLike[str]
+
+
+class Store:
+    """A folder of attention state. One Store serves many threads, and one folder many processes.
+
+    Limits live in the folder: `None` leaves one as it is, and `UNLIMITED` clears it.
+    With `create=False`, a missing store is an error instead of being made.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        max_bytes: Limit = None,
+        max_sessions: Limit = None,
+        max_tokens: Limit = None,
+        create: bool = True,
+    ) -> None:
+        limits = _limit_values(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
+        self.path = _absolute(path)
+        with explained("open", self.path), contextlib.ExitStack() as on_failure:
+            self._folder = Folder(self.path, create=create)
+            on_failure.callback(self._folder.close)
+            with upkeep.best_effort():
+                upkeep.reclaim(self._folder)
+            if limits:
+                self._set_limits(limits)
+            on_failure.pop_all()
+
+    @staticmethod
+    def exists(path: StrPath) -> bool:
+        """Whether there is a store at `path`, even a damaged one."""
+        root = _absolute(path)
+        with explained("open", root):
+            return bool(disk.size(root / connections.FILE_NAME)) or has_lost_catalogue(root)
+
+    def close(self) -> None:
+        """Nothing waits to be written: closing only frees threads, files and locks."""
+        if self._folder.pid == os.getpid():
+            self._folder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # State
+
+    def save(
+        self,
+        geometry: Geometry,
+        tokens: Tokens,
+        state: Arrays | None,
+        *,
+        session: str | None = None,
+        user: str = DEFAULT_USER,
+        messages: Sequence[Message] | None = None,
+        metadata: dict[str, Any] | None = None,
+        start: int = 0,
+        stop: int | None = None,
+        if_revision: int | None = None,
+        shared: bool = False,
+    ) -> Saved:
+        """Store the rows that are missing, and move `session` to `tokens`. Durable on return.
+
+        Row 0 of `state` is position `start`, and rows are taken up to position `stop` (default: all
+        tokens). `state=None` records the session alone. `if_revision=0` means "must not exist yet".
+        """
+        ids = _request(geometry, tokens, user)
+        length = token_ids.count(ids)
+        stop = length if stop is None else checks.integer(stop, "stop", high=length)
+        start = checks.integer(start, "start", high=stop)
+        rows = None if state is None else Rows(geometry, checked_arrays(geometry, state, "state"), start)
+        if rows and rows.stop < stop:
+            raise InvalidInput(
+                f"state has {rows.stop - start:,} rows, but these tokens need {stop - start:,}"
+            )
+        if session is None and (messages, metadata, if_revision) != (None, None, None):
+            raise InvalidInput(
+                "messages, metadata and if_revision belong to a session; name one with session="
+            )
+        offer = saving.Offer(
+            geometry,
+            ids,
+            rows,
+            stop,
+            user,
+            owner=SHARED if shared else user,
+            session=None if session is None else _session_name(session),
+            transcript=None if messages is None else Transcript(messages, length),
+            metadata=None if metadata is None else metadata_text(metadata),
+            if_revision=_optional(if_revision, "if_revision"),
+        )
+        with self._doing("save to") as folder:
+            return saving.save(folder, offer)
+
+    def match(self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER) -> int:
+        """How many leading tokens have state. Reads no payload, and does not count as use."""
+        ids = _request(geometry, tokens, user)
+        with self._reading() as db:
+            return prefix.walk(db, geometries.find(db, geometry), user, ids).sound().length
+
+    def load(
+        self,
+        geometry: Geometry,
+        tokens: Tokens,
+        *,
+        user: str = DEFAULT_USER,
+        into: Arrays | None = None,
+        start: int = 0,
+    ) -> Hit:
+        """Read the longest stored prefix, verified. Row 0 is position `start`; `into` is filled at most."""
+        ids = _request(geometry, tokens, user)
+        start = checks.integer(start, "start", high=token_ids.count(ids))
+        rows = None if into is None else Rows(geometry, checked_arrays(geometry, into, "into"), start)
+        if rows and not all(array.flags.writeable for array in rows.arrays):
+            raise InvalidInput("into holds a read-only array")
+        with self._doing("load from") as folder:
+            return loading.load(folder, geometry, ids, user, start, rows)
+
+    def discard(
+        self, geometry: Geometry, tokens: Tokens, *, start: int = 0, user: str = DEFAULT_USER
+    ) -> Removed:
+        """Drop state that an engine found bad: these tokens' rows from `start`, and all built on them."""
+        ids, start = _request(geometry, tokens, user), checks.integer(start, "start")
+        return self._remove(
+            lambda db, tally: erasure.discard(db, geometries.find(db, geometry), user, ids, start, tally)
+        )
+
+    # Sessions
+
+    def session(self, name: str, *, user: str = DEFAULT_USER) -> Session:
+        with self._reading() as db:
+            return reports.session(db, _session(db, name, user))
+
+    def sessions(self, *, user: str | None = None) -> list[SessionSummary]:
+        """One user's sessions, or everyone's, most recently used first."""
+        with self._doing("read") as folder:
+            found = reports.summaries(folder.catalogue, _optional_user(user))
+            return sorted(found, key=lambda summary: -summary.last_use)
+
+    def truncate(self, name: str, length: int, *, user: str = DEFAULT_USER) -> Session:
+        """Keep the first `length` tokens, and the messages that end within them."""
+        with self._writing() as db:
+            editing.truncate(db, _session(db, name, user), checks.integer(length, "length"))
+            return reports.session(db, _session(db, name, user))
+
+    def fork(
+        self, name: str, new_name: str, *, length: int | None = None, user: str = DEFAULT_USER
+    ) -> Session:
+        """Start a session from another, or from its first `length` tokens. No state is copied."""
+        with self._writing() as db:
+            editing.fork(db, _session(db, name, user), _session_name(new_name), length)
+            forked = reports.session(db, _session(db, new_name, user))
+        self._keep_limits(user)
+        return forked
+
+    def rename(self, name: str, new_name: str, *, user: str = DEFAULT_USER) -> None:
+        with self._writing() as db:
+            row = _session(db, name, user)
+            if _session_name(new_name) != name:
+                sessions.require_free(db, user, new_name)
+                sessions.rename(db, row, new_name)
+
+    def pin(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        """Exempt a session's state from eviction. It still counts towards the limits."""
+        with self._writing() as db:
+            editing.set_pinned(db, _session(db, name, user), True)
+        self._keep_limits(user)
+
+    def unpin(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        with self._writing() as db:
+            editing.set_pinned(db, _session(db, name, user), False)
+        self.prune()
+
+    def delete(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
+        """Erase a session's ids, messages and state, but for rows that are shared or another session's."""
+        return self._remove(lambda db, tally: erasure.erase_session(db, _session(db, name, user), tally))
+
+    def delete_user(self, user: str, *, anonymous_only: bool = False) -> Removed:
+        """Erase all of a user's sessions and state, or only the state that belongs to no session."""
+        checks.name(user, "a user's name")
+        return self._remove(
+            lambda db, tally: erasure.erase_user(db, user, tally, anonymous_only=anonymous_only)
+        )
+
+    # Retention
+
+    def limits(
+        self,
+        *,
+        max_bytes: Limit = None,
+        max_sessions: Limit = None,
+        max_tokens: Limit = None,
+        max_user_bytes: Limit = None,
+    ) -> Limits:
+        """Change the limits that are given, evict until they hold, and return all of them."""
+        values = _limit_values(
+            max_bytes=max_bytes,
+            max_sessions=max_sessions,
+            max_tokens=max_tokens,
+            max_user_bytes=max_user_bytes,
+        )
+        return self._set_limits(values)
+
+    def quota(self, user: str, max_bytes: Limit) -> Limits:
+        """Give a user a byte limit in place of `max_user_bytes`. `UNLIMITED` takes it away again."""
+        checks.name(user, "a user's name")
+        if values := _limit_values(max_bytes=max_bytes):
+            with self._writing() as db:
+                ledger.set_quota(db, user, values["max_bytes"])
+            self._keep_limits(user)
+        return self.limits()
+
+    def prune(
+        self,
+        *,
+        max_bytes: int | None = None,
+        keep: int | None = None,
+        older_than: float | None = None,
+        user: str | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        """Evict state down to these bounds, once, and to the store's limits. Transcripts stay.
+
+        `keep` counts sessions, and `older_than` is in seconds since the last use.
+        """
+        age = None if older_than is None else checks.seconds(older_than, "older_than")
+        goal = retention.goal_of_prune(
+            _optional_user(user), _optional(max_bytes, "max_bytes"), _optional(keep, "keep"), age
+        )
+        with self._doing("prune") as folder:
+            reserve.release_if_full(folder.root)
+            return (pruning.rehearse if dry_run else pruning.prune)(folder, goal)
+
+    # Looking after it
+
+    def stats(self) -> Stats:
+        with self._reading() as db:
+            return reports.stats(db)
+
+    def segments(self, *, session: str | None = None, user: str | None = None) -> list[SegmentInfo]:
+        """The tree, parents first: all of it, what one user can see, or one session's path."""
+        with self._reading() as db:
+            if session is None:
+                return views.segment_infos(db, user=_optional_user(user))
+            return reports.segments_of_session(db, _session(db, session, user or DEFAULT_USER))
+
+    @contextlib.contextmanager
+    def _doing(self, action: str) -> Iterator[Folder]:
+        if self._folder.pid != os.getpid():
+            raise StoreError("a Store cannot be used across fork(); open it again in the new process")
+        with explained(action, self.path):
+            yield self._folder
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Db]:
+        with self._doing("read") as folder, folder.catalogue.read() as db:
+            yield db
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Db]:
+        with self._doing("change") as folder:
+            reserve.release_if_full(folder.root)
+            with folder.catalogue.write() as db:
+                yield db
+
+    def _remove(self, removal: Callable[[Db, Tally], None]) -> Removed:
+        tally = Tally()
+        with self._writing() as db:
+            removal(db, tally)
+        with self._doing("finish erasing from") as folder:
+            return tally.result(upkeep.settle(folder))
+
+    def _set_limits(self, values: dict[str, int | None]) -> Limits:
+        with self._reading() as db:
+            limits = ledger.limits(db)
+        if any(getattr(limits, name) != value for name, value in values.items()):
+            with self._writing() as db:
+                ledger.set_limits(db, values)
+                limits = ledger.limits(db)
+            self.prune()
+        return limits
+
+    def _keep_limits(self, user: str) -> None:
+        with self._doing("change") as folder:
+            pruning.keep_limits(folder, user)
+
+
+def _absolute(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise InvalidInput(f"the store needs the path of a folder, not {path!r:.60}")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _request(geometry: Geometry, tokens: Tokens, user: str) -> bytes:
+    if not isinstance(geometry, Geometry):
+        raise InvalidInput(f"the first argument must be a Geometry, not {type(geometry).__name__}")
+    checks.name(user, "a user's name")
+    return token_ids.pack(tokens)
+
+
+def _session_name(name: str) -> str:
+    return checks.name(name, "a session's name")
+
+
+def _session(db: Db, name: str, user: str) -> sessions.Row:
+    return sessions.require(db, checks.name(user, "a user's name"), _session_name(name))
+
+
+def _optional_user(user: str | None) -> str | None:
+    return None if user is None else checks.name(user, "a user's name")
+
+
+def _optional(value: int | None, what: str) -> int | None:
+    return None if value is None else checks.integer(value, what)
+
+
+def _limit_values(**given: Limit) -> dict[str, int | None]:
+    return {
+        name: None if value is UNLIMITED else checks.integer(value, name)
+        for name, value in given.items()
+        if value is not None
+    }

@@ -1,0 +1,66 @@
+"""The messages that a caller offers for a session."""
+
+import json
+from collections.abc import Sequence
+
+import xxhash
+
+from sessionstore import checks
+from sessionstore.errors import InvalidInput
+from sessionstore.results import Message
+
+MAX_MESSAGES = 1_000_000
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_METADATA_BYTES = 2**20
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Transcript:
+    """A turn offers its whole history again. One encoding of it tells which part is stored already,
+    and only the rest is checked and written message by message."""
+
+    def __init__(self, messages: Sequence[Message], length: int) -> None:
+        if not isinstance(messages, list | tuple):
+            raise InvalidInput(f"messages must be a list of JSON objects, not {type(messages).__name__}")
+        if len(messages) > MAX_MESSAGES:
+            raise InvalidInput(f"{len(messages):,} messages are more than the limit of {MAX_MESSAGES:,}")
+        self._messages = messages
+        self._length = length
+        try:
+            self._text = _encode(messages)[:-1]  # without the closing bracket, a history is a prefix
+        except (TypeError, ValueError, RecursionError) as error:
+            for number in range(len(messages)):
+                self.entry(number)
+            raise InvalidInput(f"messages cannot be stored as JSON: {error}") from None
+        self.digest = self._digest(len(self._text))
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def _digest(self, chars: int) -> bytes:
+        return xxhash.xxh3_128_digest(self._text[:chars].encode()) + chars.to_bytes(8, "little")
+
+    def starts_with(self, count: int, digest: bytes) -> bool:
+        """Whether the first `count` messages are those of a transcript that had this digest."""
+        return count == 0 or self._digest(int.from_bytes(digest[-8:], "little")) == digest
+
+    def check_new(self, count: int, digest: bytes) -> None:
+        for number in range(count if self.starts_with(count, digest) else 0, len(self)):
+            self.entry(number)
+
+    def entry(self, number: int) -> tuple[int, str]:
+        """The position where a message ends, and its JSON."""
+        message, what = self._messages[number], f"message {number}"
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise InvalidInput(
+                f"{what} must be a JSON object with a role, like {{'role': 'user', 'content': 'Hi'}}"
+            )
+        stop = checks.integer(message.get("end", self._length), f"the end of {what}", high=self._length)
+        return stop, checks.json_text(message, what, max_bytes=MAX_MESSAGE_BYTES)
+
+
+def metadata_text(metadata: object) -> str:
+    if not isinstance(metadata, dict):
+        raise InvalidInput(f"metadata must be a JSON object, not {type(metadata).__name__}")
+    return checks.json_text(metadata, "metadata", max_bytes=MAX_METADATA_BYTES)
