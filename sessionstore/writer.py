@@ -60,7 +60,8 @@ class Writer:
             self._id = os.urandom(8).hex()
             path = self._root / WRITERS / self._id
             with contextlib.ExitStack() as on_failure:
-                descriptor = on_failure.enter_context(disk.closing(disk.create(path)))
+                descriptor = disk.create(path)
+                on_failure.callback(disk.close, descriptor)
                 # Before the lock is taken, another process may mistake the marker for a dead writer's.
                 if disk.try_lock(descriptor, exclusive=True) and disk.exists(path):
                     disk.sync_folder(path.parent)
@@ -75,8 +76,11 @@ class Writer:
 
 
 def payload_paths(root: Path) -> Iterator[str]:
-    for folder in sorted(disk.names(root / PAYLOADS)):
-        yield from (f"{PAYLOADS}/{folder}/{name}" for name in disk.names(root / PAYLOADS / folder))
+    for entry in sorted(disk.names(root / PAYLOADS)):
+        if disk.is_folder(root / PAYLOADS / entry):
+            yield from (f"{PAYLOADS}/{entry}/{name}" for name in disk.names(root / PAYLOADS / entry))
+        else:
+            yield f"{PAYLOADS}/{entry}"
 
 
 def writer_of(path: str) -> str:

@@ -1,0 +1,59 @@
+"""Model families, one a file. They see arrays and kernels, and nothing of storage."""
+
+from typing import Any
+
+from sessionstore.engine.config import Config
+from sessionstore.engine.errors import ModelError
+from sessionstore.engine.models.decoder import Family
+from sessionstore.engine.models.llama import Llama
+
+FAMILIES: dict[str, type[Family]] = {"llama": Llama}
+
+_RECURRENT = (
+    "mamba",
+    "rwkv",
+    "jamba",
+    "qwen3_next",
+    "qwen3_5",
+    "lfm2",
+    "falcon_h1",
+    "nemotron_h",
+    "recurrent",
+)
+_FULL_LAYERS = ("full_attention", "deepseek_sparse_attention")
+
+
+def family_of(values: dict[str, Any]) -> Family:
+    """The architecture that a config.json describes. What cannot be resumed or computed right is declined."""
+    kind = str(values.get("model_type"))
+    if isinstance(values.get("text_config"), dict):
+        values = values | values["text_config"]
+    if quantisation := values.get("quantization_config") or values.get("quantization"):
+        method = (
+            quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
+        )
+        raise ModelError(f"quantised checkpoints ({method!s:.40}) are not supported; use the 16-bit one")
+    _decline_state_that_cannot_rewind(kind, values)
+    if kind not in FAMILIES:
+        raise ModelError(f"model family {kind!r:.60} is not supported; the engine runs {', '.join(FAMILIES)}")
+    config = Config(values)
+    config.used["model_type"] = kind
+    return FAMILIES[kind](config)
+
+
+def _decline_state_that_cannot_rewind(kind: str, values: dict[str, Any]) -> None:
+    listed = values.get("layer_types")
+    other = (
+        {str(layer) for layer in listed if layer not in _FULL_LAYERS} if isinstance(listed, list) else set()
+    )
+    # Qwen configs name a window that they do not use.
+    windowed = values.get("sliding_window") and values.get("use_sliding_window", not kind.startswith("qwen"))
+    if "sliding_attention" in other or (windowed and not listed):
+        raise ModelError(
+            "sliding-window layers forget old tokens, so their state cannot be resumed at any prefix"
+        )
+    if other or any(name in kind for name in _RECURRENT):
+        what = min(other, default=kind)
+        raise ModelError(
+            f"recurrent or windowed layers ({what:.40}) have no per-token state that can be resumed"
+        )

@@ -1,0 +1,143 @@
+"""A named conversation of messages, kept in the store turn by turn."""
+
+import dataclasses
+import datetime
+from typing import Any
+
+from sessionstore import InvalidInput, SessionNotFound, checks
+from sessionstore.engine.engine import Engine, Watcher
+from sessionstore.engine.errors import ContextFull
+from sessionstore.engine.generation import Generation, Result
+from sessionstore.engine.sampling import Sampling
+from sessionstore.engine.template import Prompt
+from sessionstore.results import DEFAULT_USER, Message
+
+_REPLY_ROOM = 256
+
+
+class Chat:
+    """Resumes `session` if it exists. Its messages are the record, and its ids are reused where they still fit.
+
+    `system` and `thinking` change what the session remembers; None leaves them as they are.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        session: str,
+        *,
+        user: str = DEFAULT_USER,
+        system: str | None = None,
+        thinking: bool | None = None,
+    ) -> None:
+        self.engine = engine
+        self.session = checks.name(session, "a session's name")
+        self.user = checks.name(user, "a user's name")
+        self.messages: list[Message] = []
+        self.geometry = engine.geometry
+        self._ids: list[int] = []
+        self._revision = 0
+        self._metadata: dict[str, Any] = {"started": datetime.datetime.now().isoformat(timespec="seconds")}
+        self.reload()
+        if system is not None:
+            old = self.messages[:1] if self._has_system() else []
+            if [message["content"] for message in old] != [system]:
+                self.messages[: len(old)] = [{"role": "system", "content": system}] if system else []
+        if thinking is not None:
+            self._metadata["thinking"] = thinking
+
+    def reload(self) -> None:
+        """Take up the session as the store has it now."""
+        try:
+            stored = self.engine.store.session(self.session, user=self.user) if self.engine.store else None
+        except SessionNotFound:
+            stored = None
+        if stored:
+            self.messages, self._ids, self._revision = stored.messages, stored.tokens, stored.revision
+            self._metadata |= stored.metadata
+        elif self._revision:
+            self.messages, self._ids, self._revision = [], [], 0
+
+    def say(self, text: str, *, watcher: Watcher | None = None, **sampling: Any) -> Result:
+        """Add a message, make the reply, and save both. Other options are the fields of `Sampling`.
+
+        Raises ContextFull if there is no room for the reply, and SessionConflict if someone else
+        changed the session meanwhile.
+        """
+        options = Sampling(**sampling)
+        with self.engine.lock:
+            messages, ids = self.prepare(text, options)
+            generation = self.engine.begin(self.engine.conversation(self.user, self.geometry), ids, options)
+            self.engine.run(generation, watcher)
+            return self.record(messages, generation)
+
+    def prepare(self, text: str, sampling: Sampling) -> tuple[list[Message], list[int]]:
+        """The messages with a new one, and the ids that ask for the reply."""
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidInput("the message is empty")
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt = self._prompt(messages)
+        self.engine.check_prompt(prompt.ids, self._reply_room(sampling))
+        return [
+            message | {"end": end} for message, end in zip(messages, prompt.ends, strict=True)
+        ], prompt.ids
+
+    def record(self, messages: list[Message], generation: Generation) -> Result:
+        """Save a finished turn. One that was cancelled before its first token keeps only its state."""
+        result, ids = generation.result(), generation.ids
+        if not result.tokens:
+            return dataclasses.replace(result, warning=generation.conversation.save(ids)[1])
+        messages = [*messages, {"role": "assistant", "content": result.text, "end": len(ids)}]
+        self._metadata["model"] = self.engine.model.name
+        saved, warning = generation.conversation.save(
+            ids, session=self.session, messages=messages, metadata=self._metadata, if_revision=self._revision
+        )
+        self.messages, self._ids, self._revision = messages, ids, saved.revision or 0 if saved else 0
+        return dataclasses.replace(result, warning=warning)
+
+    def carry_over(self, session: str, text: str, **sampling: Any) -> "Chat":
+        """A new session with the system prompt, and as many of the latest turns as leave `text` half the context.
+
+        This one stays as it is. The new one is saved with its first turn.
+        """
+        successor = Chat(self.engine, session, user=self.user, thinking=self._metadata.get("thinking"))
+        if successor._revision:
+            raise InvalidInput(f"session {session!r} already exists; choose another name")
+        plain = [{key: value for key, value in message.items() if key != "end"} for message in self.messages]
+        system, question = plain[: self._has_system()], {"role": "user", "content": text}
+        room = self._reply_room(Sampling(**sampling))
+        successor.messages = system
+        if (least := len(successor._prompt([*system, question]).ids)) + room > self.engine.context:
+            raise ContextFull(
+                f"this message alone takes {least:,} tokens, and with {room:,} for the reply that is more than "
+                f"the context of {self.engine.context:,}; shorten it"
+            )
+        budget = least + (self.engine.context - room - least) // 2
+        for first in reversed([at for at, message in enumerate(plain) if message["role"] == "user"]):
+            if len(successor._prompt([*system, *plain[first:], question]).ids) > budget:
+                break
+            successor.messages = system + plain[first:]
+        return successor
+
+    def _has_system(self) -> bool:
+        return bool(self.messages) and self.messages[0]["role"] == "system"
+
+    def _reply_room(self, sampling: Sampling) -> int:
+        """A generous max_tokens is a ceiling, not a demand."""
+        usual = max(1, min(_REPLY_ROOM, self.engine.context // 4))
+        return (
+            usual
+            if sampling.max_tokens is None
+            else min(sampling.max_tokens, max(usual, self.engine.context // 2))
+        )
+
+    def _prompt(self, messages: list[Message]) -> Prompt:
+        try:
+            started = datetime.datetime.fromisoformat(self._metadata["started"])
+        except (TypeError, ValueError):  # another program's metadata
+            started = None
+        # Ids of another model's tokenizer may not even be ids of this one.
+        stored = self._ids if max(self._ids, default=0) < self.engine.model.family.vocabulary else []
+        return self.engine.template.prompt(
+            messages, stored=stored, thinking=self._metadata.get("thinking"), now=started
+        )

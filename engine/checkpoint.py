@@ -1,0 +1,70 @@
+"""A checkpoint's tensors, mapped, so that memory follows what is used."""
+
+import mmap
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from sessionstore import caches, tensorfile
+from sessionstore.engine import hub
+from sessionstore.engine.errors import ModelError
+from sessionstore.errors import InvalidInput
+from sessionstore.geometry import numpy_dtype
+
+WEIGHT_TYPES = ("bfloat16", "float16", "float32")
+
+
+def map_tensors(path: Path) -> dict[str, NDArray[Any] | str]:
+    """Each tensor as a read-only view of the file, or just its type's name if weights cannot have it."""
+    contents = tensorfile.read_header(path)
+    with open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {
+        name: np.ndarray(at.shape, numpy_dtype(at.dtype), mapped, at.offset)
+        if at.dtype in WEIGHT_TYPES
+        else at.dtype
+        for name, at in contents.tensors.items()
+    }
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, *, write_caches: bool) -> None:
+        self.folder = folder
+        self.write_caches = write_caches
+        self._files = hub.weight_files(folder)
+        if not self._files:
+            raise ModelError(
+                f"{folder} has no {hub.WEIGHTS} or {hub.WEIGHTS_INDEX}; other formats are not read"
+            )
+        self._tensors: dict[str, NDArray[Any] | str] = {}
+        try:
+            for file in self._files:
+                self._tensors |= map_tensors(file)
+        except (OSError, InvalidInput) as error:
+            raise ModelError(f"cannot read the weights: {error}") from None
+        self.unread = set(self._tensors)
+        self.always_used_bytes = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, *shape: int) -> NDArray[Any]:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise ModelError(f"the checkpoint lacks tensor {name}")
+        if isinstance(tensor, str):
+            raise ModelError(f"tensor {name} has type {tensor}; quantised checkpoints are not supported")
+        if tensor.shape != shape:
+            raise ModelError(f"tensor {name} has shape {tensor.shape}, but config.json implies {shape}")
+        self.unread.discard(name)
+        return tensor
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all weight bytes, and of nothing else: a moved checkpoint keeps it."""
+        digests = [caches.remembered_digest(file, remember=self.write_caches) for file in self._files]
+        return xxhash.xxh3_128_hexdigest(" ".join(digests).encode())

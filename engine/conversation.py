@@ -1,0 +1,118 @@
+"""One conversation's state in memory, and its traffic with the store."""
+
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from sessionstore import Geometry, Reason, Saved, SessionConflict, Store, StoreError, tokens
+
+log = logging.getLogger(__name__)
+
+_SPARE_ROWS = 256
+_saver = ThreadPoolExecutor(1, "sessionstore-prefill")
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """How much of a prompt needed no computing, and why no more."""
+
+    tokens: int
+    source: Literal["memory", "disk", "none"]
+    seconds: float
+    reason: Reason
+    detail: str
+
+
+class Conversation:
+    """Belongs to one user: state in memory is as private as state on disk."""
+
+    def __init__(self, geometry: Geometry, user: str, store: Store | None) -> None:
+        self.geometry = geometry
+        self.user = user
+        self.store = store
+        self.ids: list[int] = []
+        """Exactly the tokens whose rows are in `state`."""
+        self.state = geometry.allocate(0)
+        self.capacity = 0
+        self._saving: Future[None] | None = None
+
+    def reserve(self, length: int) -> None:
+        if length <= self.capacity:
+            return
+        self.capacity = length + max(_SPARE_ROWS, length // 8)
+        for name, old in self.state.items():  # plane by plane, so that the whole state never exists twice
+            self.state[name] = np.empty((self.capacity, *old.shape[1:]), old.dtype)
+            self.state[name][: len(self.ids)] = old[: len(self.ids)]
+
+    def resume(self, prompt: Sequence[int]) -> Reuse:
+        """Hold as much of the prompt as memory or the store has, but for its last token, which gives the logits."""
+        began = time.perf_counter()
+        self.wait_for_save()
+        wanted = prompt[:-1]
+        held = tokens.common_length(tokens.pack(self.ids), tokens.pack(wanted))
+        if held == len(wanted):
+            reason, detail = Reason.COMPLETE, "all but the last token were in memory"
+        elif held < len(self.ids):
+            reason, detail = (
+                Reason.DIVERGED,
+                f"the conversation differs from the last one at position {held:,}",
+            )
+        else:
+            reason, detail = Reason.NOT_STORED, "the rest is new" if self.store else "saving is off"
+        del self.ids[held:]
+        self.reserve(len(prompt))
+        try:
+            if self.store and (not held or self.store.match(self.geometry, wanted, user=self.user) > held):
+                into = {name: rows[held:] for name, rows in self.state.items()}
+                hit = self.store.load(self.geometry, wanted, user=self.user, into=into, start=held)
+                self.ids += wanted[held : hit.length]
+                reason, detail = hit.reason, hit.detail
+        except StoreError as error:  # a failing cache slows a reply down; it does not stop it
+            log.warning("%s", error)
+            reason, detail = Reason.DAMAGED, str(error)
+        source: Literal["memory", "disk", "none"] = (
+            "disk" if len(self.ids) > held else "memory" if held else "none"
+        )
+        return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail)
+
+    def save_meanwhile(self) -> None:
+        """Save the rows so far on another thread, so that a prefill that is cut off can resume."""
+        if self.store and (self._saving is None or self._saving.done()):
+            self._saving = _saver.submit(self._save_quietly, self.store, list(self.ids), dict(self.state))
+
+    def _save_quietly(self, store: Store, ids: list[int], state: dict[str, Any]) -> None:
+        try:
+            store.save(self.geometry, ids, state, user=self.user)
+        except StoreError as error:  # the save at the end of the turn reports it
+            log.info("%s", error)
+
+    def wait_for_save(self) -> None:
+        if self._saving:
+            self._saving.result()
+            self._saving = None
+
+    def save(self, ids: Sequence[int], **session: Any) -> tuple[Saved | None, str]:
+        """Save the state under `ids`, which may run past it. Returns a sentence too, if some was not kept.
+
+        If the state cannot be saved, a named session's transcript still is; if that fails too, it raises.
+        """
+        self.wait_for_save()
+        if self.store is None:
+            return None, ""
+        try:
+            saved = self.store.save(
+                self.geometry, ids, self.state, stop=len(self.ids), user=self.user, **session
+            )
+            return saved, saved.detail
+        except SessionConflict:
+            raise
+        except StoreError as error:
+            log.warning("%s", error)
+            if session.get("session") is None:
+                return None, str(error)
+            return self.store.save(self.geometry, ids, None, user=self.user, **session), str(error)

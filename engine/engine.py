@@ -1,0 +1,179 @@
+"""Generate replies, reusing state from memory and from the store."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import psutil
+
+from sessionstore import Geometry, Store, checks, tokens
+from sessionstore.engine import hub
+from sessionstore.engine.conversation import Conversation
+from sessionstore.engine.errors import ContextFull, ModelError
+from sessionstore.engine.generation import Generation, Result
+from sessionstore.engine.model import Model
+from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.sampling import Sampling
+from sessionstore.engine.textstream import TextStream
+from sessionstore.engine.tokenizer import Tokenizer, end_tokens
+from sessionstore.errors import InvalidInput
+from sessionstore.results import DEFAULT_USER
+from sessionstore.tokens import Tokens
+
+if TYPE_CHECKING:
+    from sessionstore.engine.template import ChatTemplate
+
+_SHORTEST_DEFAULT_CONTEXT = 512
+_WORKING_BYTES = 400 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watcher:
+    """Follows a reply while it is made."""
+
+    on_text: Callable[[str], object] | None = None
+    """Gets each new piece, always of whole characters."""
+    on_prefill: Callable[[int, int], object] | None = None
+    """Gets the prompt tokens computed so far, and how many need computing."""
+    cancel: threading.Event | None = None
+    """Once set, the reply ends after the step under way, and the work so far is kept."""
+
+
+class Engine:
+    """A model and, optionally, a store. Calls from several threads take turns."""
+
+    def __init__(self, model: Model, store: Store | None, context: int | None) -> None:
+        self.model = model
+        self.store = store
+        folder = model.checkpoint.folder
+        self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+        self._end_tokens = end_tokens(folder, model.family.config.values, self._tokenizer)
+        if context is None:
+            context = min(
+                model.family.context,
+                max(_SHORTEST_DEFAULT_CONTEXT, self.state_memory // self.geometry.bytes_per_token),
+            )
+        self.context = checks.integer(context, "the context of this model", low=2, high=model.family.context)
+        self.lock = threading.RLock()
+        self._conversation: Conversation | None = None
+
+    @classmethod
+    def load(
+        cls, model: str | os.PathLike[str], *, store: Store | None = None, context: int | None = None
+    ) -> Self:
+        """From a Hugging Face name or a folder. With `store=None`, nothing is written.
+
+        `context` defaults to what the model allows and memory holds.
+        """
+        return cls(Model(hub.canonical(model), write_caches=store is not None), store, context)
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.model.geometry
+
+    @cached_property
+    def state_memory(self) -> int:
+        """The bytes that are free for state, beside the weights."""
+        return max(0, available_memory() - self.model.resident_bytes - _WORKING_BYTES)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ModelError(
+                f"{self.model.checkpoint.folder} has no tokenizer.json, so the model takes only ids"
+            )
+        return self._tokenizer
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from sessionstore.engine.template import ChatTemplate
+
+        return ChatTemplate(self.model.checkpoint.folder, self.tokenizer)
+
+    def generate(
+        self,
+        token_ids: Tokens,
+        *,
+        user: str = DEFAULT_USER,
+        session: str | None = None,
+        watcher: Watcher | None = None,
+        **sampling: Any,
+    ) -> Result:
+        """Continue `token_ids`, and save the state. Other options are the fields of `Sampling`."""
+        if session is not None:
+            checks.name(session, "a session's name")
+        with self.lock:
+            generation = self.begin(self.conversation(user), token_ids, Sampling(**sampling))
+            result = self.run(generation, watcher)
+            # A prefill that was cut off leaves the session as it was.
+            _, warning = generation.conversation.save(
+                generation.ids, session=None if generation.prefilling else session
+            )
+        return dataclasses.replace(result, warning=warning)
+
+    def conversation(self, user: str, geometry: Geometry | None = None) -> Conversation:
+        """The one conversation that stays in memory. Another user starts from nothing."""
+        geometry, held = geometry or self.geometry, self._conversation
+        if held is None or held.user != user or held.geometry != geometry:
+            held = self._conversation = Conversation(geometry, checks.name(user, "a user's name"), self.store)
+        return held
+
+    def check_prompt(self, token_ids: Tokens, room: int = 1) -> list[int]:
+        prompt = tokens.unpack(tokens.pack(token_ids))
+        if not prompt:
+            raise InvalidInput("the prompt is empty; give at least one token")
+        if max(prompt) >= self.model.family.vocabulary:
+            raise InvalidInput(
+                f"token id {max(prompt):,} is outside the vocabulary of {self.model.family.vocabulary:,}"
+            )
+        if len(prompt) + room > self.context:
+            raise ContextFull(
+                f"{len(prompt):,} tokens, and {room:,} for the reply, do not fit the context of {self.context:,}"
+            )
+        return prompt
+
+    def begin(self, conversation: Conversation, token_ids: Tokens, sampling: Sampling) -> Generation:
+        """Check the prompt and restore what can be restored."""
+        prompt = self.check_prompt(token_ids, room=0 if sampling.max_tokens == 0 else 1)
+        text = TextStream(self.tokenizer, sampling.stops) if self._tokenizer or sampling.stops else None
+        return Generation(conversation, prompt, sampling, text, self._end_tokens, self.context)
+
+    def step(self, work: Sequence[tuple[Generation, Chunk]]) -> list[str]:
+        """One forward pass for several replies at once. Returns each one's new text."""
+        logits = iter(self.model.forward([chunk for _, chunk in work]))
+        return [
+            generation.advance(chunk, next(logits) if chunk.wants_logits else None)
+            for generation, chunk in work
+        ]
+
+    def run(self, generation: Generation, watcher: Watcher | None) -> Result:
+        watcher = watcher or Watcher()
+        while generation.finish_reason is None:
+            if watcher.on_prefill and generation.prefilling:
+                reused = generation.reuse.tokens
+                watcher.on_prefill(
+                    len(generation.conversation.ids) - reused, generation.prompt_length - reused
+                )
+            if watcher.cancel and watcher.cancel.is_set():
+                text = generation.finish("cancelled")
+            else:
+                (text,) = self.step([(generation, generation.next_chunk())])
+            if text and watcher.on_text:
+                watcher.on_text(text)
+        return generation.result()
+
+
+def available_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    try:  # in a container or a systemd unit, the group's limit binds first
+        with (
+            open("/proc/self/cgroup") as groups,
+            open(f"/sys/fs/cgroup{groups.read().strip()[3:]}/memory.max") as limit,
+        ):
+            return min(available, int(limit.read()))
+    except (OSError, ValueError):
+        return available

@@ -1,0 +1,104 @@
+"""Find a model's folder. What is already downloaded works with no network."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from sessionstore.engine.errors import ModelError
+
+MAX_JSON_BYTES = 64 * 2**20
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
+
+
+def canonical(model: str | os.PathLike[str]) -> str:
+    """A folder's absolute path, so that a session finds it from anywhere; else the name as it is."""
+    text = os.fspath(model).strip()
+    folder = os.path.expanduser(text)
+    return os.path.abspath(folder) if text and os.path.isdir(folder) else text
+
+
+def locate(model: str, *, config_only: bool = False) -> Path:
+    if os.path.isdir(model):
+        if not (Path(model) / "config.json").is_file():
+            raise ModelError(f"{model} has no config.json; give the folder of a Hugging Face checkpoint")
+        return Path(model)
+    if os.path.isfile(model):
+        raise ModelError(f"{model} is a file; give the folder of a checkpoint, or a Hugging Face name")
+    if not _NAME.fullmatch(model):
+        raise ModelError(f"there is no folder {model!r}, and it is not a Hugging Face name like owner/model")
+    folder = _downloaded(model)
+    if folder and (config_only or _is_complete(folder)):
+        return folder
+    return _download(model, ["config.json"] if config_only else [*_SMALL_FILES, "model*.safetensors*"])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file's JSON object; empty if there is no such file."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ModelError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+        value = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return value
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    shards = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    return (
+        [folder / name for name in sorted(set(map(str, shards.values())))] if isinstance(shards, dict) else []
+    )
+
+
+def _is_complete(folder: Path) -> bool:
+    files = weight_files(folder)
+    needed = [*files, folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    return bool(files) and all(file.exists() for file in needed)
+
+
+def _downloaded(name: str) -> Path | None:
+    """Read the hub's cache directly: importing its client would be much of a resumed chat's wait."""
+    home = os.environ.get("HF_HOME") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
+    )
+    cache = (
+        os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    )
+    repository = Path(os.path.expandvars(cache)).expanduser() / f"models--{name.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+    return folder if (folder / "config.json").exists() else None
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
+    try:
+        if len(patterns) == 1:
+            return Path(huggingface_hub.hf_hub_download(name, patterns[0])).parent
+        return Path(str(huggingface_hub.snapshot_download(name, allow_patterns=patterns)))
+    except Exception as error:  # the client passes on errors of several HTTP libraries
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"model {name!r} is no folder here and cannot be downloaded ({cause:.120}); check the name and the network"
+        ) from error

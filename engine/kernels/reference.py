@@ -1,0 +1,81 @@
+"""Every kernel in plain NumPy: the readable definition, and the fallback.
+
+BLAS picks its order of summation by shape, so a row's last bits here depend on the rows beside it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+Stored: TypeAlias = NDArray[Any]
+"""Weights or state, in the type that they are kept in."""
+Linear: TypeAlias = Callable[[Floats], Floats]
+
+_WIDENED_VALUES = 2**18  # weights are widened a cache-sized block at a time
+
+
+def widen(values: Stored) -> Floats:
+    return values.astype(np.float32, copy=False)
+
+
+class Kernels:
+    version = "numpy-1"
+    """Part of a model's identity: it changes whenever any sum would."""
+
+    def linear(self, name: str, matrices: Sequence[Stored], *, always_used: bool = True) -> Linear:
+        """x @ matrix.T for each (outputs, inputs) matrix, side by side."""
+        step = max(64, _WIDENED_VALUES // matrices[0].shape[1])
+        blocks = [
+            matrix[first : first + step] for matrix in matrices for first in range(0, len(matrix), step)
+        ]
+        return lambda x: np.concatenate([x @ widen(block).T for block in blocks], axis=1)
+
+    def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
+        """Over the last axis."""
+        return widen(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight)
+
+    def rotate(self, x: Floats, cos: Floats, sin: Floats) -> Floats:
+        """RoPE on x (tokens, heads, width), whose pairs are half-split. cos, sin: (tokens, width / 2)."""
+        first, second = np.split(x, 2, axis=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+    def sigmoid(self, x: Floats) -> Floats:
+        return widen(1 / (1 + np.exp(-np.maximum(x, -87))))
+
+    def softmax(self, x: Floats) -> Floats:
+        powers = np.exp(x - x.max(axis=-1, keepdims=True))
+        return widen(powers / powers.sum(axis=-1, keepdims=True))
+
+    def swiglu(self, gate_and_up: Floats) -> Floats:
+        gate, up = np.split(gate_and_up, 2, axis=-1)
+        return widen(gate * self.sigmoid(gate) * up)
+
+    def attend(
+        self,
+        queries: Floats,
+        keys: Sequence[Stored],
+        values: Stored,
+        start: int,
+        scale: float,
+        allowed: NDArray[np.bool_] | None = None,
+    ) -> Floats:
+        """Causal attention for the tokens from position `start`, whose own rows are already in the state.
+
+        queries: (tokens, heads, width). keys: one or two planes (capacity, kv_heads, part of that
+        width). values: (capacity, kv_heads, value width). allowed: (tokens, positions), if sparse.
+        """
+        count, heads, _ = queries.shape
+        stop, kv_heads = start + count, values.shape[1]
+        all_keys = widen(np.concatenate([part[:stop] for part in keys], axis=-1))
+        grouped = queries.reshape(count, kv_heads, heads // kv_heads, -1).transpose(1, 2, 0, 3)
+        scores = (
+            grouped @ all_keys.transpose(1, 2, 0)[:, None] * scale
+        )  # (kv_heads, group, tokens, positions)
+        visible = np.arange(stop) <= np.arange(start, stop)[:, None]
+        scores = np.where(visible if allowed is None else visible & allowed, scores, np.float32(-np.inf))
+        mixed = self.softmax(scores) @ widen(values[:stop]).transpose(1, 0, 2)[:, None]
+        return mixed.transpose(2, 0, 1, 3).reshape(count, heads, -1)

@@ -1,0 +1,48 @@
+"""Turn a reply's ids into text as they come."""
+
+from collections.abc import Sequence
+
+from sessionstore.engine.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+
+
+class TextStream:
+    """Holds back half a character, and text that may yet turn out to be a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._ids: list[int] = []  # ids already turned into text, as context, then the waiting ones
+        self._context = 0
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        self._ids.append(token)
+        new = self._waiting_text()
+        if new.endswith(_INCOMPLETE) or not new:
+            return ""
+        self._ids = self._ids[self._context :]
+        self._context = len(self._ids)
+        return self._release(new, final=False)
+
+    def finish(self) -> str:
+        """What was held back, but for a character that the reply ended in the middle of."""
+        return "" if self.stopped else self._release(self._waiting_text().rstrip(_INCOMPLETE), final=True)
+
+    def _waiting_text(self) -> str:
+        known = self._tokenizer.decode(self._ids[: self._context], keep_special=False)
+        return self._tokenizer.decode(self._ids, keep_special=False)[len(known) :]
+
+    def _release(self, new: str, *, final: bool) -> str:
+        text = self._held + new
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        starts = range(0 if self._stops and not final else len(text), len(text))
+        safe = next(
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )
+        self._held = text[safe:]
+        return text[:safe]

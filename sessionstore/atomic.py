@@ -1,0 +1,33 @@
+"""Write a file outside the store so that it appears whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from sessionstore import disk
+from sessionstore.errors import InvalidInput
+
+
+@contextlib.contextmanager
+def new_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    """An empty draft beside `path`, which takes that name, synced, if the block succeeds."""
+    _refuse_existing(path, overwrite)
+    draft = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        disk.close(disk.create(draft))
+        yield draft
+        with disk.closing(disk.open_existing(draft)) as descriptor:
+            disk.sync(descriptor)
+        _refuse_existing(path, overwrite)
+        disk.rename(draft, path)
+        disk.sync_folder(path.parent)
+    finally:
+        disk.unlink(draft)
+
+
+def _refuse_existing(path: Path, overwrite: bool) -> None:
+    if disk.is_folder(path):
+        raise InvalidInput(f"{path} is a folder; give the name of a file")
+    if not overwrite and os.path.lexists(path):
+        raise InvalidInput(f"{path} already exists; choose another name, or ask to overwrite it (--force)")

@@ -1,0 +1,47 @@
+"""Where things go that can be made again and hold nobody's text: digests and packed weights."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from sessionstore import atomic
+
+# A write within one tick of the file system's clock would leave the file's times as they are.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+def folder() -> Path:
+    return Path(
+        os.environ.get("SESSIONSTORE_CACHE") or platformdirs.user_cache_dir("sessionstore")
+    ).expanduser()
+
+
+def digest_of_file(path: Path) -> str:
+    digest, buffer = xxhash.xxh3_128(), bytearray(2**19)
+    with open(path, "rb", buffering=0) as file:
+        while size := file.readinto(buffer):
+            digest.update(memoryview(buffer)[:size])
+    return digest.hexdigest()
+
+
+def remembered_digest(path: Path, *, remember: bool) -> str:
+    """The file's digest, read again only when its inode, size, mtime or ctime has changed."""
+    status = path.stat()
+    note = folder() / "digests" / f"{status.st_dev}-{status.st_ino}"
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    with contextlib.suppress(OSError, ValueError):
+        noted, _, digest = note.read_text().rpartition(" ")
+        if noted == stamp and len(digest) == 32:
+            return digest
+    settled = abs(time.time_ns() - status.st_ctime_ns) > _SETTLED_NANOSECONDS
+    digest = digest_of_file(path)
+    if remember and settled:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            with atomic.new_file(note, overwrite=True) as draft:
+                draft.write_text(f"{stamp} {digest}")
+    return digest
