@@ -26,14 +26,14 @@ def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int
     messages = sessions.read_messages(db, source.id, up_to=length)
     transcript = Transcript(messages, tokens.MAX_TOKENS)
     sessions.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
-    _hold_state(db, target, ids)
+    hold_state(db, target, ids)
 
 
 def set_pinned(db: Db, row: sessions.Row, pinned: bool) -> None:
     sessions.set_pinned(db, row.id, pinned)
     if pinned:  # the session may have lost its tip while others kept its rows
-        _hold_state(db, row, sessions.read_ids(db, row.id))
+        hold_state(db, row, sessions.read_ids(db, row.id))
 
 
-def _hold_state(db: Db, row: sessions.Row, ids: bytes) -> None:
+def hold_state(db: Db, row: sessions.Row, ids: bytes) -> None:
     tree.hold(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row.id, ledger.tick(db))

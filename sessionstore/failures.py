@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def explained(action: str, root: Path) -> Iterator[None]:
     """`action` completes "cannot … the store at …"."""
     try:
         yield
-    except (apsw.CorruptError, apsw.NotADBError) as error:
+    except (apsw.CorruptError, apsw.NotADBError, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise CatalogueDamaged(
             f"the catalogue of the store at {root} is corrupt ({error}); run `sessionstore verify --repair`"
         ) from error

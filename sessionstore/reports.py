@@ -1,7 +1,6 @@
 """Describe sessions and the store. Nothing here changes anything or counts as use."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from sessionstore import prefix, tokens
@@ -10,8 +9,7 @@ from sessionstore.catalogue.connections import Catalogue, Db
 from sessionstore.geometry import Geometry
 from sessionstore.results import SegmentInfo, Session, SessionSummary, Stats
 
-# One long read would keep the WAL from being reused.
-_SESSIONS_PER_READ = 500
+_COPIED = ("id", "name", "user", "length", "message_count", "revision", "last_use", "created_at", "used_at")
 
 
 def session(db: Db, row: sessions.Row) -> Session:
@@ -22,35 +20,22 @@ def session(db: Db, row: sessions.Row) -> Session:
     )
 
 
-def summaries(catalogue: Catalogue, user: str | None) -> Iterator[SessionSummary]:
-    last = None
+def summaries(catalogue: Catalogue, user: str | None) -> list[SessionSummary]:
+    found = []
     known: dict[int, Geometry] = {}
-    while True:
-        with catalogue.read() as db:
-            page = sessions.page(db, user, last, _SESSIONS_PER_READ)
-            known |= {id_: geometries.get(db, id_) for id_ in {row.geometry for row in page} - set(known)}
-            found = [_summary(db, row, known[row.geometry], sessions.read_ids(db, row.id)) for row in page]
-        yield from (SessionSummary(**fields) for fields in found)
-        if len(page) < _SESSIONS_PER_READ:
-            return
-        last = page[-1]
+    for db, page in sessions.in_pages(catalogue, user):
+        known |= {id_: geometries.get(db, id_) for id_ in {row.geometry for row in page} - set(known)}
+        for row in page:
+            found.append(
+                SessionSummary(**_summary(db, row, known[row.geometry], sessions.read_ids(db, row.id)))
+            )
+    return found
 
 
 def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[str, Any]:
     # A real lookup, not the session's tip: others may have stored these rows again since an eviction.
     cached = prefix.walk(db, row.geometry, row.user, ids).sound().length
-    copied = (
-        "id",
-        "name",
-        "user",
-        "length",
-        "message_count",
-        "revision",
-        "last_use",
-        "created_at",
-        "used_at",
-    )
-    return {name: getattr(row, name) for name in copied} | {
+    return {name: getattr(row, name) for name in _COPIED} | {
         "model": geometry.label,
         "fingerprint": geometry.fingerprint,
         "token_hash": row.token_hash.hex(),

@@ -1,6 +1,7 @@
 """What the store's calls return."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
 
@@ -9,6 +10,8 @@ from sessionstore.geometry import Geometry, State
 DEFAULT_USER: Final = "default"
 
 Message: TypeAlias = dict[str, Any]
+Progress: TypeAlias = Callable[[int, int], object]
+"""Gets the work done so far, and all there is."""
 
 
 class Unlimited(enum.Enum):

@@ -1,6 +1,7 @@
 """The public front of the store. It checks arguments and hands on."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,19 +27,24 @@ from sessionstore import tokens as token_ids
 from sessionstore.catalogue import connections, geometries, ledger, sessions, views
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED
-from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.failures import explained
 from sessionstore.folder import Folder, has_lost_catalogue
 from sessionstore.geometry import Geometry, checked_arrays
+from sessionstore.maintenance import backup, compaction, rebuilding, verification
 from sessionstore.payload.rows import Rows
 from sessionstore.results import (
     DEFAULT_USER,
     UNLIMITED,
+    Compacted,
     Hit,
     Limit,
     Limits,
     Message,
+    Problem,
+    Progress,
     Removed,
+    Report,
     Saved,
     SegmentInfo,
     Session,
@@ -299,6 +305,54 @@ class Store:
             if session is None:
                 return views.segment_infos(db, user=_optional_user(user))
             return reports.segments_of_session(db, _session(db, session, user or DEFAULT_USER))
+
+    def compact(self, *, older_than: float = 86400, progress: Progress | None = None) -> Compacted:
+        """Merge runs of small segments, and compress those unused for `older_than` seconds."""
+        age = checks.seconds(older_than, "older_than")
+        with self._doing("compact") as folder:
+            return compaction.compact(folder, age, progress)
+
+    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Report:
+        """Read every payload, and compare rows and files both ways. Only `repair` changes anything.
+
+        Repairing a corrupt catalogue is a `rebuild`, for which no other Store may have the folder open.
+        """
+        try:
+            with self._doing("verify") as folder:
+                return verification.verify(folder, repair=repair, progress=progress)
+        except CatalogueDamaged as error:
+            if not repair:
+                return Report(
+                    False, (Problem("catalogue", connections.FILE_NAME, str(error)),), False, 0, 0, 0
+                )
+        self.close()
+        try:
+            return self.rebuild(self.path, progress=progress)
+        finally:
+            with explained("open", self.path):
+                self._folder = Folder(self.path, create=False)
+
+    @classmethod
+    def rebuild(
+        cls, path: StrPath, *, backup: StrPath | None = None, progress: Progress | None = None
+    ) -> Report:
+        """Make a new catalogue from what can be read of the old one, of `backup`, and of the payloads."""
+        root = _absolute(path)
+        with explained("rebuild", root):
+            if backup is not None:
+                disk.make_folders(root)
+            elif not cls.exists(root):
+                raise StoreError(f"there is no store at {root}")
+            outcome = rebuilding.replace_catalogue(root, None if backup is None else _absolute(backup))
+        with cls(root, create=False) as store, store._doing("rebuild") as folder:
+            report = verification.verify(folder, repair=True, progress=progress)
+        problems = (outcome, *(problem for problem in report.problems if problem.kind != "orphan"))
+        return dataclasses.replace(report, problems=problems, repaired=True)
+
+    def backup(self, path: StrPath, *, overwrite: bool = False) -> int:
+        """Write the sessions and settings, without state, to one file. Returns the number of sessions."""
+        with self._doing(f"write {_absolute(path)} from") as folder:
+            return backup.write(folder, _absolute(path), overwrite=overwrite)
 
     @contextlib.contextmanager
     def _doing(self, action: str) -> Iterator[Folder]:

@@ -31,6 +31,14 @@ def parse_size(text: str) -> int:
     return int(_decimal(number) * (1000 if suffix == "b" else 1024) ** _SIZE_POWERS[prefix])
 
 
+def parse_count(text: str) -> int:
+    """`8192`, `8,192`, or `8k` as contexts are counted, in 1,024s."""
+    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,15})\s*(k?)", text.strip().lower())
+    if not found:
+        raise InvalidInput(f"{text!r:.40} is not a count; write a whole number like 8 or 8,192")
+    return int(_decimal(found[1])) * (1024 if found[2] else 1)
+
+
 def parse_age(text: str) -> float:
     """Seconds, from text such as `7d`, `12 hours` or `1h 30m`."""
     part = _NUMBER + r"\s*([a-z]+)\s*"
@@ -52,6 +60,10 @@ def format_size(size: int) -> str:
         if size >= 1024**power:
             return f"{size / 1024**power:.1f} {unit}"
     return f"{size} B"
+
+
+def format_limit(size: int | None) -> str:
+    return "none" if size is None else format_size(size)
 
 
 def format_age(seconds: float) -> str:

@@ -46,10 +46,10 @@ class Rope:
         self._frequencies = frequencies.astype(np.float32)
         self._blocks: dict[int, Floats] = {}
 
-    def _llama3(self, frequencies: Floats) -> NDArray[np.floating]:
+    def _llama3(self, frequencies: NDArray[np.floating]) -> NDArray[np.floating]:
         low, high = self.settings.number("low_freq_factor"), self.settings.number("high_freq_factor")
         turns = self.settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
-        return np.clip((turns - low) / max(high - low, 1e-6), 0, 1)
+        return np.asarray(np.clip((turns - low) / max(high - low, 1e-6), 0, 1))
 
     def _yarn(self, config: Config, width: int, theta: float) -> NDArray[np.floating]:
         settings = self.settings

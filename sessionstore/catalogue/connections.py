@@ -22,7 +22,7 @@ WAIT_SECONDS = 60.0
 _BRIEF_WAIT_SECONDS = 0.25
 _CHECKPOINT_PAGES = 256
 _WAL_BOUND_PAGES = 4 * _CHECKPOINT_PAGES
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 
 
 def patience(seconds: float) -> Callable[[int], bool]:
@@ -50,16 +50,19 @@ def configure(db: Db) -> Db:
     db.execute(
         "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; PRAGMA synchronous = FULL;"
         "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
-        f"PRAGMA journal_size_limit = {2 * _CHECKPOINT_PAGES * _PAGE_BYTES}"
+        f"PRAGMA journal_size_limit = {2 * _CHECKPOINT_PAGES * PAGE_BYTES}"
     ).fetchall()
     return db
 
 
-def copy_in_memory(db: Db) -> Db:
-    copy = apsw.Connection(":memory:")
-    with copy.backup("main", db, "main") as backup:
+def copy(source: Db, target: Db) -> Db:
+    with target.backup("main", source, "main") as backup:
         backup.step()
-    return configure(copy)
+    return target
+
+
+def copy_in_memory(db: Db) -> Db:
+    return configure(copy(db, apsw.Connection(":memory:")))
 
 
 @contextlib.contextmanager

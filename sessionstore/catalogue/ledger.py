@@ -36,9 +36,13 @@ def tick(db: Db) -> Moment:
     return Moment(db.execute("UPDATE store SET clock = clock + 1 RETURNING clock").get, time.time())
 
 
+def catch_up_clock(db: Db) -> None:
+    db.execute("UPDATE store SET clock = max(clock, (SELECT coalesce(max(last_use), 0) FROM sessions))")
+
+
 def limits(db: Db) -> Limits:
     now = totals(db)
-    quotas = dict(db.execute("SELECT user, max_bytes FROM quotas").fetchall())
+    quotas = dict(db.execute("SELECT user, max_bytes FROM quotas"))
     return Limits(now.max_bytes, now.max_sessions, now.max_tokens, now.max_user_bytes, quotas)
 
 
@@ -76,7 +80,7 @@ def count(db: Db, amounts: Mapping[str, int]) -> None:
 
 
 def counters(db: Db) -> dict[str, int]:
-    return dict(db.execute("SELECT name, value FROM counters").fetchall())
+    return dict(db.execute("SELECT name, value FROM counters"))
 
 
 def begin_erasure(db: Db) -> None:

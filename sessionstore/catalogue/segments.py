@@ -1,5 +1,6 @@
 """The rows of the segment tree."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -63,8 +64,17 @@ def is_current(db: Db, segment: Segment) -> bool:
     return bool(db.execute(sql, (segment.id, segment.path, segment.length)).get)
 
 
-def after(db: Db, id_: int, limit: int) -> list[Segment]:
-    return select(db, "id > ? ORDER BY id LIMIT ?", (id_, limit))
+def parents_first(db: Db) -> list[Segment]:
+    return sorted(select(db, "1"), key=lambda segment: segment.start)
+
+
+def count(db: Db) -> int:
+    return int(db.execute("SELECT count(*) FROM segments").get)
+
+
+def forget_tree(db: Db) -> None:
+    """Drop every row about state, and leave the files alone."""
+    db.execute("DELETE FROM tips; DELETE FROM segments; DELETE FROM trash")
 
 
 def children(db: Db, parent: int) -> list[Segment]:
@@ -136,9 +146,7 @@ def lineage(db: Db, id_: int) -> list[Segment]:
 
 def ids_before(db: Db, segment: Segment) -> bytes:
     line = lineage(db, segment.id)
-    return b"".join(
-        tokens.cut(up.tokens, 0, down.start - up.start) for up, down in zip(line, line[1:], strict=False)
-    )
+    return b"".join(tokens.cut(up.tokens, 0, down.start - up.start) for up, down in itertools.pairwise(line))
 
 
 def subtree(db: Db, id_: int) -> list[Segment]:

@@ -1,15 +1,17 @@
 """Named sessions: their rows, ids and messages."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore import tokens
-from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.connections import Catalogue, Db
 from sessionstore.catalogue.ledger import Moment
 from sessionstore.errors import SessionConflict, SessionNotFound
 from sessionstore.results import Message
 from sessionstore.transcript import Transcript
+
+_PAGE = 500
 
 
 class Row(NamedTuple):
@@ -66,6 +68,18 @@ def page(db: Db, user: str | None, last: Row | None, limit: int) -> list[Row]:
         after = (last.user, last.name) if last else ("", "")
         return select(db, "(user, name) > (?, ?) ORDER BY user, name LIMIT ?", (*after, limit))
     return select(db, "user = ? AND name > ? ORDER BY name LIMIT ?", (user, last.name if last else "", limit))
+
+
+def in_pages(catalogue: Catalogue, user: str | None) -> Iterator[tuple[Db, list[Row]]]:
+    """Each page in a read of its own: one long read would keep the WAL from being reused."""
+    last = None
+    while True:
+        with catalogue.read() as db:
+            rows = page(db, user, last, _PAGE)
+            yield db, rows
+        if len(rows) < _PAGE:
+            return
+        last = rows[-1]
 
 
 def count(db: Db) -> int:
@@ -135,9 +149,7 @@ def read_ids(db: Db, session: int) -> bytes:
 
 
 def _message_rows(db: Db, session: int) -> list[tuple[int, str]]:
-    return db.execute(
-        "SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,)
-    ).fetchall()
+    return list(db.execute("SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,)))
 
 
 def read_messages(db: Db, session: int, *, up_to: int | None = None) -> list[Message]:

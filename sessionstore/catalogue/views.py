@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from sessionstore.catalogue.connections import Db
 from sessionstore.results import SegmentInfo, Usage
@@ -36,6 +37,6 @@ def segment_infos(db: Db, *, user: str | None = None, ids: Iterable[int] | None 
     ORDER BY start, s.id"""
     infos = []
     for row in db.execute(sql, (user, None if ids is None else json.dumps(list(ids)))):
-        fields = [*row[:-2], bool(row[-2]), tuple(map(tuple, json.loads(row[-1])))]
+        fields: list[Any] = [*row[:-2], bool(row[-2]), tuple(map(tuple, json.loads(row[-1])))]
         infos.append(SegmentInfo(*fields))
     return infos

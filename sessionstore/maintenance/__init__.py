@@ -1,1 +1,1 @@
-"""Occasional work on a whole store: verify, rebuild, compact and back up."""
+"""Work on a whole store: verify, repair, rebuild, compact and back up."""

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup chat test lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+chat: setup
+	$(BIN)/sessionstore chat $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest -q $(ARGS)
+
+# mypy and import-linter do not follow package-dir, so they get a copy laid out as the wheel is.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	set -e; copy=$$(mktemp -d); trap 'rm -r "$$copy"' EXIT; \
+	cp -R pyproject.toml sessionstore "$$copy"; cp -R engine migrations "$$copy/sessionstore"; cd "$$copy"; \
+	"$(CURDIR)/$(BIN)/mypy" --cache-dir "$(CURDIR)/.mypy_cache" sessionstore; \
+	PYTHONPATH=. "$(CURDIR)/$(BIN)/lint-imports" --no-cache

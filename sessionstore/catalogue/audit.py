@@ -1,0 +1,92 @@
+"""Check what the catalogue derives, such as totals and hashes, against what it derives them from."""
+
+import json
+
+import apsw
+
+from sessionstore import tokens
+from sessionstore.catalogue import sessions
+from sessionstore.catalogue.connections import Db
+from sessionstore.transcript import Transcript
+
+_USAGE = "SELECT owner, geometry, count(*), sum(length), sum(size) FROM segments GROUP BY owner, geometry"
+_CHILDREN = "(SELECT count(*) FROM segments c WHERE c.parent = segments.id)"
+_BYTES_AND_TIPS = "((SELECT coalesce(sum(size), 0) FROM segments), (SELECT count(*) FROM tips))"
+
+
+def corruption(db: Db) -> str | None:
+    """SQLite's first complaint about the file."""
+    try:
+        if (verdict := db.execute("PRAGMA integrity_check(1)").fetchall()[0][0]) != "ok":
+            return " ".join(str(verdict).split())
+        if broken := db.execute("PRAGMA foreign_key_check").fetchall():
+            return f"a row of {broken[0][0]} refers to a missing row of {broken[0][2]}"
+        if db.execute("SELECT count(*) FROM store").get != 1:
+            return "its limits are missing"
+    except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError) as error:
+        return str(error)
+    return None
+
+
+def totals_agree(db: Db) -> bool:
+    sql = f"""SELECT (bytes, tips) = {_BYTES_AND_TIPS}
+        AND NOT EXISTS (SELECT 1 FROM segments WHERE children != {_CHILDREN})
+        AND NOT EXISTS ({_USAGE} EXCEPT SELECT * FROM usage) AND NOT EXISTS (SELECT * FROM usage EXCEPT {_USAGE})
+        FROM store"""
+    return bool(db.execute(sql).get)
+
+
+def recount(db: Db) -> None:
+    db.execute(
+        f"""UPDATE store SET (bytes, tips) = {_BYTES_AND_TIPS};
+            UPDATE segments SET children = {_CHILDREN} WHERE children != {_CHILDREN};
+            DELETE FROM usage; INSERT INTO usage {_USAGE}"""
+    )
+
+
+def session_fault(db: Db, row: sessions.Row) -> str | None:
+    if tokens.token_hash(sessions.read_ids(db, row.id)) != row.token_hash:
+        return "its token ids fail their hash"
+    messages = [_object(body) for _, body in _raw_messages(db, row.id)]
+    if len(messages) != row.message_count or None in messages:
+        return f"{sum(map(bool, messages)):,} of its {row.message_count:,} messages can be read"
+    if not Transcript(list(filter(None, messages)), 0).starts_with(row.message_count, row.message_hash):
+        return "its messages fail their hash"
+    return None if _object(_raw_metadata(db, row.id)) is not None else "its metadata cannot be read"
+
+
+def keep_what_reads(db: Db, row: sessions.Row) -> None:
+    """Make a session whole again from its readable parts. Ids that fail their hash go: messages give new ones."""
+    if tokens.token_hash(sessions.read_ids(db, row.id)) != row.token_hash:
+        db.execute("DELETE FROM session_tokens WHERE session = ?", (row.id,))
+        db.execute(
+            "UPDATE sessions SET length = 0, token_hash = ? WHERE id = ?", (tokens.token_hash(b""), row.id)
+        )
+    kept = [(stop, message) for stop, body in _raw_messages(db, row.id) if (message := _object(body))]
+    db.execute("DELETE FROM messages WHERE session = ?", (row.id,))
+    db.executemany(
+        "INSERT INTO messages VALUES (?, ?, ?, ?)",
+        [(row.id, number, stop, json.dumps(message)) for number, (stop, message) in enumerate(kept)],
+    )
+    digest = Transcript([message for _, message in kept], 0).digest
+    db.execute(
+        "UPDATE sessions SET message_count = ?, message_hash = ?, metadata = ?, revision = revision + 1 WHERE id = ?",
+        (len(kept), digest, json.dumps(_object(_raw_metadata(db, row.id)) or {}), row.id),
+    )
+
+
+def _raw_messages(db: Db, session: int) -> list[tuple[int, bytes]]:
+    sql = "SELECT stop, CAST(body AS BLOB) FROM messages WHERE session = ? ORDER BY number"
+    return list(db.execute(sql, (session,)))
+
+
+def _raw_metadata(db: Db, session: int) -> bytes:
+    return bytes(db.execute("SELECT CAST(metadata AS BLOB) FROM sessions WHERE id = ?", (session,)).get)
+
+
+def _object(text: bytes) -> dict[str, object] | None:
+    try:
+        value = json.loads(text.decode(errors="replace"))
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,224 @@
+"""Commands that only look. They never create a store."""
+
+import enum
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from sessionstore import Geometry, SegmentInfo, Session, Stats
+from sessionstore.cli import options, output
+from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User
+from sessionstore.results import DEFAULT_USER
+from sessionstore.units import format_age, format_limit, format_size, plural
+
+commands = typer.Typer()
+
+
+class Order(enum.StrEnum):
+    USED = "used"
+    NAME = "name"
+    USER = "user"
+    SIZE = "size"
+    TOKENS = "tokens"
+
+
+_ORDERS = {
+    Order.USED: lambda session: -session.last_use,
+    Order.NAME: lambda session: (session.name, session.user),
+    Order.USER: lambda session: (session.user, session.name),
+    Order.SIZE: lambda session: -session.cached_bytes,
+    Order.TOKENS: lambda session: -session.length,
+}
+
+
+@commands.command()
+def ls(
+    store: StoreDir = None,
+    user: AnyUser = None,
+    model: Annotated[str, typer.Option(metavar="TEXT", help="Only models whose name holds this.")] = "",
+    pinned: Annotated[bool, typer.Option("--pinned", help="Only pinned sessions.")] = False,
+    sort: Annotated[Order, typer.Option(case_sensitive=False, help="The order of the list.")] = Order.USED,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False,
+    limit: Annotated[int | None, options.count_option("Only the first N sessions.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List sessions, and each user's anonymous state."""
+    with options.store_if_any(store) as opened:
+        sessions = opened.sessions(user=user) if opened else []
+        usage = opened.stats().usage if opened and not pinned else ()
+    wanted = model.strip().casefold()
+    sessions = [found for found in sessions if wanted in found.model.casefold() and found.pinned >= pinned]
+    sessions = sorted(sessions, key=_ORDERS[sort], reverse=reverse)[:limit]
+    anonymous = [
+        part
+        for part in usage
+        if part.anonymous_tokens and user in (None, part.user) and wanted in part.model.casefold()
+    ]
+    if as_json:
+        unnamed = [
+            {"name": None, "user": part.user, "model": part.model, "fingerprint": part.fingerprint}
+            | {"cached_tokens": part.anonymous_tokens, "cached_bytes": part.anonymous_bytes}
+            for part in anonymous
+        ]
+        return output.as_json([*sessions, *unnamed])
+    rows: list[list[str | int]] = []
+    for found in sessions:
+        size = format_size(found.cached_bytes)
+        used = format_age(time.time() - found.used_at) + ", pinned" * found.pinned
+        rows.append([found.name, found.user, found.model, found.length, found.cached_tokens, size, used])
+    for part in anonymous:
+        size = format_size(part.anonymous_bytes)
+        rows.append(["(anonymous)", part.user or "(shared)", part.model, "", part.anonymous_tokens, size, ""])
+    if rows:
+        output.table(
+            ["SESSION", "USER", "MODEL", "TOKENS", "CACHED", "SIZE", "LAST USE"], rows, right=["SIZE"]
+        )
+    else:
+        output.note(
+            f"no sessions{' match' if user or wanted or pinned else ''} in {options.store_path(store)}"
+        )
+
+
+@commands.command()
+def show(name: SessionName, store: StoreDir = None, user: User = DEFAULT_USER, as_json: Json = False) -> None:
+    """Show a session's transcript, geometry, hashes and files."""
+    with options.existing_store(store) as opened:
+        session, files = opened.session(name, user=user), opened.segments(session=name, user=user)
+    if as_json:
+        return output.as_json(
+            output.fields_of(session) | {"geometry": json.loads(session.geometry.to_json()), "files": files}
+        )
+    output.pairs(_facts(session))
+    if files:
+        output.say()
+        rows: list[list[str | int]] = [
+            [
+                file.start,
+                file.length,
+                format_size(file.size),
+                file.codec,
+                file.path + " (damaged)" * file.damaged,
+            ]
+            for file in files
+        ]
+        output.table(["FROM", "TOKENS", "SIZE", "CODEC", "FILE"], rows, right=["SIZE"])
+    for message in session.messages:
+        content = message.get("content")
+        output.say(f"\n{output.one_line(message['role'])}:")
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        output.say("\n".join(f"  {line}".rstrip() for line in output.safe(text).split("\n")))
+
+
+def _facts(session: Session) -> dict[str, str | int]:
+    return {
+        "session": session.name + " (pinned)" * session.pinned,
+        "user": session.user,
+        "model": session.model,
+        "identity": session.geometry.model,
+        "geometry": describe(session.geometry),
+        "fingerprint": session.fingerprint,
+        "tokens": f"{session.length:,}, of which {session.cached_tokens:,} cached",
+        "token hash": session.token_hash,
+        "revision": session.revision,
+        "last use": format_age(time.time() - session.used_at),
+    }
+
+
+def describe(geometry: Geometry) -> str:
+    """Such as `30 × k float32[3, 64], 30 × v float32[3, 64]; 46,080 bytes a token`."""
+    kinds: dict[str, int] = defaultdict(int)
+    for plane in geometry.planes:
+        kinds[f"{plane.name.partition('.')[0]} {plane.dtype}{list(plane.shape)}"] += 1
+    planes = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
+    return f"{planes}; {geometry.bytes_per_token:,} bytes a token"
+
+
+@commands.command()
+def tree(
+    store: StoreDir = None,
+    user: Annotated[
+        str | None, typer.Option("--user", "-u", metavar="NAME", help="What this user can use.")
+    ] = None,
+    model: Annotated[str, typer.Option(metavar="TEXT", help="Only models whose name holds this.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Draw which state is shared with what."""
+    with options.store_if_any(store) as opened:
+        segments = opened.segments(user=user) if opened else []
+    segments = [segment for segment in segments if model.strip().casefold() in segment.model.casefold()]
+    if as_json:
+        return output.as_json(segments)
+    if not segments:
+        output.note(f"no state in {options.store_path(store)}")
+    for line in _drawn(segments):
+        output.say(output.one_line(line))
+
+
+def _drawn(segments: list[SegmentInfo]) -> Iterator[str]:
+    """A run of segments with no branch is one line. Not recursive: trees run thousands deep."""
+    children: dict[int | str, list[SegmentInfo]] = defaultdict(list)
+    for segment in segments:
+        children[segment.parent or segment.model].append(segment)
+    for model in sorted({segment.model for segment in segments}):
+        yield model
+        stack = [(root, "", root is children[model][-1]) for root in reversed(children[model])]
+        while stack:
+            first, indent, is_last = stack.pop()
+            run = [first]
+            while not run[-1].sessions and len(below := children[run[-1].id]) == 1:
+                if below[0].user != first.user or below[0].start != run[-1].start + run[-1].length:
+                    break
+                run.append(below[0])
+            last, below = run[-1], children[run[-1].id]
+            names = ", ".join(
+                name if user == first.user else f"{name} ({user})" for user, name in last.sessions
+            )
+            yield (
+                f"{indent}{'└─' if is_last else '├─'} {first.start:,}–{last.start + last.length:,}  "
+                f"{first.user or '(shared)'}, {plural(len(run), 'file')}, {format_size(sum(s.size for s in run))}"
+                f"{', damaged' * any(s.damaged for s in run)}{f'  ← {names}' if names else ''}"
+            )
+            stack += [
+                (child, indent + ("   " if is_last else "│  "), child is below[-1])
+                for child in reversed(below)
+            ]
+
+
+@commands.command()
+def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -> None:
+    """Show sizes by user and model, and hits and misses with their reasons."""
+    with options.existing_store(store) as opened:
+        found = opened.stats()
+    usage = sorted((part for part in found.usage if user in (None, part.user)), key=lambda part: -part.bytes)
+    if as_json:
+        return output.as_json(output.fields_of(found) | {"usage": usage})
+    output.pairs({"store": str(opened.path)} | _totals(found))
+    if usage:
+        output.say()
+        rows: list[list[str | int]] = [
+            [part.user or "(shared)", part.model, part.segments, part.tokens, format_size(part.bytes)]
+            for part in usage
+        ]
+        output.table(["USER", "MODEL", "FILES", "TOKENS", "SIZE"], rows, right=["SIZE"])
+
+
+def _totals(found: Stats) -> dict[str, str | int]:
+    def listed(counts: dict[str, Any]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"
+
+    limit = format_limit(found.limits.max_bytes)
+    return {
+        "sessions": found.sessions,
+        "state": f"{format_size(found.bytes)} in {plural(found.segments, 'file')} (limit: {limit}), "
+        f"{format_size(found.pinned_bytes)} pinned",
+        "loads": f"{found.hits:,} hit, {found.misses:,} missed",
+        "reasons": listed(found.reasons),
+        "written": f"{plural(found.tokens_written, 'token')}, {format_size(found.bytes_written)}",
+        "saved": f"{plural(found.tokens_loaded, 'token')} not computed again, "
+        f"{format_size(found.bytes_not_rewritten)} not written again",
+        "evictions": listed(found.evictions),
+    }

@@ -1,0 +1,96 @@
+"""The options that commands share, and how their values are read."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from sessionstore import UNLIMITED, InvalidInput, Store, StoreError, units
+from sessionstore.results import DEFAULT_USER, Limit
+
+Value = TypeVar("Value")
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_NO_LIMIT = ("none", "unlimited", "off")
+
+
+def store_path(given: Path | None) -> Path:
+    if chosen := given or os.environ.get("SESSIONSTORE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_data_path("sessionstore")
+
+
+def existing_store(given: Path | None) -> Store:
+    return Store(store_path(given), create=False)
+
+
+@contextlib.contextmanager
+def store_if_any(given: Path | None) -> Iterator[Store | None]:
+    """For commands to which no store is the same as an empty one."""
+    path = store_path(given)
+    with existing_store(path) if Store.exists(path) or path.is_file() else contextlib.nullcontext() as store:
+        yield store
+
+
+def _parser(parse: Callable[[str], Value]) -> Callable[[Any], Value]:
+    def parsed(text: Any) -> Value:
+        try:
+            return parse(str(text))
+        except InvalidInput as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parsed
+
+
+def size_limit(text: str) -> Limit:
+    return UNLIMITED if text.strip().lower() in _NO_LIMIT else units.parse_size(text)
+
+
+def _count_limit(text: str) -> Limit:
+    return UNLIMITED if text.strip().lower() in _NO_LIMIT else units.parse_count(text)
+
+
+def size_option(help: str, *, clearable: bool = False) -> Any:
+    parse = size_limit if clearable else units.parse_size
+    return typer.Option(parser=_parser(parse), metavar="SIZE", help=help, show_default=False)
+
+
+def count_option(help: str, *, clearable: bool = False) -> Any:
+    parse = _count_limit if clearable else units.parse_count
+    return typer.Option(parser=_parser(parse), metavar="N", help=help, show_default=False)
+
+
+def age_option(help: str) -> Any:
+    return typer.Option(parser=_parser(units.parse_age), metavar="AGE", help=help, show_default=False)
+
+
+def session_names(context: typer.Context, incomplete: str) -> list[str]:
+    """For shell completion."""
+    given = context.params.get("store")
+    try:
+        with existing_store(Path(given) if given else None) as store:
+            found = store.sessions(user=context.params.get("user") or DEFAULT_USER)
+    except StoreError:
+        return []
+    return [session.name for session in found if session.name.startswith(incomplete)]
+
+
+StoreDir = Annotated[
+    Path | None,
+    typer.Option(
+        "--store", metavar="DIR", help="The store's folder; else $SESSIONSTORE_DIR, else your data folder."
+    ),
+]
+User = Annotated[str, typer.Option("--user", "-u", metavar="NAME", help="Whose session it is.")]
+AnyUser = Annotated[str | None, typer.Option("--user", "-u", metavar="NAME", help="Only this user's.")]
+SessionName = Annotated[
+    str, typer.Argument(metavar="SESSION", help="The session's name.", autocompletion=session_names)
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite an existing file.")]

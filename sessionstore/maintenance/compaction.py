@@ -1,0 +1,68 @@
+"""Merge runs of small segments, and compress the cold ones."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sessionstore import reserve, rewriting, upkeep
+from sessionstore.catalogue import geometries, ledger, segments, tips
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.segments import Segment
+from sessionstore.folder import Folder
+from sessionstore.payload import layout
+from sessionstore.payload.layout import Damage
+from sessionstore.results import Compacted, Progress
+
+log = logging.getLogger(__name__)
+
+
+def compact(folder: Folder, older_than: float, progress: Progress | None) -> Compacted:
+    upkeep.settle(folder, wait=False)
+    with folder.catalogue.read() as db:
+        before = ledger.totals(db).bytes
+        warm = segments.used_since(db, time.time() - older_than)
+        planned = [(run, layout.RAW if run[-1].id in warm else layout.ZSTD) for run in _runs(db, warm)]
+    jobs = [(run, codec) for run, codec in planned if len(run) > 1 or codec == layout.ZSTD != run[0].codec]
+    sizes = [sum(segment.size for segment in run) for run, _ in jobs]
+    merged = compressed = done = 0
+    total = sum(sizes)
+    for (run, codec), size in zip(jobs, sizes, strict=True):
+        reserve.require_room(folder.root, writing=size, growth=0)
+        try:
+            if rewriting.rewrite(folder, run, codec):
+                merged += len(run) if len(run) > 1 else 0
+                compressed += codec == layout.ZSTD
+        except Damage as damage:  # now marked, for the next save to replace
+            log.warning("a file from token %d on %s", run[0].start, damage)
+        folder.empty_trash()
+        done += size
+        if progress:
+            progress(done, total)
+    with folder.catalogue.read() as db:
+        return Compacted(merged, compressed, before, ledger.totals(db).bytes)
+
+
+def _runs(db: Db, warm: set[int]) -> Iterator[list[Segment]]:
+    """Every sound segment, in runs that can share a file.
+
+    A run ends where a session does or the tree forks, so that eviction and pins still act on the same rows.
+    """
+    sound = [segment for segment in segments.parents_first(db) if not segment.damaged]
+    ends = {tip.segment for tip in tips.in_segments(db, [segment.id for segment in sound])}
+    following = defaultdict(list)
+    for segment in sound:
+        following[segment.parent, segment.start].append(segment)
+    taken: set[int] = set()
+    for first in sound:
+        if first.id in taken:
+            continue
+        run, longest = [first], layout.segment_tokens(geometries.get(db, first.geometry))
+        while run[-1].id not in ends and len(heirs := following[run[-1].id, run[-1].stop]) == 1:
+            heir = heirs[0]
+            alike = heir.owner == first.owner and (heir.id in warm) == (first.id in warm)
+            if not alike or heir.stop - first.start > longest:
+                break
+            run.append(heir)
+        taken.update(segment.id for segment in run)
+        yield run

@@ -1,0 +1,124 @@
+"""Replace a lost or corrupt catalogue with one that holds all that can still be read.
+
+The new one starts without a tree; `verification` then adopts the payloads. Cut off anywhere, it can be run again.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import apsw
+
+from sessionstore import disk, reserve, writer
+from sessionstore.catalogue import connections, salvage, schema
+from sessionstore.catalogue.connections import Db
+from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.payload.layout import read_bytes
+from sessionstore.results import Problem
+from sessionstore.units import plural
+
+_WAIT_SECONDS = 2.0
+
+
+def replace_catalogue(root: Path, backup: Path | None) -> Problem:
+    path = root / connections.FILE_NAME
+    rebuilt = path.with_suffix(".rebuilt")
+    with disk.closing(disk.open_existing(root)) as lock:
+        _lock_alone(root, lock)
+        reserve.release_if_full(root)
+        if disk.size(path) or not disk.exists(rebuilt):
+            outcome = _build(path, backup)
+            disk.rename(path.with_suffix(".draft"), rebuilt)
+        else:
+            outcome = "an interrupted rebuild was finished"
+        # The new catalogue names no file yet, so a marker would condemn all that its writer ever wrote.
+        markers = [f"{writer.WRITERS}/{name}" for name in disk.names(root / writer.WRITERS)]
+        writer.unlink_durably(root, markers)
+        aside = _set_aside(path)
+        disk.rename(rebuilt, path)
+        disk.sync_folder(root)
+    if aside:
+        outcome += f"; the old file is now {aside.name}, and holds their text until you remove it"
+    return Problem("catalogue", path.name, f"rebuilt: {outcome}")
+
+
+def _lock_alone(root: Path, lock: int) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not disk.try_lock(lock, exclusive=True):
+        if time.monotonic() > deadline:
+            raise StoreError(f"another process has the store at {root} open; stop it, then repair again")
+        time.sleep(0.01)
+
+
+def _build(path: Path, backup: Path | None) -> str:
+    draft = path.with_suffix(".draft")
+    with contextlib.ExitStack() as opened:
+        target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
+        sources = [opened.enter_context(_readable(path, target))] if disk.size(path) else []
+        if backup:
+            sources.append(opened.enter_context(_backup(backup)))
+        with connections.transaction(target):
+            has_limits = any(salvage.copy_settings(source, target) for source in sources)
+            counts = [salvage.copy_sessions(source, target) for source in sources]
+        schema.finish_file(target, draft)
+    outcome = f"{plural(sum(count['copied'] for count in counts), 'session')} salvaged"
+    if lost := sum(count["lost"] for count in counts):
+        outcome += f", at least {lost:,} unreadable"
+    return outcome + ("" if has_limits else "; the limits are lost, so set them again")
+
+
+@contextlib.contextmanager
+def _readable(path: Path, fresh: Db) -> Iterator[Db]:
+    """The old catalogue, as far as SQLite can be made to read it. The file is left as it is."""
+    with contextlib.closing(connections.connect(path)) as db:
+        db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        try:
+            db.pragma("writable_schema", True)  # also tolerates a file that was cut short
+            db.execute("SELECT count(*) FROM sqlite_schema").fetchall()
+            schema.refuse_unless_ours(db, path)
+            opens = True
+        except salvage.UNREADABLE:
+            opens = False
+        if opens:
+            yield db
+            return
+    # The first page says only where the tables start, which is the same in every new catalogue.
+    with disk.closing(disk.open_existing(path)) as descriptor:
+        image = bytearray(read_bytes(descriptor, 0, disk.size(descriptor) or 0))
+    image[: connections.PAGE_BYTES] = fresh.serialize("main")[: connections.PAGE_BYTES]
+    image[28:32] = bytes(4)  # no page count: take the image's own
+    with contextlib.closing(apsw.Connection(":memory:")) as db:
+        db.deserialize("main", bytes(image))
+        db.pragma("writable_schema", True)
+        yield db
+
+
+@contextlib.contextmanager
+def _backup(path: Path) -> Iterator[Db]:
+    try:
+        db = apsw.Connection(
+            f"{path.as_uri()}?immutable=1", flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+        )
+        schema.refuse_unless_ours(db, path)
+    except (apsw.CantOpenError, *salvage.UNREADABLE) as error:
+        raise InvalidInput(f"{path} is not a backup that can be read: {error}") from None
+    with contextlib.closing(db):
+        yield db
+
+
+def _set_aside(path: Path) -> Path | None:
+    """The file before its WAL: without that, it would open again and lack its last commits."""
+    taken = disk.names(path.parent)
+    name = next(
+        f"catalogue.damaged-{n}.db" for n in itertools.count(1) if f"catalogue.damaged-{n}.db" not in taken
+    )
+    moved = disk.exists(path)
+    for suffix in ("", "-wal"):
+        disk.sync_folder(path.parent)
+        if disk.exists(source := path.with_name(path.name + suffix)):
+            disk.rename(source, path.with_name(name + suffix))
+    disk.unlink(path.with_name(path.name + "-shm"))
+    disk.sync_folder(path.parent)
+    return path.with_name(name) if moved else None

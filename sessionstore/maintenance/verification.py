@@ -1,0 +1,156 @@
+"""Compare the catalogue and the payloads both ways, and mend what differs."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sessionstore import disk, tokens, upkeep, writer
+from sessionstore.catalogue import audit, geometries, ledger, segments, sessions
+from sessionstore.catalogue.segments import ROOT, SHARED, Segment
+from sessionstore.errors import CatalogueDamaged
+from sessionstore.folder import Folder
+from sessionstore.maintenance import adoption
+from sessionstore.payload import reading
+from sessionstore.payload.layout import Damage, Place
+from sessionstore.results import Problem, Progress, Report
+from sessionstore.tree import Remover, Tally
+
+_BATCH = 64
+
+
+@dataclass
+class _Findings:
+    problems: list[Problem] = field(default_factory=list)
+    bad_segments: list[Segment] = field(default_factory=list)
+    wrongly_marked: list[Segment] = field(default_factory=list)
+    bad_sessions: list[int] = field(default_factory=list)
+    orphans: list[str] = field(default_factory=list)
+
+
+def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report:
+    """Raises CatalogueDamaged if SQLite itself finds fault: that takes a rebuild."""
+    found = _Findings()
+    # In this order: a file whose writer has no marker by now was committed, if ever, before the rows are read.
+    files = list(writer.payload_paths(folder.root))
+    writers = set(disk.names(folder.root / writer.WRITERS))
+    with folder.catalogue.read() as db:
+        if complaint := audit.corruption(db):
+            raise CatalogueDamaged(f"the catalogue is corrupt: {complaint}")
+        if not audit.totals_agree(db):
+            found.problems.append(Problem("wrong_totals", "catalogue", "its totals differ from its rows"))
+        rows = segments.parents_first(db)
+        named = {segment.path for segment in rows}.union(ledger.trash(db))
+        described = {id_: geometries.get(db, id_) for id_ in {segment.geometry for segment in rows}}
+    for path in files:
+        is_file = disk.exists(folder.root / path) and not disk.is_folder(folder.root / path)
+        if path not in named and writer.writer_of(path) not in writers and is_file:
+            found.orphans.append(path)
+            found.problems.append(Problem("orphan", path, "no row of the catalogue names this file"))
+
+    placed = [
+        (
+            segment,
+            Place(described[segment.geometry], segment.owner, segment.start, prefix_hash, segment.tokens),
+        )
+        for segment, prefix_hash in _prefix_hashes(rows, found)
+    ]
+    _check_files(folder, placed, found, progress)
+    _check_sessions(folder, found)
+    if repair:
+        _mend(folder, found)
+    with folder.catalogue.read() as db:
+        counts = sessions.count(db), segments.count(db), ledger.totals(db).bytes
+    return Report(
+        repair or not found.problems, tuple(found.problems), repair and bool(found.problems), *counts
+    )
+
+
+def _prefix_hashes(rows: list[Segment], found: _Findings) -> Iterator[tuple[Segment, bytes]]:
+    """Each well-attached segment, with the hash of the ids before it."""
+    by_id = {segment.id: segment for segment in rows}
+    parents = {segment.parent for segment in rows}
+    before: dict[int, hashlib._Hash] = {}
+    for segment in rows:
+        parent = by_id.get(segment.parent)
+        if not _is_attached(segment, parent):
+            found.bad_segments.append(segment)
+            found.problems.append(Problem("misplaced", segment.path, "its row does not continue its parent"))
+            continue
+        running = hashlib.sha256()
+        if parent:
+            if parent.id not in before:
+                continue  # it goes with its misplaced ancestor
+            running = before[parent.id].copy()
+            running.update(tokens.cut(parent.tokens, 0, segment.start - parent.start))
+        if segment.id in parents:
+            before[segment.id] = running
+        yield segment, running.digest()
+
+
+def _is_attached(segment: Segment, parent: Segment | None) -> bool:
+    if len(segment.tokens) != segment.length * tokens.ID_BYTES:
+        return False
+    if parent is None:
+        return segment.parent == ROOT and segment.start == 0
+    same_tree = parent.geometry == segment.geometry and parent.owner in (segment.owner, SHARED)
+    return same_tree and parent.start < segment.start <= parent.stop
+
+
+def _check_files(
+    folder: Folder, placed: list[tuple[Segment, Place]], found: _Findings, progress: Progress | None
+) -> None:
+    def damage_of(item: tuple[Segment, Place]) -> str:
+        try:
+            reading.read(folder.root, item[0].file, item[1])
+        except Damage as damage:
+            return str(damage)
+        return ""
+
+    done, total = 0, sum(segment.size for segment, _ in placed)
+    for first in range(0, len(placed), _BATCH):
+        batch = placed[first : first + _BATCH]
+        size = sum(segment.size for segment, _ in batch)
+        for (segment, _), damage in zip(batch, folder.each(damage_of, batch, size=size), strict=True):
+            if not (damage or segment.damaged):
+                continue
+            with folder.catalogue.read() as db:
+                if not segments.is_current(db, segment):  # evicted or rewritten meanwhile
+                    continue
+            (found.bad_segments if damage else found.wrongly_marked).append(segment)
+            detail = (
+                f"the file {damage}" if damage else "a load once failed on this file, but it reads well now"
+            )
+            found.problems.append(
+                Problem("missing" if damage == "is missing" else "damaged", segment.path, detail)
+            )
+        done += size
+        if progress:
+            progress(done, total)
+
+
+def _check_sessions(folder: Folder, found: _Findings) -> None:
+    for db, page in sessions.in_pages(folder.catalogue, None):
+        for row in page:
+            if fault := audit.session_fault(db, row):
+                found.bad_sessions.append(row.id)
+                found.problems.append(Problem("damaged_session", f"{row.user}/{row.name}", fault))
+
+
+def _mend(folder: Folder, found: _Findings) -> None:
+    upkeep.reclaim(folder)
+    if not found.problems:
+        return
+    with folder.catalogue.write() as db:
+        remover = Remover(db, "repair", Tally())
+        for segment in found.bad_segments:
+            if segments.is_current(db, segment):
+                remover.from_position(segment, segment.start)
+        for segment in found.wrongly_marked:
+            segments.mark(db, segment, damaged=False)
+        for id_ in found.bad_sessions:
+            for row in sessions.select(db, "id = ?", (id_,)):
+                audit.keep_what_reads(db, row)
+        audit.recount(db)
+    if found.orphans:
+        adoption.adopt(folder, found.orphans)
+    upkeep.settle(folder)
