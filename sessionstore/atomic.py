@@ -10,14 +10,13 @@ from sessionstore.errors import InvalidInput
 
 
 @contextlib.contextmanager
-def new_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    """An empty draft beside `path`, which takes that name, synced, if the block succeeds."""
+def new_file(path: Path, *, overwrite: bool) -> Iterator[int]:
+    """The descriptor of a draft beside `path`, which takes that name, synced, if the block succeeds."""
     _refuse_existing(path, overwrite)
     draft = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
-        disk.close(disk.create(draft))
-        yield draft
-        with disk.closing(disk.open_existing(draft)) as descriptor:
+        with disk.closing(disk.create(draft)) as descriptor:
+            yield descriptor
             disk.sync(descriptor)
         _refuse_existing(path, overwrite)
         disk.rename(draft, path)

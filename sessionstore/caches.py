@@ -8,7 +8,7 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
-from sessionstore import atomic
+from sessionstore import atomic, disk
 
 # A write within one tick of the file system's clock would leave the file's times as they are.
 _SETTLED_NANOSECONDS = 2 * 10**9
@@ -42,6 +42,6 @@ def remembered_digest(path: Path, *, remember: bool) -> str:
     if remember and settled:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
-            with atomic.new_file(note, overwrite=True) as draft:
-                draft.write_text(f"{stamp} {digest}")
+            with atomic.new_file(note, overwrite=True) as descriptor:
+                disk.write(descriptor, [memoryview(f"{stamp} {digest}".encode())], 0)
     return digest

@@ -183,7 +183,8 @@ def _await_catalogue(root: Path, lock: int, *, create: bool) -> None:
             if not disk.size(path):
                 draft = path.with_suffix(".draft")
                 schema.finish_file(schema.start_file(draft), draft)
-                disk.rename(draft, path)  # SQLite syncs the folder with its first commit
+                disk.rename(draft, path)
+                disk.sync_folder(root)  # or its WAL could outlast it, and pass for a lost catalogue's
             continue
         time.sleep(0.005)
     raise StoreError(f"the store at {root} is being repaired by another process; try again when that ends")

@@ -55,14 +55,11 @@ def configure(db: Db) -> Db:
     return db
 
 
-def copy(source: Db, target: Db) -> Db:
-    with target.backup("main", source, "main") as backup:
-        backup.step()
-    return target
-
-
 def copy_in_memory(db: Db) -> Db:
-    return configure(copy(db, apsw.Connection(":memory:")))
+    copy = apsw.Connection(":memory:")
+    with copy.backup("main", db, "main") as backup:
+        backup.step()
+    return configure(copy)
 
 
 @contextlib.contextmanager

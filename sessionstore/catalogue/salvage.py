@@ -14,7 +14,7 @@ from sessionstore.geometry import Geometry, Plane
 
 UNREADABLE = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError)
 
-_MOST_FAILED_SEEKS = 20_000
+_MOST_FAILED_SEEKS = 4000
 _UNKNOWN = Geometry("unknown", [Plane("unknown", ())])
 _LIMITS = "max_bytes, max_sessions, max_tokens, max_user_bytes"
 _SMALL_TABLES = ("quotas", "counters", "trash")
@@ -83,4 +83,4 @@ def _rows(db: Db, table: str, columns: str) -> Iterator[tuple[Any, ...]]:
             return
         except UNREADABLE:
             failures += 1
-            next_id += 1 + failures // 1000
+            next_id += 1 + failures // 200

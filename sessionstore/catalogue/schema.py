@@ -1,5 +1,6 @@
 """Create a catalogue, recognise one, and bring it up to this version's format."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -27,12 +28,23 @@ def start_file(path: Path) -> Db:
     db = configure(connect(path))
     try:
         db.execute("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF").fetchall()
-        db.pragma("application_id", APPLICATION_ID)
-        migrate(db)
+        _initialise(db)
     except BaseException:
         db.close(force=True)
         raise
     return db
+
+
+def blank_image() -> bytes:
+    """The bytes of a new catalogue."""
+    with contextlib.closing(apsw.Connection(":memory:")) as db:
+        _initialise(db)
+        return db.serialize("main")
+
+
+def _initialise(db: Db) -> None:
+    db.pragma("application_id", APPLICATION_ID)
+    migrate(db)
 
 
 def finish_file(db: Db, path: Path) -> None:
@@ -44,7 +56,7 @@ def finish_file(db: Db, path: Path) -> None:
 
 def open_file(path: Path) -> Db:
     """Connect and migrate. A foreign or newer file is refused untouched."""
-    had_wal = bool(disk.size(path.with_name(path.name + "-wal")))
+    had_wal = has_wal(path)
     db = connect(path)
     try:
         if refuse_unless_ours(db, path) < len(migrations()):
@@ -54,6 +66,10 @@ def open_file(path: Path) -> Db:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(had_wal))
         db.close(force=True)
         raise
+
+
+def has_wal(path: Path) -> bool:
+    return bool(disk.size(path.with_name(path.name + "-wal")))
 
 
 def refuse_unless_ours(db: Db, path: Path) -> int:

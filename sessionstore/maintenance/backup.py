@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from sessionstore import atomic
+from sessionstore import atomic, disk
 from sessionstore.catalogue import connections, segments, sessions
 from sessionstore.errors import InvalidInput
 from sessionstore.folder import Folder
@@ -13,12 +13,13 @@ def write(folder: Folder, path: Path, *, overwrite: bool) -> int:
     """Returns the number of sessions."""
     if path.parent.resolve().is_relative_to(folder.root.resolve()):
         raise InvalidInput(f"{path} lies inside the store; a backup belongs elsewhere")
-    with (
-        atomic.new_file(path, overwrite=overwrite) as draft,
-        contextlib.closing(connections.connect(draft)) as copy,
-    ):
-        with folder.catalogue.read() as db:
-            connections.copy(db, copy)
-        segments.forget_tree(connections.configure(copy))
+    with folder.catalogue.read() as db:
+        copy = connections.copy_in_memory(db)
+    with contextlib.closing(copy):
+        segments.forget_tree(copy)
         copy.execute("VACUUM")
-        return sessions.count(copy)
+        count, image = sessions.count(copy), bytearray(copy.serialize("main"))
+    image[18:20] = b"\2\2"  # WAL mode, so that the file also serves as a catalogue as it is
+    with atomic.new_file(path, overwrite=overwrite) as descriptor:
+        disk.write(descriptor, [memoryview(image)], 0)
+    return count

@@ -55,10 +55,10 @@ def _lock_alone(root: Path, lock: int) -> None:
 def _build(path: Path, backup: Path | None) -> str:
     draft = path.with_suffix(".draft")
     with contextlib.ExitStack() as opened:
-        target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
-        sources = [opened.enter_context(_readable(path, target))] if disk.size(path) else []
+        sources = [opened.enter_context(_readable(path))] if disk.size(path) else []
         if backup:
             sources.append(opened.enter_context(_backup(backup)))
+        target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
         with connections.transaction(target):
             has_limits = any(salvage.copy_settings(source, target) for source in sources)
             counts = [salvage.copy_sessions(source, target) for source in sources]
@@ -70,10 +70,10 @@ def _build(path: Path, backup: Path | None) -> str:
 
 
 @contextlib.contextmanager
-def _readable(path: Path, fresh: Db) -> Iterator[Db]:
+def _readable(path: Path) -> Iterator[Db]:
     """The old catalogue, as far as SQLite can be made to read it. The file is left as it is."""
     with contextlib.closing(connections.connect(path)) as db:
-        db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(schema.has_wal(path)))
         try:
             db.pragma("writable_schema", True)  # also tolerates a file that was cut short
             db.execute("SELECT count(*) FROM sqlite_schema").fetchall()
@@ -87,7 +87,7 @@ def _readable(path: Path, fresh: Db) -> Iterator[Db]:
     # The first page says only where the tables start, which is the same in every new catalogue.
     with disk.closing(disk.open_existing(path)) as descriptor:
         image = bytearray(read_bytes(descriptor, 0, disk.size(descriptor) or 0))
-    image[: connections.PAGE_BYTES] = fresh.serialize("main")[: connections.PAGE_BYTES]
+    image[: connections.PAGE_BYTES] = schema.blank_image()[: connections.PAGE_BYTES]
     image[28:32] = bytes(4)  # no page count: take the image's own
     with contextlib.closing(apsw.Connection(":memory:")) as db:
         db.deserialize("main", bytes(image))

@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sessionstore import Store
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """No test touches the user's own store or cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SESSIONSTORE_DIR", str(tmp_path_factory.mktemp("default") / "store"))
+        patch.setenv("SESSIONSTORE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path / "store") as opened:
+        yield opened

@@ -1,0 +1,113 @@
+"""Stores of every released format open whole. `python -m tests.faults.test_versions DIR` writes today's."""
+
+import contextlib
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sessionstore import Geometry, Store, StoreError
+from sessionstore.catalogue import schema
+from tests.support.state import GEOMETRY, ids, load, said, save, snapshot
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+LATENT = Geometry.mla(
+    model="latent", layers=2, kv_lora=4, qk_rope=2, index_dim=3, index_layers=[1], dtype="bfloat16"
+)
+BRANCH = ids(30) + ids(5, 900)
+
+
+def write_fixture(root):
+    with Store(root, max_sessions=20) as store:
+        save(store, ids(10), shared=True)
+        save(store, ids(200), "cold", LATENT, user="bob", messages=said("z"))
+        save(store, ids(40), "trip", user="ada", messages=said("héllo", "b"), metadata={"k": [1]})
+        store.compact(older_than=0)
+        save(store, BRANCH, "branch", user="ada")
+        save(store, ids(7, 500), user="bob")
+        store.save(GEOMETRY, ids(3, 700), None, session="evicted", messages=said("kept"))
+        store.pin("trip", user="ada")
+        store.quota("bob", 10**6)
+    (root / "reserve").unlink()
+
+
+@pytest.mark.parametrize("fixture", ["format-1"])
+def test_a_released_format_opens_whole(tmp_path, fixture):
+    with Store(shutil.copytree(FIXTURES / fixture, tmp_path / "store")) as store:
+        assert store.verify().problems == ()
+        trip = store.session("trip", user="ada")
+        assert (trip.tokens, trip.messages, trip.metadata, trip.pinned) == (
+            ids(40),
+            said("héllo", "b"),
+            {"k": [1]},
+            True,
+        )
+        assert (store.session("evicted").messages, store.session("cold", user="bob").geometry) == (
+            said("kept"),
+            LATENT,
+        )
+        wanted = [
+            (ids(40), GEOMETRY, "ada"),
+            (BRANCH, GEOMETRY, "ada"),
+            (ids(200), LATENT, "bob"),
+            (ids(7, 500), GEOMETRY, "bob"),
+        ]
+        assert all(
+            load(store, tokens, geometry, user=user).length == len(tokens)
+            for tokens, geometry, user in wanted
+        )
+        assert load(store, ids(40), user="cy").length == 10
+        assert (store.limits().max_sessions, store.limits().quotas) == (20, {"bob": 10**6})
+        assert save(store, ids(45), "trip", user="ada").new_tokens == 5
+
+
+def query(root, sql):
+    with contextlib.closing(sqlite3.connect(root / "catalogue.db")) as db:
+        return db.execute(sql).fetchall()
+
+
+def test_a_newer_store_is_refused_untouched(tmp_path):
+    write_fixture(tmp_path)
+    query(tmp_path, "PRAGMA user_version = 999")
+    before = snapshot(tmp_path)
+    for use in (Store, Store.rebuild):
+        with pytest.raises(StoreError, match=r"format 999.*upgrade"):
+            use(tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_migration_that_fails_half_way_changes_nothing(tmp_path, monkeypatch):
+    write_fixture(tmp_path / "store")
+    (script := tmp_path / "next.sql").write_text("CREATE TABLE added (x); INSERT INTO missing VALUES (1);")
+    known = schema.migrations()
+    monkeypatch.setattr(schema, "migrations", lambda: (*known, script))
+    with pytest.raises(StoreError, match="missing"):
+        Store(tmp_path / "store")
+    assert query(tmp_path / "store", "PRAGMA user_version") == [(len(known),)]
+    assert query(tmp_path / "store", "SELECT 1 FROM sqlite_schema WHERE name = 'added'") == []
+
+
+def test_racing_processes_migrate_once(tmp_path):
+    write_fixture(tmp_path / "store")
+    slowly = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 2000000) SELECT max(i) FROM n"
+    (script := tmp_path / "next.sql").write_text(f"CREATE TABLE added (x); INSERT INTO added {slowly};")
+    program = (
+        "import sys, pathlib; from sessionstore import Store; from sessionstore.catalogue import schema\n"
+        "known = (*schema.migrations(), pathlib.Path(sys.argv[1])); schema.migrations = lambda: known\n"
+        "print(flush=True); sys.stdin.read(); print(len(Store(sys.argv[2]).sessions()))"
+    )
+    command = [sys.executable, "-P", "-c", program, script, tmp_path / "store"]
+    racers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(3)]
+    for racer in racers:
+        racer.stdout.readline()
+    for racer in racers:
+        racer.stdin.close()
+    assert [(racer.stdout.read(), racer.wait()) for racer in racers] == [(b"4\n", 0)] * 3
+    assert query(tmp_path / "store", "SELECT count(*) FROM added") == [(1,)]
+
+
+if __name__ == "__main__":
+    write_fixture(Path(sys.argv[1]))

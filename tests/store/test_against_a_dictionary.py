@@ -1,0 +1,157 @@
+"""The store, held against plain dictionaries through any sequence of calls."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from sessionstore import UNLIMITED, Store
+from tests.support.state import GEOMETRY, load, payload_bytes, save
+
+USERS = st.sampled_from(["ada", "bob"])
+NAMES = st.sampled_from("abcd")
+# Few ids, so that branches meet; some long runs, so that they cross segment edges.
+TAILS = st.lists(st.integers(0, 2), max_size=6) | st.integers(250, 270).map(lambda count: [1] * count)
+
+
+def common(first, second):
+    return next(
+        (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b),
+        min(len(first), len(second)),
+    )
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.root = Path(tempfile.mkdtemp())
+        self.store = Store(self.root)
+        self.sessions = {}  # (user, name): (tokens, messages)
+        self.owed = {}  # (user, name): tokens that must have state
+        self.offered = [(None, [])]  # (user or None if shared, tokens): all that may have state
+        self.pins = set()
+        self.max_bytes = None
+        self.lossless = True  # nothing has been removed, so `offered` is exactly what is stored
+
+    def teardown(self):
+        try:
+            assert self.store.verify().problems == ()
+        finally:
+            self.store.close()
+            shutil.rmtree(self.root)
+
+    def prompt(self, data):
+        _, base = data.draw(st.sampled_from(self.offered))
+        return base[: data.draw(st.just(len(base)) | st.integers(0, len(base)))] + data.draw(TAILS)
+
+    def longest(self, user, tokens):
+        return max(common(tokens, known) for owner, known in self.offered if owner in (user, None))
+
+    def evicted(self):
+        self.lossless = False
+        self.owed = {key: tokens for key, tokens in self.owed.items() if key in self.pins}
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(sorted(self.sessions)))
+
+    @rule(data=st.data(), user=USERS, name=st.none() | NAMES, shared=st.sampled_from([False] * 5 + [True]))
+    def save(self, data, user, name, shared):
+        tokens = self.prompt(data)
+        messages = [{"role": "user", "content": str(end), "end": end} for end in range(0, len(tokens), 97)]
+        saved = save(self.store, tokens, name, user=user, shared=shared, messages=messages if name else None)
+        if self.lossless:
+            assert saved.new_tokens == len(tokens) - self.longest(None if shared else user, tokens)
+        if self.max_bytes is None:
+            assert saved.length == len(tokens)
+        else:
+            self.evicted()
+        assert load(self.store, tokens, user=user).length >= saved.length
+        self.offered.append((None if shared else user, tokens))
+        if name:
+            self.sessions[user, name], self.owed[user, name] = (tokens, messages), tokens[: saved.length]
+
+    @rule(data=st.data(), user=USERS)
+    def load(self, data, user):
+        tokens = self.prompt(data)
+        length = load(self.store, tokens, user=user, start=data.draw(st.integers(0, len(tokens)))).length
+        assert length == self.store.match(GEOMETRY, tokens, user=user)
+        assert length == self.longest(user, tokens) if self.lossless else length <= self.longest(user, tokens)
+
+    @precondition(lambda self: self.sessions)
+    @rule(data=st.data(), new=st.none() | NAMES)
+    def truncate_or_fork(self, data, new):
+        user, name = self.pick(data)
+        tokens, messages = self.sessions[user, name]
+        length = data.draw(st.integers(0, len(tokens)))
+        if new is None or (user, new) in self.sessions:
+            self.store.truncate(new := name, length, user=user)
+        else:
+            self.store.fork(name, new, length=length, user=user)
+        self.sessions[user, new] = (
+            tokens[:length],
+            [message for message in messages if message["end"] <= length],
+        )
+        self.owed[user, new] = self.owed.get((user, name), [])[:length]
+        if self.max_bytes is not None:
+            self.evicted()
+
+    @precondition(lambda self: self.sessions)
+    @rule(data=st.data())
+    def delete(self, data):
+        user, name = key = self.pick(data)
+        self.store.delete(name, user=user)
+        del self.sessions[key]
+        self.owed.pop(key, None)
+        self.pins.discard(key)
+        self.lossless = False
+
+    @precondition(lambda self: self.sessions and self.max_bytes is None)
+    @rule(data=st.data())
+    def pin(self, data):
+        user, name = key = self.pick(data)
+        self.store.pin(name, user=user)
+        self.pins.add(key)
+
+    @rule(bound=st.sampled_from([{"keep": 1}, {"keep": 3}, {"max_bytes": 5000}, {"max_bytes": 50_000}]))
+    def prune(self, bound):
+        self.store.prune(**bound)
+        self.evicted()
+
+    @rule(max_bytes=st.sampled_from([None, 8000, 60_000]))
+    def limit(self, max_bytes):
+        self.max_bytes = self.store.limits(max_bytes=max_bytes or UNLIMITED).max_bytes
+        if max_bytes:
+            self.evicted()
+
+    @rule(older_than=st.sampled_from([0, 1000]))
+    def compact(self, older_than):
+        self.store.compact(older_than=older_than)
+
+    @rule()
+    def reopen(self):
+        self.store.close()
+        self.store = Store(self.root)
+
+    @precondition(lambda self: self.max_bytes is None and not self.pins)
+    @rule()
+    def rebuild(self):
+        self.store.close()
+        Store.rebuild(self.root)
+        self.store = Store(self.root)
+
+    @invariant()
+    def agrees(self):
+        found = {(s.user, s.name): self.store.session(s.name, user=s.user) for s in self.store.sessions()}
+        assert {key: (s.tokens, s.messages) for key, s in found.items()} == self.sessions
+        for (user, _), tokens in self.owed.items():
+            assert self.store.match(GEOMETRY, tokens, user=user) == len(tokens)
+        stats = self.store.stats()
+        assert stats.bytes == payload_bytes(self.root)
+        assert self.max_bytes is None or stats.bytes <= max(self.max_bytes, stats.pinned_bytes)
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=60, stateful_step_count=40)

@@ -1,0 +1,144 @@
+import logging
+import time
+
+import pytest
+
+from sessionstore import UNLIMITED, Geometry, Store
+from tests.support.state import GEOMETRY, ids, load, payload_bytes, said, save
+
+ENTRY = 16_000  # a little more than the file of a 100-token entry
+
+
+def entry(number, length=100):
+    return ids(length, 10_000 * (number + 1))
+
+
+def cached(store):
+    return {session.name: session.cached_tokens for session in store.sessions() if session.cached_tokens}
+
+
+def test_a_new_store_has_4_gib_and_limits_are_kept_for_every_process(tmp_path):
+    with Store(tmp_path) as first, Store(tmp_path, max_sessions=8) as second:
+        assert (first.limits().max_bytes, first.limits().max_sessions, first.limits().max_tokens) == (
+            2**32,
+            8,
+            None,
+        )
+        second.limits(max_bytes=UNLIMITED)
+        assert (first.limits().max_bytes, first.limits().max_sessions) == (None, 8)
+
+
+@pytest.mark.parametrize("clock", [None, 0.0, 4e9], ids=["steady", "1970", "years ahead"])
+def test_the_least_recently_used_goes_and_a_load_counts_as_use(store, monkeypatch, caplog, clock):
+    store.limits(max_bytes=3 * ENTRY)
+    for number, name in enumerate("abc"):
+        with monkeypatch.context() as patch:
+            if clock is not None and name == ("b" if clock else "c"):
+                patch.setattr(time, "time", lambda: clock)
+            save(store, entry(number), name)
+    load(store, entry(0))
+    store.match(GEOMETRY, entry(1))  # no use
+    with caplog.at_level(logging.INFO):
+        save(store, entry(3), "d")
+    assert set(cached(store)) == {"a", "c", "d"}
+    assert "max_bytes" in caplog.text and store.stats().evictions == {"max_bytes": 1}
+
+
+def test_the_real_folder_keeps_the_limit_across_models_and_restarts(tmp_path):
+    for number in range(12):
+        with Store(tmp_path, max_bytes=5 * ENTRY) as store:
+            geometry = Geometry.gqa(model=f"model {number % 3}", layers=2, kv_heads=2, head_dim=4)
+            assert save(store, entry(number), geometry=geometry).length == 100
+            assert payload_bytes(tmp_path) == store.stats().bytes <= 5 * ENTRY
+
+
+def test_a_session_larger_than_the_limit_keeps_the_prefix_that_fits(store):
+    store.limits(max_bytes=50_000)
+    saved = save(store, ids(2000), "long")
+    assert 340 < saved.length < 380 and "sessionstore limits" in saved.detail
+    assert load(store, ids(2000)).length == saved.length and payload_bytes(store.path) <= 50_000
+    assert store.session("long").tokens == ids(2000)
+
+
+def test_leaves_go_before_the_parent_that_they_share(store):
+    save(store, ids(100))
+    for number in range(3):
+        save(store, ids(100) + entry(number), f"s{number}")
+    store.prune(max_bytes=2 * ENTRY)
+    assert cached(store) == {"s0": 100, "s1": 100, "s2": 200}
+
+
+def test_eight_sessions_of_8192_tokens(tmp_path):
+    with Store(tmp_path, max_sessions=8, max_tokens=8192) as store:
+        for number in range(10):
+            save(store, entry(number, 9000 if number == 9 else 50), str(number), messages=said("hi"))
+        assert cached(store) == {str(number): 50 for number in range(2, 9)} | {"9": 8192}
+        assert (store.session("0").tokens, store.session("0").messages) == (entry(0, 50), said("hi"))
+        assert save(store, entry(0, 60), "0").new_tokens == 60 and "2" not in cached(store)
+
+
+def test_anonymous_entries_count_as_sessions_and_extending_one_replaces_it(store):
+    store.limits(max_sessions=2)
+    save(store, entry(0))
+    for length in (10, 20, 30):
+        save(store, entry(1, length))
+    assert store.match(GEOMETRY, entry(0)) == 100
+    save(store, entry(2))
+    assert [store.match(GEOMETRY, entry(number)) for number in range(3)] == [0, 30, 100]
+
+
+def test_lowering_max_tokens_trims_files(store):
+    save(store, ids(600), "s")
+    store.limits(max_tokens=300)
+    assert load(store, ids(600)).length == 300
+    assert payload_bytes(store.path) < 300 * (GEOMETRY.bytes_per_token + 4) + 4000 and store.verify().ok
+
+
+def test_a_user_over_quota_pushes_out_only_their_own_state(store):
+    store.limits(max_bytes=6 * ENTRY, max_user_bytes=2 * ENTRY)
+    store.quota("cy", 3 * ENTRY)
+    save(store, entry(0), "ada's", user="ada")
+    for number in range(1, 9):
+        save(store, entry(number), f"bob{number}", user="bob")
+        save(store, entry(number), f"cy{number}", user="cy")
+    assert set(cached(store)) == {"ada's", "bob7", "bob8", "cy6", "cy7", "cy8"}
+
+
+def test_pins_outlive_everything_and_say_when_they_fill_the_limit(store):
+    store.limits(max_bytes=2 * ENTRY)
+    for number in range(2):
+        save(store, entry(number), f"p{number}")
+        store.pin(f"p{number}")
+    saved = save(store, entry(2), "late")
+    assert saved.length < 100 and "pinned" in saved.detail
+    assert "pinned sessions hold" in store.prune(max_bytes=0).detail
+    assert cached(store) == {"p0": 100, "p1": 100}
+    store.unpin("p0")
+    assert save(store, entry(2), "late").length == 100 and set(cached(store)) == {"p1", "late"}
+
+
+def test_prune_by_count_age_and_user_and_its_dry_run(store, monkeypatch):
+    for number in range(6):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda now=time.time() - (6 - number) * 86400: now)  # noqa: B008
+            save(
+                store, entry(number), str(number), user="ada" if number % 2 else "bob", messages=said("kept")
+            )
+    for bounds, left in [
+        ({"older_than": 5.5 * 86400}, "12345"),
+        ({"keep": 4}, "2345"),
+        ({"keep": 0, "user": "ada"}, "24"),
+    ]:
+        before = cached(store)
+        rehearsed = store.prune(**bounds, dry_run=True)
+        assert cached(store) == before
+        assert store.prune(**bounds) == rehearsed and set(cached(store)) == set(left)
+    assert [session.message_count for session in store.sessions()] == [1] * 6
+
+
+def test_a_chain_deeper_than_any_recursion_is_walked_and_deleted(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sessionstore.payload.layout.MAX_SEGMENT_TOKENS", 1)
+        save(store, ids(1300), "deep", Geometry.gqa(model="deep", layers=1, kv_heads=1, head_dim=1))
+    assert store.session("deep").cached_tokens == 1300 and store.verify().ok
+    assert store.delete("deep").segments == 1300

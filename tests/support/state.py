@@ -1,0 +1,72 @@
+"""State whose every row depends on all the ids up to it, so that a row from the wrong place shows."""
+
+import numpy as np
+
+from sessionstore import Geometry
+
+GEOMETRY = Geometry.gqa(model="test", layers=2, kv_heads=2, head_dim=4)
+
+
+def ids(count, first=0):
+    return list(range(first, first + count))
+
+
+def state_of(tokens, geometry=GEOMETRY):
+    running, seeds = 7, []
+    for token in tokens:
+        running = (running * 1_000_003 + int(token) + 1) % 16_777_213
+        seeds.append(running)
+    state = geometry.allocate(len(tokens))
+    for number, rows in enumerate(state.values()):
+        flat = rows.reshape(len(tokens), -1) if tokens else rows
+        if tokens:
+            values = np.array(seeds)[:, None] + 31 * number + np.arange(flat.shape[1])
+            flat[...] = values if rows.itemsize >= 4 else values % 127
+    return state
+
+
+def save(store, tokens, session=None, geometry=GEOMETRY, **options):
+    return store.save(geometry, tokens, state_of(tokens, geometry), session=session, **options)
+
+
+def load(store, tokens, geometry=GEOMETRY, **options):
+    """A hit, whose rows have been checked."""
+    hit = store.load(geometry, tokens, **options)
+    start = options.get("start", 0)
+    for name, rows in state_of(tokens[: hit.length], geometry).items():
+        assert hit.state[name][: max(0, hit.length - start)].tobytes() == rows[start:].tobytes(), name
+    return hit
+
+
+def said(*texts):
+    return [{"role": "user", "content": text} for text in texts]
+
+
+def payloads(root):
+    return sorted(path for path in (root / "payloads").rglob("*") if path.is_file())
+
+
+def payload_bytes(root):
+    return sum(path.stat().st_size for path in payloads(root))
+
+
+def file_at(store, session, index, user=None):
+    return store.path / store.segments(session=session, user=user)[index].path
+
+
+def flip(path, offset=-40):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
+
+
+def snapshot(root):
+    return {
+        path: path.read_bytes() for path in root.rglob("*") if path.is_file() and path.name[-4:] != "-shm"
+    }
+
+
+def holders(root, secret):
+    """The files that hold this text, or this run of ids."""
+    needle = secret.encode() if isinstance(secret, str) else np.array(secret, "<i4").tobytes()
+    return [path.name for path, data in snapshot(root).items() if needle in data]
