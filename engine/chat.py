@@ -4,12 +4,13 @@ import dataclasses
 import datetime
 from typing import Any
 
-from sessionstore import InvalidInput, SessionNotFound, checks
+from sessionstore import InvalidInput, checks
 from sessionstore.engine.engine import Engine, Watcher
 from sessionstore.engine.errors import ContextFull
 from sessionstore.engine.generation import Generation, Result
 from sessionstore.engine.sampling import Sampling
 from sessionstore.engine.template import Prompt
+from sessionstore.foreign import IMPORTED_ROLE, is_unbound
 from sessionstore.results import DEFAULT_USER, Message
 
 _REPLY_ROOM = 256
@@ -40,6 +41,10 @@ class Chat:
         self._metadata: dict[str, Any] = {"started": datetime.datetime.now().isoformat(timespec="seconds")}
         self.reload()
         if system is not None:
+            if self.messages and self.messages[0]["role"] == IMPORTED_ROLE:
+                raise InvalidInput(
+                    f"session {session!r} was imported, and its system prompt cannot be changed"
+                )
             old = self.messages[:1] if self._has_system() else []
             if [message["content"] for message in old] != [system]:
                 self.messages[: len(old)] = [{"role": "system", "content": system}] if system else []
@@ -48,13 +53,20 @@ class Chat:
 
     def reload(self) -> None:
         """Take up the session as the store has it now."""
-        try:
-            stored = self.engine.store.session(self.session, user=self.user) if self.engine.store else None
-        except SessionNotFound:
-            stored = None
+        stored = self.engine.stored_session(self.session, self.user)
+        self.geometry = self.engine.geometry_of(stored)
+        if stored and is_unbound(stored.geometry):
+            raise InvalidInput(
+                f"session {self.session!r} is bound to no model; import its file with --model to chat"
+            )
         if stored:
             self.messages, self._ids, self._revision = stored.messages, stored.tokens, stored.revision
             self._metadata |= stored.metadata
+            if (
+                stored.tokens and not stored.messages and stored.geometry == self.geometry
+            ):  # saved as ids alone
+                text = self.engine.tokenizer.decode(stored.tokens)
+                self.messages = [{"role": IMPORTED_ROLE, "content": text, "end": stored.length}]
         elif self._revision:
             self.messages, self._ids, self._revision = [], [], 0
 
@@ -88,7 +100,7 @@ class Chat:
         if not result.tokens:
             return dataclasses.replace(result, warning=generation.conversation.save(ids)[1])
         messages = [*messages, {"role": "assistant", "content": result.text, "end": len(ids)}]
-        self._metadata["model"] = self.engine.model.name
+        self._metadata |= self.engine.model.session_metadata
         saved, warning = generation.conversation.save(
             ids, session=self.session, messages=messages, metadata=self._metadata, if_revision=self._revision
         )

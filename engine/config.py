@@ -29,10 +29,10 @@ class Config:
         self.used[self._prefix + key] = value
         return value
 
-    def size(self, key: str, default: int = _REQUIRED, *, low: int = 1) -> int:
+    def size(self, key: str, default: int = _REQUIRED, *, low: int = 1, high: int = MAX_SIZE) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not low <= value <= MAX_SIZE:
-            raise self._wrong(key, f"a whole number from {low} to {MAX_SIZE:,}")
+        if type(value) is not int or not low <= value <= high:
+            raise self._wrong(key, f"a whole number from {low} to {high:,}")
         return value
 
     def number(self, key: str, default: float = _REQUIRED) -> float:
@@ -47,6 +47,12 @@ class Config:
         if not isinstance(value, bool):
             raise self._wrong(key, "true or false")
         return value
+
+    def sequence(self, key: str, default: list[Any]) -> list[Any]:
+        value = self.get(key, default)
+        if not isinstance(value, list | str):
+            raise self._wrong(key, "a list")
+        return list(value)
 
     def choice(self, key: str, *supported: Any) -> Any:
         """One of the values that the engine computes right; the first is the default."""

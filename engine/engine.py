@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
-from sessionstore import Geometry, Store, checks, tokens
-from sessionstore.engine import hub
+from sessionstore import Geometry, Session, SessionNotFound, Store, checks, tokens
+from sessionstore.engine import binding, hub
 from sessionstore.engine.conversation import Conversation
 from sessionstore.engine.errors import ContextFull, ModelError
 from sessionstore.engine.generation import Generation, Result
@@ -21,6 +21,8 @@ from sessionstore.engine.sampling import Sampling
 from sessionstore.engine.textstream import TextStream
 from sessionstore.engine.tokenizer import Tokenizer, end_tokens
 from sessionstore.errors import InvalidInput
+from sessionstore.foreign import IMPORTED_ROLE, Binding, is_bound_to
+from sessionstore.geometry import State
 from sessionstore.results import DEFAULT_USER
 from sessionstore.tokens import Tokens
 
@@ -107,13 +109,45 @@ class Engine:
         if session is not None:
             checks.name(session, "a session's name")
         with self.lock:
-            generation = self.begin(self.conversation(user), token_ids, Sampling(**sampling))
-            result = self.run(generation, watcher)
-            # A prefill that was cut off leaves the session as it was.
-            _, warning = generation.conversation.save(
-                generation.ids, session=None if generation.prefilling else session
+            stored = self.stored_session(session, user)
+            generation = self.begin(
+                self.conversation(user, self.geometry_of(stored)), token_ids, Sampling(**sampling)
             )
+            result = self.run(generation, watcher)
+            named = {
+                "session": session,
+                "metadata": (stored.metadata if stored else {}) | self.model.session_metadata,
+            }
+            # A prefill that was cut off leaves the session as it was.
+            options = {} if session is None or generation.prefilling else named
+            _, warning = generation.conversation.save(generation.ids, **options)
         return dataclasses.replace(result, warning=warning)
+
+    def bind(
+        self, tokens: list[int], first_rows: State, *, vocabulary: int | None, tolerance: float
+    ) -> Binding:
+        """For `formats.import_session`. Raises InvalidInput unless the rows are this model's."""
+        known = self.model.family.vocabulary
+        if vocabulary not in (None, known) or max(tokens) >= known:
+            theirs = f"{vocabulary:,}" if vocabulary else f"at least {max(tokens) + 1:,}"
+            raise InvalidInput(f"the file's vocabulary is {theirs}, but the model's is {known:,}")
+        with self.lock:
+            adjacent, error = binding.compare(self.model, tokens, first_rows, tolerance)
+        text = self._tokenizer.decode(tokens) if self._tokenizer else ""
+        message = {"role": IMPORTED_ROLE, "content": text, "end": len(tokens)}
+        return Binding(self.geometry, adjacent, error, [message], self.model.session_metadata)
+
+    def geometry_of(self, session: Session | None) -> Geometry:
+        """A session that was imported for this model keeps its own geometry while its state lasts."""
+        if session and session.cached_tokens and is_bound_to(session.geometry, self.geometry):
+            return session.geometry
+        return self.geometry
+
+    def stored_session(self, name: str | None, user: str) -> Session | None:
+        try:
+            return self.store.session(name, user=user) if self.store and name is not None else None
+        except SessionNotFound:
+            return None
 
     def conversation(self, user: str, geometry: Geometry | None = None) -> Conversation:
         """The one conversation that stays in memory. Another user starts from nothing."""
@@ -129,6 +163,10 @@ class Engine:
         if max(prompt) >= self.model.family.vocabulary:
             raise InvalidInput(
                 f"token id {max(prompt):,} is outside the vocabulary of {self.model.family.vocabulary:,}"
+            )
+        if not self.model.family.media_tokens.isdisjoint(prompt):
+            raise InvalidInput(
+                "the prompt holds an image or a video; the engine runs only this model's text part"
             )
         if len(prompt) + room > self.context:
             raise ContextFull(

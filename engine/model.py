@@ -41,6 +41,11 @@ class Model:
         """The weights that every token reads."""
         return self.checkpoint.always_used_bytes
 
+    @property
+    def session_metadata(self) -> dict[str, str | int]:
+        """What a session remembers of the model."""
+        return {"model": self.name, "vocabulary": self.family.vocabulary}
+
     @cached_property
     def geometry(self) -> Geometry:
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())

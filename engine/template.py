@@ -15,11 +15,13 @@ from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.tokenizer import Tokenizer
 from sessionstore.errors import InvalidInput
+from sessionstore.foreign import IMPORTED_ROLE
 from sessionstore.results import Message
 
 # Unicode's noncharacters. One that the messages lack marks where the tokenizer must start afresh.
 _BREAKS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _THINK_END = "</think>"
+_LONGEST_CLOSING = 32  # characters with which a template ends a reply
 
 
 class Prompt(NamedTuple):
@@ -71,7 +73,11 @@ class ChatTemplate:
         if mark is None:
             raise InvalidInput("the messages use all of Unicode's noncharacters; remove them")
         guarded = [self._guarded(message, mark) for message in plain]
-        marked = self._render(guarded, thinking, now or datetime.datetime.now())
+        if plain and plain[0]["role"] == IMPORTED_ROLE:
+            guarded[0] = plain[0]  # its control tokens are real ones
+            marked = self._after_import(guarded, mark, thinking, now or datetime.datetime.now())
+        else:
+            marked = self._render(guarded, thinking, now or datetime.datetime.now())
         text = marked.replace(mark, "")
 
         ends, chars = self._unchanged(messages, stored, text)
@@ -105,6 +111,18 @@ class ChatTemplate:
             return self._template.render(messages=messages, add_generation_prompt=True, **variables)
         except (jinja2.TemplateError, TypeError) as error:
             raise InvalidInput(f"the model's chat template cannot render these messages: {error}") from None
+
+    def _after_import(
+        self, messages: list[Message], mark: str, thinking: bool | None, now: datetime.datetime
+    ) -> str:
+        """Imported text is rendered already. The rest follows it as it would follow a reply."""
+        stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": mark * 2}]
+        rest = self._render([*stand_in, *messages[1:]], thinking, now).partition(mark * 2)[2]
+        imported: str = messages[0]["content"]
+        overlap = max(
+            size for size in range(min(len(rest), _LONGEST_CLOSING) + 1) if imported.endswith(rest[:size])
+        )
+        return imported + rest[overlap:]
 
     def _unchanged(
         self, messages: Sequence[Message], stored: Sequence[int], text: str

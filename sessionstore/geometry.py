@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -190,6 +191,13 @@ class Geometry:
 
 def _layers(layers: int) -> range:
     return range(checks.integer(layers, "layers", low=1, high=MAX_PLANES // 2))
+
+
+def describe(geometry: Geometry) -> str:
+    """Such as `30 × k float32[3, 64], 30 × v float32[3, 64]; 46,080 bytes a token`."""
+    kinds = Counter(f"{p.name.partition('.')[0]} {p.dtype}{list(p.shape)}" for p in geometry.planes)
+    planes = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
+    return f"{planes}; {geometry.bytes_per_token:,} bytes a token"
 
 
 def difference(stored: Geometry, wanted: Geometry) -> str:

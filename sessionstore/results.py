@@ -8,6 +8,8 @@ from typing import Any, Final, TypeAlias
 from sessionstore.geometry import Geometry, State
 
 DEFAULT_USER: Final = "default"
+DEFAULT_MAX_BYTES: Final = 4 * 2**30
+"""What the first migration gives a new store."""
 
 Message: TypeAlias = dict[str, Any]
 Progress: TypeAlias = Callable[[int, int], object]

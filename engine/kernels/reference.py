@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float32]
 Stored: TypeAlias = NDArray[Any]
 """Weights or state, in the type that they are kept in."""
+Positions: TypeAlias = NDArray[np.intp]
 Linear: TypeAlias = Callable[[Floats], Floats]
 
 _WIDENED_VALUES = 2**18  # weights are widened a cache-sized block at a time
@@ -19,6 +20,11 @@ _WIDENED_VALUES = 2**18  # weights are widened a cache-sized block at a time
 
 def widen(values: Stored) -> Floats:
     return values.astype(np.float32, copy=False)
+
+
+def top_k(scores: NDArray[np.floating], count: int) -> Positions:
+    """Where each row's highest scores are, in ascending order. Of equal scores, the first wins."""
+    return np.sort(np.argsort(-scores, axis=-1, kind="stable")[..., :count], axis=-1)
 
 
 class Kernels:
@@ -32,6 +38,15 @@ class Kernels:
             matrix[first : first + step] for matrix in matrices for first in range(0, len(matrix), step)
         ]
         return lambda x: np.concatenate([x @ widen(block).T for block in blocks], axis=1)
+
+    def head_linear(self, name: str, matrices: Stored) -> Linear:
+        """x (tokens, heads, inputs), with a matrix for each head: (heads, outputs, inputs)."""
+        return lambda x: np.stack(
+            [x[:, head] @ widen(matrix).T for head, matrix in enumerate(matrices)], axis=1
+        )
+
+    def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
+        return self.rms_norm(x - x.mean(axis=-1, keepdims=True), weight, eps) + bias
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         """Over the last axis."""
@@ -54,6 +69,16 @@ class Kernels:
         gate, up = np.split(gate_and_up, 2, axis=-1)
         return widen(gate * self.sigmoid(gate) * up)
 
+    def mix(self, total: Floats, tokens: Positions, shares: Floats, outputs: Floats) -> None:
+        """Add one expert's outputs to the rows of the tokens that chose it."""
+        total[tokens] += shares[:, None] * outputs
+
+    def index_scores(self, queries: Floats, keys: Stored, shares: Floats, start: int) -> Floats:
+        """(tokens, positions): the sum over heads of share × relu(query · key), and -inf for the future."""
+        stop = start + len(queries)
+        scores = np.einsum("th,thp->tp", shares, np.maximum(queries @ widen(keys[:stop]).T, 0))
+        return widen(np.where(_causal(start, stop), scores, -np.inf))
+
     def attend(
         self,
         queries: Floats,
@@ -61,12 +86,12 @@ class Kernels:
         values: Stored,
         start: int,
         scale: float,
-        allowed: NDArray[np.bool_] | None = None,
+        chosen: Positions | None = None,
     ) -> Floats:
         """Causal attention for the tokens from position `start`, whose own rows are already in the state.
 
         queries: (tokens, heads, width). keys: one or two planes (capacity, kv_heads, part of that
-        width). values: (capacity, kv_heads, value width). allowed: (tokens, positions), if sparse.
+        width). values: (capacity, kv_heads, value width). chosen: each token's positions, if sparse.
         """
         count, heads, _ = queries.shape
         stop, kv_heads = start + count, values.shape[1]
@@ -75,7 +100,13 @@ class Kernels:
         scores = (
             grouped @ all_keys.transpose(1, 2, 0)[:, None] * scale
         )  # (kv_heads, group, tokens, positions)
-        visible = np.arange(stop) <= np.arange(start, stop)[:, None]
-        scores = np.where(visible if allowed is None else visible & allowed, scores, np.float32(-np.inf))
+        visible = np.full((count, stop), chosen is None)
+        if chosen is not None:
+            np.put_along_axis(visible, chosen, True, axis=-1)
+        scores = np.where(visible & _causal(start, stop), scores, np.float32(-np.inf))
         mixed = self.softmax(scores) @ widen(values[:stop]).transpose(1, 0, 2)[:, None]
         return mixed.transpose(2, 0, 1, 3).reshape(count, heads, -1)
+
+
+def _causal(start: int, stop: int) -> NDArray[np.bool_]:
+    return np.arange(stop) <= np.arange(start, stop)[:, None]

@@ -5,9 +5,21 @@ from typing import Any
 from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.models.decoder import Family
+from sessionstore.engine.models.deepseek import DeepseekV2, DeepseekV3
+from sessionstore.engine.models.glm import GlmMoeDsa
 from sessionstore.engine.models.llama import Llama
+from sessionstore.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL
 
-FAMILIES: dict[str, type[Family]] = {"llama": Llama}
+FAMILIES: dict[str, type[Family]] = {
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_vl": Qwen3VL,
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "glm_moe_dsa": GlmMoeDsa,
+}
 
 _RECURRENT = (
     "mamba",
@@ -20,14 +32,15 @@ _RECURRENT = (
     "nemotron_h",
     "recurrent",
 )
-_FULL_LAYERS = ("full_attention", "deepseek_sparse_attention")
+_FULL_LAYERS = ("full_attention", "deepseek_sparse_attention", "indexed_attention")
 
 
 def family_of(values: dict[str, Any]) -> Family:
     """The architecture that a config.json describes. What cannot be resumed or computed right is declined."""
     kind = str(values.get("model_type"))
     if isinstance(values.get("text_config"), dict):
-        values = values | values["text_config"]
+        tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
+        values = values | values["text_config"] | tied
     if quantisation := values.get("quantization_config") or values.get("quantization"):
         method = (
             quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sessionstore.engine.kernels.reference import Floats
+from sessionstore.engine.kernels.reference import Floats, Positions
 from sessionstore.geometry import State
 
 
@@ -28,6 +28,8 @@ class Batch:
     """Each with its rows among the batch's."""
     cos: Floats
     sin: Floats
+    chosen: list[Positions | None]
+    """For each chunk, the positions that sparse attention is kept to; None for all."""
 
     def keep(self, plane: str, rows: Floats) -> None:
         """Rows take the plane's type here, before anything reads them, so a restored row equals a fresh one."""

@@ -13,7 +13,7 @@ from sessionstore.engine.kernels.reference import Floats, Linear, widen
 from sessionstore.engine.models.batch import Batch, Chunk
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import Geometry
+from sessionstore.geometry import MAX_PLANES, Geometry
 
 Attention = Callable[[Floats, Batch], Floats]
 
@@ -23,16 +23,19 @@ class Family(abc.ABC):
 
     body = "model"
     """The prefix of the decoder's tensors."""
+    default_eps = 1e-6
+    media_tokens: frozenset[object] = frozenset()
+    """Ids that stand for an image or a video."""
     rope: Rope
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.layers = config.size("num_hidden_layers")
+        self.layers = config.size("num_hidden_layers", high=MAX_PLANES // 3)
         self.hidden = config.size("hidden_size")
         self.heads = config.size("num_attention_heads")
         self.vocabulary = config.size("vocab_size")
         self.intermediate = config.size("intermediate_size")
-        self.eps = config.number("rms_norm_eps", 1e-6)
+        self.eps = config.number("rms_norm_eps", self.default_eps)
         self.tied = config.flag("tie_word_embeddings", False)
         self.mlp_bias = config.flag("mlp_bias", False)
         config.choice("hidden_act", "silu")
@@ -41,6 +44,11 @@ class Family(abc.ABC):
     @property
     def context(self) -> int:
         return max(self._context, self.rope.longest_context)
+
+    @property
+    def expanded_values(self) -> int | None:
+        """For latent attention: the values that one layer's full keys and values would take."""
+        return None
 
     @abc.abstractmethod
     def geometry(self, model: str, dtype: str, label: str) -> Geometry: ...
@@ -103,7 +111,8 @@ class Decoder:
         cos, sin = np.concatenate(
             [self.family.rope.table(chunk.start, chunk.stop) for chunk in chunks], axis=1
         )
-        batch = Batch([(chunk, slice(*edges[at : at + 2])) for at, chunk in enumerate(chunks)], cos, sin)
+        placed = [(chunk, slice(*edges[at : at + 2])) for at, chunk in enumerate(chunks)]
+        batch = Batch(placed, cos, sin, chosen=[None] * len(chunks))
         x = widen(self._embeddings[[token for chunk in chunks for token in chunk.tokens]])
         wanted = [rows.stop - 1 for chunk, rows in batch.chunks if chunk.wants_logits]
         for layer in self._layers:

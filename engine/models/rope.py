@@ -32,7 +32,9 @@ class Rope:
         self.factor = self._magnitude = 1.0
         self.longest_context = 0
         """What the scaling stretches the context to, where the config does not say."""
-        frequencies = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+        # In float64 first: the last bit of a float32 power differs between CPUs.
+        frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
         if self.kind in ("linear", "llama3", "yarn"):
             self.factor = settings.number("factor")
             if self.factor < 1:
@@ -49,7 +51,8 @@ class Rope:
     def _llama3(self, frequencies: NDArray[np.floating]) -> NDArray[np.floating]:
         low, high = self.settings.number("low_freq_factor"), self.settings.number("high_freq_factor")
         turns = self.settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
-        return np.asarray(np.clip((turns - low) / max(high - low, 1e-6), 0, 1))
+        kept: NDArray[np.floating] = np.clip((turns - low) / max(high - low, 1e-6), 0, 1)
+        return kept
 
     def _yarn(self, config: Config, width: int, theta: float) -> NDArray[np.floating]:
         settings = self.settings

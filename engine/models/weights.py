@@ -38,6 +38,10 @@ class Weights:
         offsets = np.concatenate([self.vector(f"{name}.bias", size) for name, size in outputs.items()])
         return lambda x: product(x) + offsets
 
+    def head_linear(self, name: str, matrices: Stored) -> Linear:
+        self.checkpoint.always_used_bytes += matrices.nbytes
+        return self.kernels.head_linear(self.prefix + name, matrices)
+
     def rms_norm(self, name: str, size: int, eps: float) -> Linear:
         weight, kernels = self.vector(f"{name}.weight", size), self.kernels
         return lambda x: kernels.rms_norm(x, weight, eps)

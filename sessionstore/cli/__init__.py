@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from sessionstore.cli import keep, look, mend, output, talk
+from sessionstore.cli import keep, look, mend, move, output, talk
 from sessionstore.errors import StoreError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (talk, look, keep, mend):
+for group in (talk, look, keep, mend, move):
     app.add_typer(group.commands)
 
 

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from sessionstore import Geometry, SegmentInfo, Session, Stats
+from sessionstore import SegmentInfo, Session, Stats
 from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User
+from sessionstore.geometry import describe
 from sessionstore.results import DEFAULT_USER
 from sessionstore.units import format_age, format_limit, format_size, plural
 
@@ -126,15 +127,6 @@ def _facts(session: Session) -> dict[str, str | int]:
         "revision": session.revision,
         "last use": format_age(time.time() - session.used_at),
     }
-
-
-def describe(geometry: Geometry) -> str:
-    """Such as `30 × k float32[3, 64], 30 × v float32[3, 64]; 46,080 bytes a token`."""
-    kinds: dict[str, int] = defaultdict(int)
-    for plane in geometry.planes:
-        kinds[f"{plane.name.partition('.')[0]} {plane.dtype}{list(plane.shape)}"] += 1
-    planes = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
-    return f"{planes}; {geometry.bytes_per_token:,} bytes a token"
 
 
 @commands.command()

@@ -1,6 +1,7 @@
 """The options that commands share, and how their values are read."""
 
 import contextlib
+import enum
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,11 @@ Value = TypeVar("Value")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _NO_LIMIT = ("none", "unlimited", "off")
+
+
+class StateType(enum.StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
 
 
 def store_path(given: Path | None) -> Path:
@@ -94,3 +100,6 @@ SessionName = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite an existing file.")]
+KvType = Annotated[
+    StateType | None, typer.Option(case_sensitive=False, help="float32 by default; float16 halves the state.")
+]

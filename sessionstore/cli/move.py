@@ -1,0 +1,215 @@
+"""Commands that move sessions in and out as files, and explain files and models."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sessionstore import Store, StoreError, foreign
+from sessionstore.cli import options, output
+from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
+from sessionstore.geometry import describe
+from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER
+from sessionstore.units import format_size, plural
+
+if TYPE_CHECKING:
+    from sessionstore.formats import Imported
+
+commands = typer.Typer()
+
+
+@commands.command("import")
+def import_(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="FILE|DIR...", help="Their format is told from their bytes.")
+    ],
+    store: StoreDir = None,
+    session: Annotated[
+        str | None,
+        typer.Option(
+            "--session", "-s", metavar="NAME", help="For one file; else each is named after its file."
+        ),
+    ] = None,
+    user: User = DEFAULT_USER,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            help="Check the state against this model, so that chat resumes it.",
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="SHARE", help="The relative error that --model accepts.")
+    ] = foreign.DEFAULT_TOLERANCE,
+    as_json: Json = False,
+) -> None:
+    """Bring in files of Kestrel or Colibrì, or our own exports."""
+    from sessionstore.formats import detection, import_session
+
+    files = {
+        file: path.is_dir()
+        for path in paths
+        for file in (sorted(path.iterdir()) if path.is_dir() else [path])
+    }
+    if session is not None and (len(paths) > 1 or paths[0].is_dir()):
+        raise typer.BadParameter("--session names one file's session; several are named after their files")
+    imported, failed, engine = [], False, None
+    with Store(options.store_path(store)) as opened:
+        if model is not None:
+            from sessionstore.engine import Engine
+
+            engine = Engine.load(model, store=opened)
+        for file, is_in_folder in files.items():
+            try:
+                with output.progress("importing") as progress:
+                    done = import_session(
+                        opened,
+                        file,
+                        session=session,
+                        user=user,
+                        engine=engine,
+                        tolerance=tolerance,
+                        progress=progress,
+                    )
+            except StoreError as error:
+                is_stranger = is_in_folder and isinstance(error, detection.UnknownFormat)
+                failed = failed or not is_stranger
+                output.note(f"{'skipped' if is_stranger else 'error'}: {error}")
+                continue
+            imported.append(done)
+            if done.warning:
+                output.note(f"{file}: {done.warning}")
+            if not as_json:
+                output.say(_outcome(done))
+    if as_json:
+        output.as_json(imported)
+    if not imported and not failed:
+        raise StoreError("there is nothing to import")
+    raise typer.Exit(int(failed))
+
+
+def _outcome(done: "Imported") -> str:
+    line = f"{output.one_line(done.session)}: {plural(done.length, 'token')}"
+    line += f", {done.cached_tokens:,} with state ({done.format})"
+    if done.error is not None:
+        return f"{line}; bound, agreeing within {done.error:.2%}"
+    return line + "; pinned, and bound to no model" * done.pinned
+
+
+@commands.command()
+def export(
+    name: SessionName,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A file, or a folder to put it in.")],
+    store: StoreDir = None,
+    user: User = DEFAULT_USER,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="kestrel|colibri|safetensors|json",
+            help="By default what OUT's suffix says, else safetensors.",
+        ),
+    ] = None,
+    block: Annotated[
+        int | None, options.count_option("Kestrel's block size; by default as imported, else 32.")
+    ] = None,
+    vocabulary: Annotated[
+        int | None, options.count_option("For Colibrì, if the session does not know it.")
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a session to a file: for Kestrel or Colibrì, whole for another board, or its transcript."""
+    from sessionstore.formats import export_session
+
+    with options.existing_store(store) as opened, output.progress("exporting") as progress:
+        done = export_session(
+            opened,
+            name,
+            out,
+            format=format,
+            user=user,
+            overwrite=force,
+            block=block,
+            vocabulary=vocabulary,
+            progress=progress,
+        )
+    if done.format != "json" and done.cached_tokens < done.length - 1:  # the last sampled token never has any
+        output.note(
+            f"only {done.cached_tokens:,} of the session's {done.length:,} tokens have state in the store"
+        )
+    if as_json:
+        return output.as_json(done)
+    output.say(output.one_line(f"wrote {done.path} ({done.format}, {format_size(done.size)})"))
+
+
+@commands.command()
+def inspect(
+    subject: Annotated[
+        str, typer.Argument(metavar="FILE|MODEL", help="A file, or a model's name, folder or config.json.")
+    ],
+    store: StoreDir = None,
+    context: Annotated[
+        int | None, options.count_option("Size a session of N tokens; by default the model's most.")
+    ] = None,
+    kv_type: options.KvType = None,
+    as_json: Json = False,
+) -> None:
+    """Explain a file field by field, or the size of a model's state from its config alone."""
+    path, problem = Path(subject).expanduser(), ""
+    if path.is_file() and path.name != "config.json":
+        from sessionstore.formats import inspect_file
+
+        found = inspect_file(path)
+        facts, problem = (
+            found.fields | {"expected size": found.expected_size, "actual size": found.size},
+            found.problem,
+        )
+        if found.warning:
+            output.note(found.warning)
+    else:
+        facts = _model_facts(
+            str(path.parent) if path.is_file() else subject, store, context, str(kv_type or "float32")
+        )
+    if as_json:
+        output.as_json({name.replace(" ", "_"): value for name, value in facts.items()})
+    else:
+        output.pairs(
+            {
+                name: f"{value:,} ({format_size(value)})"
+                if isinstance(value, int) and "size" in name
+                else value
+                for name, value in facts.items()
+            }
+        )
+    if problem:
+        raise StoreError(problem)
+
+
+def _model_facts(name: str, store: Path | None, context: int | None, kv_type: str) -> dict[str, int | str]:
+    from sessionstore.engine import hub, model
+
+    family = model.read_family(hub.canonical(name))
+    geometry, context = family.geometry(name, kv_type, "inspected"), context or family.context
+    size = context * geometry.bytes_per_token
+    with options.store_if_any(store) as opened:
+        limit = opened.limits().max_bytes if opened else DEFAULT_MAX_BYTES
+    facts: dict[str, int | str] = {
+        "family": family.config.used["model_type"],
+        "layers": family.layers,
+        "geometry": describe(geometry),
+        "bytes per token": geometry.bytes_per_token,
+        "context": context,
+        "session size": size,
+    }
+    if limit is not None:
+        facts |= {"store size limit": limit, "sessions that fit": limit // size}
+    if family.expanded_values:
+        latent = sum(plane.shape[0] for plane in geometry.planes[:2])
+        facts["before index rows"] = family.layers * sum(plane.row_bytes for plane in geometry.planes[:2])
+        facts["against expanded"] = (
+            f"{family.expanded_values / latent:.1f}× smaller: {latent:,} values a layer for "
+            f"{family.expanded_values:,} (a size, not a speed)"
+        )
+    return facts

@@ -1,0 +1,113 @@
+"""Write a session to a file, which appears whole or not at all."""
+
+import enum
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from sessionstore import Session, Store, atomic, foreign
+from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.formats import colibri, kestrel, native
+from sessionstore.formats.source import Chunks, chunk_tokens
+from sessionstore.results import DEFAULT_USER, Progress
+
+
+class Format(enum.StrEnum):
+    KESTREL = "kestrel"
+    COLIBRI = "colibri"
+    SAFETENSORS = "safetensors"
+    JSON = "json"
+
+
+_SUFFIXES = {
+    Format.KESTREL: ".kv",
+    Format.COLIBRI: ".coli_kv",
+    Format.SAFETENSORS: ".safetensors",
+    Format.JSON: ".json",
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: str
+    format: Format
+    length: int
+    """The session's tokens."""
+    cached_tokens: int
+    """Those whose state is in the file."""
+    size: int
+
+
+def export_session(
+    store: Store,
+    session: str,
+    path: str | os.PathLike[str],
+    *,
+    format: Format | str | None = None,
+    user: str = DEFAULT_USER,
+    overwrite: bool = False,
+    block: int | None = None,
+    vocabulary: int | None = None,
+    progress: Progress | None = None,
+) -> Exported:
+    """`format` defaults to what the name's suffix says, else safetensors. A folder gets a file named for it.
+
+    Kestrel's `block` and Colibrì's `vocabulary` default to those that the session came with.
+    """
+    found, target = store.session(session, user=user), Path(path)
+    kind, notes = _format(format, target), found.metadata
+    ids, is_foreign = found.tokens[: found.cached_tokens], kind in (Format.KESTREL, Format.COLIBRI)
+    if is_foreign and not ids:
+        raise InvalidInput(f"session {session!r} has no state in the store; its next turn computes it again")
+    if target.is_dir() or os.fspath(path).endswith("/"):
+        plain = re.sub(r"[^\w.-]+", "_", found.name).strip(".")[:60] or "session"
+        target /= kestrel.file_name(ids) if kind is Format.KESTREL else plain + _SUFFIXES[kind]
+    if target.parent.resolve().is_relative_to(store.path.resolve()):
+        raise InvalidInput(f"{target} lies inside the store; an export belongs elsewhere")
+    chunks = _chunks(store, found, is_foreign and bool(notes.get("adjacent_pairs")), progress)
+    try:
+        with atomic.new_file(target, overwrite=overwrite) as file:
+            if kind is Format.KESTREL:
+                block = notes.get("kestrel_block", kestrel.DEFAULT_BLOCK) if block is None else block
+                kestrel.write(file, found.geometry, ids, chunks, block)
+            elif kind is Format.COLIBRI:
+                vocabulary = notes.get("vocabulary") if vocabulary is None else vocabulary
+                colibri.write(
+                    file, found.geometry, ids, chunks, vocabulary, notes.get("colibri_index_width", 0)
+                )
+            elif kind is Format.SAFETENSORS:
+                native.write_session(file, found, chunks)
+            else:
+                native.write_transcript(file, found)
+    except OSError as error:
+        raise StoreError(f"cannot write {target}: {error.strerror}") from error
+    return Exported(
+        str(target), kind, found.length, 0 if kind is Format.JSON else len(ids), target.stat().st_size
+    )
+
+
+def _format(given: Format | str | None, path: Path) -> Format:
+    if given is None:
+        suffixes = [suffix.lower() for suffix in Path(f"x{path.name}").suffixes]
+        return next((kind for kind, suffix in _SUFFIXES.items() if suffix in suffixes), Format.SAFETENSORS)
+    try:
+        return Format(str(given).strip().lower())
+    except ValueError:
+        raise InvalidInput(f"the format must be one of {', '.join(Format)}, not {given!r:.40}") from None
+
+
+def _chunks(store: Store, session: Session, adjacent_pairs: bool, progress: Progress | None) -> Chunks:
+    total, step = session.cached_tokens, chunk_tokens(session.geometry)
+    buffers = session.geometry.allocate(min(step, total))
+    for start in range(0, total, step):
+        stop = min(start + step, total)
+        state = {name: rows[: stop - start] for name, rows in buffers.items()}
+        hit = store.load(session.geometry, session.tokens[:stop], user=session.user, into=state, start=start)
+        if hit.length < stop:
+            raise StoreError(f"the export was given up, since {hit.detail}")
+        if adjacent_pairs:  # back as they came
+            foreign.reorder_pairs(state, to_halves=False)
+        yield start, stop, state
+        if progress:
+            progress(stop, total)

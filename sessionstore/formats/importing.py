@@ -1,0 +1,169 @@
+"""Bring a file into the store as a session, a bounded run of tokens at a time."""
+
+import contextlib
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from sessionstore import Geometry, SessionConflict, SessionNotFound, Store, caches, checks, foreign
+from sessionstore.errors import InvalidInput, StoreError, StoreFull
+from sessionstore.foreign import Binder, Binding
+from sessionstore.formats import detection
+from sessionstore.formats.source import UNNAMED, Source
+from sessionstore.payload import layout
+from sessionstore.results import DEFAULT_USER, Progress
+from sessionstore.tokens import ID_BYTES
+from sessionstore.units import format_size
+
+
+@dataclass(frozen=True)
+class Imported:
+    session: str
+    format: str
+    length: int
+    cached_tokens: int
+    pinned: bool
+    """True if no model is known that could compute the state again."""
+    error: float | None
+    """For a bound import, the worst plane's relative error."""
+    warning: str
+
+
+def import_session(
+    store: Store,
+    path: str | os.PathLike[str],
+    *,
+    session: str | None = None,
+    user: str = DEFAULT_USER,
+    engine: Binder | None = None,
+    tolerance: float = foreign.DEFAULT_TOLERANCE,
+    progress: Progress | None = None,
+) -> Imported:
+    """The session is named after the file unless told otherwise, and must not exist yet.
+
+    With an `engine`, the file is bound to its model if their first rows agree within `tolerance`.
+    """
+    path = Path(path)
+    name = checks.name(name_of(path) if session is None else session, "a session's name")
+    if not 0 <= tolerance <= 1:
+        raise InvalidInput(f"the tolerance must be from 0 to 1, not {tolerance}")
+    with contextlib.suppress(SessionNotFound):
+        store.session(name, user=user)
+        raise SessionConflict(f"user {user!r} already has a session {name!r}; choose another name")
+    with detection.opened(path) as source:
+        source.check()
+        if source.messages is None and not source.length:
+            source.refuse("it holds no complete record")
+        binding = _bind(source, engine, tolerance)
+        geometry = _geometry(source, binding)
+        _require_room(store, geometry, source, user)
+        _copy_rows(store, geometry, source, binding, user, progress)
+    messages, metadata = source.messages, source.metadata
+    if binding:
+        messages = messages or binding.messages
+        metadata = metadata | binding.metadata | ({"adjacent_pairs": True} if binding.adjacent_pairs else {})
+    saved = store.save(
+        geometry,
+        source.tokens,
+        None,
+        session=name,
+        user=user,
+        messages=messages,
+        metadata=metadata,
+        if_revision=0,
+    )
+    if pinned := foreign.is_unbound(geometry):
+        store.pin(name, user=user)
+    error = binding.error if binding else None
+    return Imported(
+        name, str(source.fields["format"]), len(source.tokens), saved.length, pinned, error, source.warning
+    )
+
+
+def name_of(path: Path) -> str:
+    """`trip.kv` gives `trip`; Colibrì's `trip.coli_kv.2` gives `trip.2`, and a bare `.coli_kv` its folder's name."""
+    name = (
+        path.stem
+        if path.suffix.lower() in (".kv", ".safetensors", ".json")
+        else path.name.replace(".coli_kv", "")
+    )
+    return path.absolute().parent.name + name if name[:1] in ("", ".") else name
+
+
+def _bind(source: Source, engine: Binder | None, tolerance: float) -> Binding | None:
+    if engine is None or not source.length or source.geometry == engine.geometry:
+        return None
+    _, _, first_rows = next(source.chunks(min(source.length, foreign.CHECKED_TOKENS)))
+    try:
+        return engine.bind(source.tokens, first_rows, vocabulary=source.vocabulary, tolerance=tolerance)
+    except InvalidInput as error:
+        source.refuse(str(error))
+
+
+def _geometry(source: Source, binding: Binding | None) -> Geometry:
+    if binding is None and source.geometry.model != UNNAMED:
+        return source.geometry
+    own = binding.geometry if binding else None
+    identity = foreign.identity(caches.digest_of_file(source.path), own)
+    return Geometry(
+        identity,
+        (own or source.geometry).planes,
+        label=f"{own.label if own else source.fields['format']} (imported)",
+    )
+
+
+def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -> None:
+    """Before anything is evicted for it."""
+    if not source.length:
+        return
+    limits, pinned = store.limits(), [session for session in store.sessions() if session.pinned]
+    rows = max(0, source.length - store.match(geometry, source.tokens, user=user))
+    files = math.ceil(rows / layout.segment_tokens(geometry))
+    size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
+    quota = limits.quotas.get(user, limits.max_user_bytes)
+    for option, limit, needed in (
+        ("--max-tokens", limits.max_tokens, source.length),
+        ("--max-sessions", limits.max_sessions, len(pinned) + 1),
+        ("--max-bytes", limits.max_bytes, size + (store.stats().pinned_bytes if pinned else 0)),
+        ("--max-user-bytes", quota, size + sum(s.cached_bytes for s in pinned if s.user == user)),
+    ):
+        if limit is not None and needed > limit:
+            raise StoreFull(
+                f"{source.path} ({source.length:,} tokens, {format_size(size)}) does not fit the limits beside what "
+                f"is pinned; make room with `sessionstore limits {option} {needed}`"
+            )
+
+
+def _copy_rows(
+    store: Store,
+    geometry: Geometry,
+    source: Source,
+    binding: Binding | None,
+    user: str,
+    progress: Progress | None,
+) -> None:
+    """Anonymous until all are in, so that a crash leaves no half session, and a second try goes on from there."""
+    had = store.match(geometry, source.tokens, user=user)
+    try:
+        for start, stop, state in source.chunks(source.length):
+            if binding:
+                state = dict(zip((plane.name for plane in geometry.planes), state.values(), strict=True))
+                state = {
+                    plane.name: state[plane.name].astype(plane.dtype, copy=False) for plane in geometry.planes
+                }
+                if not all(np.isfinite(rows).all() for rows in state.values()):
+                    source.refuse(f"its rows from token {start:,} on hold values that are not finite")
+                if binding.adjacent_pairs:
+                    foreign.reorder_pairs(state, to_halves=True)
+            saved = store.save(geometry, source.tokens[:stop], state, start=start, user=user)
+            if saved.length < stop:
+                raise StoreFull(f"{source.path} does not fit: {saved.detail}")
+            if progress:
+                progress(stop, source.length)
+    except BaseException:
+        with contextlib.suppress(StoreError):
+            store.discard(geometry, source.tokens, start=had, user=user)
+        raise

@@ -1,0 +1,202 @@
+"""Make tiny random checkpoints with transformers, and record its logits for the tests that run without it.
+
+`python -m tests.reference.tiny tests/fixtures/models` writes them again. No width is a multiple of 64.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from tests.support.models import PROMPT, RECORDED_POSITIONS, VOCABULARY
+
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 24,
+    "intermediate_size": 36,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 2048,
+    "eos_token_id": 2,
+    "bos_token_id": 1,
+}
+GQA = {"num_attention_heads": 4, "num_key_value_heads": 2}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+MLA = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 18,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 7,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 5,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 24,
+    "num_position_embeddings": 4,
+    "deepstack_visual_indexes": [0],
+}
+MROPE = {"rope_type": "default", "mrope_section": [2, 2, 1], "mrope_interleaved": True}
+
+# In the spellings of the published configs.
+CONFIGS = {
+    "llama": {
+        "model_type": "llama",
+        **GQA,
+        "tie_word_embeddings": True,
+        "rope_theta": 500.0,
+        "rope_scaling": LLAMA3,
+    },
+    "llama-biased": {
+        "model_type": "llama",
+        "num_attention_heads": 2,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    },
+    "qwen2": {
+        "model_type": "qwen2",
+        **GQA,
+        "rope_theta": 1e6,
+        "rope_scaling": YARN,
+        "sliding_window": 16,
+        "use_sliding_window": False,
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        **GQA,
+        "head_dim": 22,
+        "tie_word_embeddings": True,
+        "rope_scaling": YARN | {"beta_fast": 8},
+    },
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        **GQA,
+        "head_dim": 10,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 7,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "decoder_sparse_step": 1,
+    },
+    "qwen3-vl": {
+        "model_type": "qwen3_vl",
+        "tie_word_embeddings": True,
+        "image_token_id": 298,
+        "video_token_id": 299,
+        "vision_config": VISION,
+        "text_config": {
+            "model_type": "qwen3_vl_text",
+            **COMMON,
+            **GQA,
+            "head_dim": 10,
+            "rope_theta": 5e6,
+            "rope_scaling": MROPE,
+        },
+    },
+    "deepseek-v2-lite": {
+        "model_type": "deepseek_v2",
+        **MLA,
+        "q_lora_rank": None,
+        "topk_method": "greedy",
+        "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek-v2": {
+        "model_type": "deepseek_v2",
+        **MLA,
+        "q_lora_rank": 14,
+        "topk_method": "group_limited_greedy",
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 4.0,
+        "scoring_func": "softmax",
+    },
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        **MLA,
+        "q_lora_rank": 14,
+        "n_group": 2,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "rms_norm_eps": 0.01,
+        "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8},
+    },
+    "glm": {
+        "model_type": "glm_moe_dsa",
+        **MLA,
+        "q_lora_rank": 14,
+        "num_hidden_layers": 5,
+        "first_k_dense_replace": 3,
+        "index_topk": 20,
+        "index_n_heads": 12,
+        "index_head_dim": 10,
+        "index_topk_freq": 2,
+        "index_skip_topk_offset": 2,
+        "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"},
+    },
+}
+STORED_AS = {"llama-biased": torch.float32, "qwen2": torch.float16}
+
+
+def loader(config):
+    return (
+        transformers.AutoModelForImageTextToText
+        if "text_config" in config
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def make(name, folder):
+    config = CONFIGS[name] if "text_config" in CONFIGS[name] else COMMON | CONFIGS[name]
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    model = loader(config).from_config(transformers.AutoConfig.from_pretrained(folder))
+    for (
+        key,
+        tensor,
+    ) in model.state_dict().items():  # new norms and biases are ones and zeros, and would hide faults
+        tensor.normal_(1.0 if "norm.weight" in key else 0.0, 0.2)
+    model.to(STORED_AS.get(name, torch.bfloat16)).save_pretrained(
+        folder, max_shard_size="20KB" if name == "llama" else "1GB"
+    )
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+    np.save(folder / "logits.npy", logits(folder, PROMPT)[RECORDED_POSITIONS])
+
+
+def logits(folder, tokens):
+    config = json.loads((Path(folder) / "config.json").read_text())
+    model = loader(config).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([tokens])).logits[0].numpy()
+
+
+if __name__ == "__main__":
+    for each in CONFIGS:
+        make(each, Path(sys.argv[1]) / each)

@@ -1,0 +1,58 @@
+"""The models that tests run: a real one, and tiny random ones of every family."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import tokenizers
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = Path(__file__).parents[1] / "fixtures" / "models"
+FAMILIES = sorted(folder.name for folder in TINY.glob("*"))
+
+VOCABULARY = 300
+PROMPT = random.Random(0).choices(range(3, 290), k=75)
+RECORDED_POSITIONS = [0, 59, 60, 61, 62, 74]
+
+# Like Qwen3's: earlier replies lose their thinking, and an empty thought turns thinking off.
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{{ message.content.split('</think>')[-1] if message.role == 'assistant' else message.content }}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}"
+)
+
+
+def tiny_copy(name, folder, **settings):
+    """A copy that can chat, with a tokenizer of bytes and a few merges, and changed settings."""
+    shutil.copytree(TINY / name, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o")]
+    words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    words += [f"w{number}" for number in range(VOCABULARY - len(words) - 2)]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({word: id_ for id_, word in enumerate(words)}, merges)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>"})
+    )
+    return folder
+
+
+def count_fed(engine):
+    """A list that gets the number of tokens in each forward pass. No hit counter is trusted."""
+    fed, forward = [], engine.model.forward
+
+    def counting(chunks):
+        fed.append(sum(len(chunk.tokens) for chunk in chunks))
+        return forward(chunks)
+
+    engine.model.forward = counting
+    return fed
