@@ -14,7 +14,7 @@ chat: setup
 	$(BIN)/sessionstore chat $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 # mypy and import-linter do not follow package-dir, so they get a copy laid out as the wheel is.
 lint: setup

@@ -18,12 +18,16 @@ from sessionstore.geometry import numpy_dtype
 WEIGHT_TYPES = ("bfloat16", "float16", "float32")
 
 
-def map_tensors(path: Path) -> dict[str, NDArray[Any] | str]:
-    """Each tensor as a read-only view of the file, or just its type's name if weights cannot have it."""
+def map_tensors(path: Path, *, populate: bool = False) -> tuple[mmap.mmap, dict[str, NDArray[Any] | str]]:
+    """Each tensor as a read-only view of the file, or just its type's name if weights cannot have it.
+
+    `populate` maps every page now, which is much quicker than a fault for each.
+    """
     contents = tensorfile.read_header(path)
     with open(path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return {
+        flags = mmap.MAP_SHARED | populate * getattr(mmap, "MAP_POPULATE", 0)
+        mapped = mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ)
+    return mapped, {
         name: np.ndarray(at.shape, numpy_dtype(at.dtype), mapped, at.offset)
         if at.dtype in WEIGHT_TYPES
         else at.dtype
@@ -41,9 +45,11 @@ class Checkpoint:
                 f"{folder} has no {hub.WEIGHTS} or {hub.WEIGHTS_INDEX}; other formats are not read"
             )
         self._tensors: dict[str, NDArray[Any] | str] = {}
+        self._maps: list[mmap.mmap] = []
         try:
-            for file in self._files:
-                self._tensors |= map_tensors(file)
+            for mapped, tensors in map(map_tensors, self._files):
+                self._maps.append(mapped)
+                self._tensors |= tensors
         except (OSError, InvalidInput) as error:
             raise ModelError(f"cannot read the weights: {error}") from None
         self.unread = set(self._tensors)
@@ -62,6 +68,11 @@ class Checkpoint:
             raise ModelError(f"tensor {name} has shape {tensor.shape}, but config.json implies {shape}")
         self.unread.discard(name)
         return tensor
+
+    def release_pages(self) -> None:
+        """What was read so far stops counting as this process's memory. It is read again if needed."""
+        for mapped in self._maps:
+            mapped.madvise(mmap.MADV_DONTNEED)
 
     @cached_property
     def digest(self) -> str:

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from sessionstore import Geometry, Reason, Saved, SessionConflict, Store, StoreError, tokens
+from sessionstore.engine.memory import Slab
+from sessionstore.geometry import State
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,10 @@ class Reuse:
     detail: str
 
 
+def capacity_for(length: int) -> int:
+    return length + max(_SPARE_ROWS, length // 8)
+
+
 class Conversation:
     """Belongs to one user: state in memory is as private as state on disk."""
 
@@ -37,17 +41,23 @@ class Conversation:
         self.store = store
         self.ids: list[int] = []
         """Exactly the tokens whose rows are in `state`."""
-        self.state = geometry.allocate(0)
-        self.capacity = 0
+        self._slab = Slab(geometry, 0)
         self._saving: Future[None] | None = None
 
+    @property
+    def state(self) -> State:
+        return self._slab.state
+
+    @property
+    def capacity(self) -> int:
+        return self._slab.capacity
+
     def reserve(self, length: int) -> None:
-        if length <= self.capacity:
-            return
-        self.capacity = length + max(_SPARE_ROWS, length // 8)
-        for name, old in self.state.items():  # plane by plane, so that the whole state never exists twice
-            self.state[name] = np.empty((self.capacity, *old.shape[1:]), old.dtype)
-            self.state[name][: len(self.ids)] = old[: len(self.ids)]
+        if length > self.capacity:
+            self.wait_for_save()
+            larger = Slab(self.geometry, capacity_for(length))
+            self._slab.move_to(larger, len(self.ids))
+            self._slab = larger
 
     def resume(self, prompt: Sequence[int]) -> Reuse:
         """Hold as much of the prompt as memory or the store has, but for its last token, which gives the logits."""

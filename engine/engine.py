@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-import psutil
-
 from sessionstore import Geometry, Session, SessionNotFound, Store, checks, tokens
-from sessionstore.engine import binding, hub
+from sessionstore.engine import binding, hub, memory
 from sessionstore.engine.conversation import Conversation
 from sessionstore.engine.errors import ContextFull, ModelError
 from sessionstore.engine.generation import Generation, Result
@@ -65,13 +63,24 @@ class Engine:
 
     @classmethod
     def load(
-        cls, model: str | os.PathLike[str], *, store: Store | None = None, context: int | None = None
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        store: Store | None = None,
+        context: int | None = None,
+        kv_type: str = "float32",
+        threads: int | None = None,
     ) -> Self:
         """From a Hugging Face name or a folder. With `store=None`, nothing is written.
 
-        `context` defaults to what the model allows and memory holds.
+        `context` defaults to what the model allows and memory holds, and `threads` to the big cores.
+        `kv_type="float16"` halves the state.
         """
-        return cls(Model(hub.canonical(model), write_caches=store is not None), store, context)
+        return cls(
+            Model(hub.canonical(model), kv_type=kv_type, threads=threads, write_caches=store is not None),
+            store,
+            context,
+        )
 
     @property
     def geometry(self) -> Geometry:
@@ -80,7 +89,7 @@ class Engine:
     @cached_property
     def state_memory(self) -> int:
         """The bytes that are free for state, beside the weights."""
-        return max(0, available_memory() - self.model.resident_bytes - _WORKING_BYTES)
+        return max(0, memory.available() - self.model.resident_bytes - _WORKING_BYTES)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -203,15 +212,3 @@ class Engine:
             if text and watcher.on_text:
                 watcher.on_text(text)
         return generation.result()
-
-
-def available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    try:  # in a container or a systemd unit, the group's limit binds first
-        with (
-            open("/proc/self/cgroup") as groups,
-            open(f"/sys/fs/cgroup{groups.read().strip()[3:]}/memory.max") as limit,
-        ):
-            return min(available, int(limit.read()))
-    except (OSError, ValueError):
-        return available

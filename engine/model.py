@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +10,20 @@ from pathlib import Path
 import xxhash
 
 from sessionstore import checks
-from sessionstore.engine import hub
+from sessionstore.engine import hub, packing
 from sessionstore.engine.checkpoint import Checkpoint
-from sessionstore.engine.kernels.reference import Floats, Kernels
+from sessionstore.engine.kernels import best_kernels
+from sessionstore.engine.kernels.compiled import CompiledKernels
+from sessionstore.engine.kernels.reference import Floats
+from sessionstore.engine.kernels.team import MAX_THREADS, default_threads
 from sessionstore.engine.models import family_of
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.models.decoder import Decoder, Family
 from sessionstore.engine.models.weights import Weights
+from sessionstore.errors import InvalidInput
 from sessionstore.geometry import Geometry
+
+KV_TYPES = ("float32", "float16")
 
 
 def read_family(name: str) -> Family:
@@ -29,12 +36,23 @@ def label_of(name: str) -> str:
 
 
 class Model:
-    def __init__(self, name: str, *, write_caches: bool) -> None:
+    def __init__(self, name: str, *, kv_type: str, threads: int | None, write_caches: bool) -> None:
+        if kv_type not in KV_TYPES:
+            raise InvalidInput(f"kv_type must be {' or '.join(KV_TYPES)}, not {kv_type!r:.40}")
         self.name = name
+        self.kv_type = kv_type
+        self.threads = (
+            default_threads()
+            if threads is None
+            else checks.integer(threads, "threads", low=1, high=MAX_THREADS)
+        )
         self.family = read_family(name)
         self.checkpoint = Checkpoint(hub.locate(name), write_caches=write_caches)
-        self.kernels = Kernels()
+        self.kernels = best_kernels(self.threads, write_cache=write_caches)
         self._decoder = Decoder(self.family, Weights(self.checkpoint, self.kernels))
+        if isinstance(self.kernels, CompiledKernels):
+            packing.pack(self.kernels.matrices, self.checkpoint)
+        self._one_pass_at_a_time = threading.Lock()
 
     @property
     def resident_bytes(self) -> int:
@@ -44,13 +62,14 @@ class Model:
     @property
     def session_metadata(self) -> dict[str, str | int]:
         """What a session remembers of the model."""
-        return {"model": self.name, "vocabulary": self.family.vocabulary}
+        return {"model": self.name, "vocabulary": self.family.vocabulary, "kv_type": self.kv_type}
 
     @cached_property
     def geometry(self) -> Geometry:
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
         identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
-        return self.family.geometry(identity, "float32", label_of(self.name))
+        return self.family.geometry(identity, self.kv_type, label_of(self.name))
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        return self._decoder.forward(chunks)
+        with self._one_pass_at_a_time:
+            return self._decoder.forward(chunks)

@@ -1,4 +1,4 @@
-"""Where things go that can be made again and hold nobody's text: digests and packed weights."""
+"""Where things go that can be made again and hold nobody's text: digests, packed weights and compiled kernels."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ import xxhash
 
 from sessionstore import atomic, disk
 
+DIGESTS, WEIGHTS, KERNELS = "digests", "weights", "kernels"
+
 # A write within one tick of the file system's clock would leave the file's times as they are.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
@@ -18,6 +20,27 @@ def folder() -> Path:
     return Path(
         os.environ.get("SESSIONSTORE_CACHE") or platformdirs.user_cache_dir("sessionstore")
     ).expanduser()
+
+
+def _files() -> list[Path]:
+    """Only what this package put there: the folder may be one that holds other things too."""
+    patterns = {DIGESTS: "*[0-9]-[0-9]*", WEIGHTS: "[0-9a-f]" * 32 + ".*", KERNELS: "[0-9a-f]" * 32 + ".o"}
+    return [
+        file
+        for part, pattern in patterns.items()
+        for names in (pattern, ".*.partial")
+        for file in (folder() / part).glob(names)
+    ]
+
+
+def size() -> int:
+    return sum(disk.size(file) or 0 for file in _files())
+
+
+def clear() -> None:
+    """A running engine keeps what it has mapped, and the next one makes it again."""
+    for file in _files():
+        disk.unlink(file)
 
 
 def digest_of_file(path: Path) -> str:
@@ -31,7 +54,7 @@ def digest_of_file(path: Path) -> str:
 def remembered_digest(path: Path, *, remember: bool) -> str:
     """The file's digest, read again only when its inode, size, mtime or ctime has changed."""
     status = path.stat()
-    note = folder() / "digests" / f"{status.st_dev}-{status.st_ino}"
+    note = folder() / DIGESTS / f"{status.st_dev}-{status.st_ino}"
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     with contextlib.suppress(OSError, ValueError):
         noted, _, digest = note.read_text().rpartition(" ")

@@ -46,7 +46,10 @@ class Kernels:
         )
 
     def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
-        return self.rms_norm(x - x.mean(axis=-1, keepdims=True), weight, eps) + bias
+        return self.rms_norm(self.centre(x), weight, eps) + bias
+
+    def centre(self, x: Floats) -> Floats:
+        return widen(x - x.mean(axis=-1, keepdims=True))
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         """Over the last axis."""
@@ -77,7 +80,7 @@ class Kernels:
         """(tokens, positions): the sum over heads of share × relu(query · key), and -inf for the future."""
         stop = start + len(queries)
         scores = np.einsum("th,thp->tp", shares, np.maximum(queries @ widen(keys[:stop]).T, 0))
-        return widen(np.where(_causal(start, stop), scores, -np.inf))
+        return hide_future(scores, start)
 
     def attend(
         self,
@@ -110,3 +113,7 @@ class Kernels:
 
 def _causal(start: int, stop: int) -> NDArray[np.bool_]:
     return np.arange(stop) <= np.arange(start, stop)[:, None]
+
+
+def hide_future(scores: Floats, start: int) -> Floats:
+    return widen(np.where(_causal(start, start + len(scores)), scores, -np.inf))

@@ -72,7 +72,9 @@ class Rope:
         if settings.flag("truncate", True):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, width - 1)
-        return 1 - np.clip((np.arange(width // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+        ramp = (np.arange(width // 2, dtype=np.float32) - low) / (high - low or 0.001)
+        kept: NDArray[np.floating] = 1 - np.clip(ramp, 0, 1)
+        return kept
 
     def yarn_gain(self, strength: float) -> float:
         return 0.1 * strength * math.log(self.factor) + 1

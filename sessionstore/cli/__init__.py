@@ -1,6 +1,7 @@
 """The `sessionstore` command. Exit 0 on success, 1 on a failure or a finding, 2 on wrong usage."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -44,4 +45,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    log = logging.getLogger("sessionstore")
+    log.setLevel(logging.INFO)
+    log.addHandler(output.Notices())
     sys.exit(run(sys.argv[1:]))

@@ -24,6 +24,9 @@ def prune(
         float | None, options.age_option("Evict what is unused this long, such as 7d.")
     ] = None,
     user: AnyUser = None,
+    cache: Annotated[
+        bool, typer.Option("--cache", help="Remove packed weights and compiled kernels too.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -35,6 +38,13 @@ def prune(
                 max_bytes=max_bytes, keep=keep, older_than=older_than, user=user, dry_run=dry_run
             )
     _report(removed, "would evict" if dry_run else "evicted", as_json)
+    if cache:
+        from sessionstore import caches
+
+        size = format_size(caches.size())
+        if not dry_run:
+            caches.clear()
+        output.note(f"{'would remove' if dry_run else 'removed'} {size} from {caches.folder()}")
 
 
 @commands.command()

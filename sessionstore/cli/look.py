@@ -186,9 +186,15 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
     with options.existing_store(store) as opened:
         found = opened.stats()
     usage = sorted((part for part in found.usage if user in (None, part.user)), key=lambda part: -part.bytes)
+    from sessionstore import caches
+
     if as_json:
-        return output.as_json(output.fields_of(found) | {"usage": usage})
-    output.pairs({"store": str(opened.path)} | _totals(found))
+        return output.as_json(
+            output.fields_of(found)
+            | {"usage": usage, "cache": {"path": str(caches.folder()), "bytes": caches.size()}}
+        )
+    cache = f"{format_size(caches.size())} of weights and kernels in {caches.folder()}; `prune --cache` removes it"
+    output.pairs({"store": str(opened.path)} | _totals(found) | {"cache": cache})
     if usage:
         output.say()
         rows: list[list[str | int]] = [

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sessionstore import Store, StoreError, foreign
-from sessionstore.cli import options, output
+from sessionstore.cli import options, output, talk
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
 from sessionstore.geometry import describe
 from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER
@@ -58,9 +58,7 @@ def import_(
     imported, failed, engine = [], False, None
     with Store(options.store_path(store)) as opened:
         if model is not None:
-            from sessionstore.engine import Engine
-
-            engine = Engine.load(model, store=opened)
+            engine = talk.load_engine(model, opened, None, None, None)
         for file, is_in_folder in files.items():
             try:
                 with output.progress("importing") as progress:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,6 +32,14 @@ def say(text: str = "") -> None:
 def note(text: str) -> None:
     sys.stdout.flush()
     print(one_line(text), file=sys.stderr, flush=True)
+
+
+class Notices(logging.Handler):
+    """Shows the log records that a person who is waiting should see."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "notice", False):
+            note(record.getMessage())
 
 
 def fields_of(value: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shlex
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ from sessionstore.cli import options, output
 from sessionstore.cli.options import StoreDir, User
 from sessionstore.results import DEFAULT_USER
 from sessionstore.units import format_size
+
+if TYPE_CHECKING:
+    from sessionstore.engine import Engine
 
 commands = typer.Typer()
 
@@ -27,6 +30,7 @@ Model = Annotated[
 Context = Annotated[
     int | None, options.count_option("Tokens in a conversation; by default what the model and memory allow.")
 ]
+Threads = Annotated[int | None, options.count_option("Threads to compute on; by default the big cores.")]
 NoSave = Annotated[bool, typer.Option("--no-save", help="Read no store and write no file.")]
 
 
@@ -75,11 +79,13 @@ def chat(
     continue_as: Annotated[
         str | None, typer.Option(metavar="NAME", help="If the context is full, go on in this new session.")
     ] = None,
+    kv_type: options.KvType = None,
+    threads: Threads = None,
     no_save: NoSave = False,
 ) -> None:
     """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
     from sessionstore.cli import dialogue
-    from sessionstore.engine import Chat, Engine, Sampling
+    from sessionstore.engine import Chat, Sampling
 
     sampling = Sampling(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or ()
@@ -87,21 +93,35 @@ def chat(
     name = dialogue.new_name() if session is None else checks.name(session, "a session's name")
     checks.name(user, "a user's name")
     with contextlib.nullcontext() if no_save else Store(options.store_path(store)) as opened:
-        if model is None:
-            model = _remembered_model(opened, name, user) or options.DEFAULT_MODEL
-        engine = Engine.load(model, store=opened, context=context)
+        remembered = _remembered(opened, name, user)
+        engine = load_engine(
+            remembered.get("model") if model is None else model,
+            opened,
+            context,
+            kv_type or remembered.get("kv_type"),
+            threads,
+        )
         if opened:
             warn_of_small_limits(opened, user, engine.context, engine.geometry.bytes_per_token)
         talk = Chat(engine, name, user=user, system=system, thinking=thinking)
         dialogue.Dialogue(talk, sampling, store, continue_as, is_named=session is not None).run(message)
 
 
-def _remembered_model(store: Store | None, name: str, user: str) -> str | None:
+def load_engine(
+    model: str | None, store: Store | None, context: int | None, kv_type: str | None, threads: int | None
+) -> "Engine":
+    from sessionstore.engine import Engine
+
+    name = options.DEFAULT_MODEL if model is None else model
+    return Engine.load(name, store=store, context=context, kv_type=str(kv_type or "float32"), threads=threads)
+
+
+def _remembered(store: Store | None, name: str, user: str) -> dict[str, str]:
     try:
-        model = store.session(name, user=user).metadata.get("model") if store else None
+        metadata = store.session(name, user=user).metadata if store else {}
     except SessionNotFound:
-        return None
-    return model if isinstance(model, str) else None
+        return {}
+    return {key: value for key, value in metadata.items() if isinstance(value, str)}
 
 
 def warn_of_small_limits(store: Store, user: str, context: int, bytes_per_token: int) -> None:

@@ -1,0 +1,135 @@
+"""The compiled kernels, behind the reference's interface. A row's result never depends on the other rows.
+
+The arrays' last axis must be contiguous, which is how the models make them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sessionstore.engine.kernels.layout import LANES, PANEL, QUERY_BLOCK, QUERY_GROUP, SPAN, Kernel
+from sessionstore.engine.kernels.reference import Floats, Kernels, Linear, Positions, Stored, hide_future
+from sessionstore.engine.kernels.team import Team, aligned
+
+_ALL_POSITIONS = np.empty((0, 0), np.intp)
+_PARTIALS_BYTES = 4 * 2**20
+_VALUES_FOR_A_THREAD = 2**14  # below this, handing work over costs more than it saves
+
+
+def padded(outputs: int) -> int:
+    return outputs + -outputs % PANEL
+
+
+@dataclass
+class Matrix:
+    """A layer's weights: parts of (heads, outputs, inputs), whose outputs lie side by side."""
+
+    parts: Sequence[Stored]
+    packed: Stored | None = None
+    """The same as (heads × panels, inputs, PANEL), which is faster and gives the same sums."""
+
+    def __post_init__(self) -> None:
+        self.outputs = sum(part.shape[1] for part in self.parts)
+
+
+class CompiledKernels(Kernels):
+    version = "numba-1"
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._run, self._threads = team, team.run, team.threads
+        self._partials = np.empty(0, np.float32)
+        self.matrices: dict[str, Matrix] = {}
+        """Those that every token reads, and that are therefore worth packing."""
+
+    def linear(self, name: str, matrices: Sequence[Stored], *, always_used: bool = True) -> Linear:
+        matrix = Matrix([part[None] for part in matrices])
+        if always_used:
+            self.matrices[name] = matrix
+        return lambda x: self._multiply(x, matrix)
+
+    def head_linear(self, name: str, matrices: Stored) -> Linear:
+        matrix = self.matrices[name] = Matrix([matrices])
+        return lambda x: self._multiply(x, matrix)
+
+    def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
+        # With few rows, memory is the limit, and one long run for each thread streams best.
+        tasks, outputs = self._threads * (1 if len(x) < 32 else 3), matrix.outputs
+        if matrix.packed is not None:
+            out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
+            self._run(Kernel.PACKED_LINEAR, tasks, (out, x, matrix.packed), 0, 0, 0.0)
+            return out[..., :outputs] if outputs % PANEL else out
+        self._team.need_scratch(4 * PANEL * x.shape[-1])
+        out, first = np.empty((*x.shape[:-1], outputs + PANEL), np.float32), 0
+        for part in matrix.parts:  # each overwrites the padding of the one before
+            self._run(Kernel.PLAIN_LINEAR, tasks, (out[..., first:], x, part), 0, 0, 0.0)
+            first += part.shape[1]
+        return out[..., :outputs]
+
+    def _by_row(self, kernel: Kernel, out: Floats, *arguments: Stored, factor: float = 0.0) -> Floats:
+        tasks = self._threads if out.size > _VALUES_FOR_A_THREAD else 1
+        self._run(kernel, tasks, (out, *arguments), 0, 0, factor)
+        return out
+
+    def centre(self, x: Floats) -> Floats:
+        return self._by_row(Kernel.CENTRE, np.empty(x.shape, np.float32), x)
+
+    def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
+        return self._by_row(Kernel.RMS_NORM, np.empty(x.shape, np.float32), x, weight, factor=eps)
+
+    def rotate(self, x: Floats, cos: Floats, sin: Floats) -> Floats:
+        return self._by_row(Kernel.ROTATE, np.empty(x.shape, np.float32), x, cos, sin)
+
+    def sigmoid(self, x: Floats) -> Floats:
+        return self._by_row(Kernel.SIGMOID, np.empty(x.shape, np.float32), x)
+
+    def softmax(self, x: Floats) -> Floats:
+        return self._by_row(Kernel.SOFTMAX, np.empty(x.shape, np.float32), x)
+
+    def swiglu(self, gate_and_up: Floats) -> Floats:
+        rows, width = gate_and_up.shape
+        return self._by_row(Kernel.SWIGLU, np.empty((rows, width // 2), np.float32), gate_and_up)
+
+    def mix(self, total: Floats, tokens: Positions, shares: Floats, outputs: Floats) -> None:
+        self._by_row(Kernel.MIX, total, outputs, tokens, shares)
+
+    def index_scores(self, queries: Floats, keys: Stored, shares: Floats, start: int) -> Floats:
+        matrix = Matrix([keys[None, : start + len(queries)]])
+        scores = np.zeros((len(queries), matrix.outputs), np.float32)
+        step = max(1, _PARTIALS_BYTES // (4 * matrix.outputs * queries.shape[1]))
+        for first in range(0, len(queries), step):
+            rows = slice(first, first + step)
+            products = self._multiply(queries[rows].reshape(-1, keys.shape[1]), matrix)
+            for head, product in enumerate(
+                products.reshape(-1, queries.shape[1], matrix.outputs).swapaxes(0, 1)
+            ):
+                scores[rows] += shares[rows, head, None] * np.maximum(product, 0)
+        return hide_future(scores, start)
+
+    def attend(
+        self,
+        queries: Floats,
+        keys: Sequence[Stored],
+        values: Stored,
+        start: int,
+        scale: float,
+        chosen: Positions | None = None,
+    ) -> Floats:
+        (tokens, heads, width), (_, kv_heads, value_width) = queries.shape, values.shape
+        spans = -(-(start + tokens if chosen is None else chosen.shape[1]) // SPAN)
+        chosen = _ALL_POSITIONS if chosen is None else chosen
+        row = padded(value_width) + LANES  # the highest score and the sum of weights follow the values
+        self._team.need_scratch(4 * (SPAN * (width + row) + QUERY_GROUP * (SPAN + LANES + width)))
+        out = np.empty((tokens, heads, row), np.float32)
+        at_once = max(1, _PARTIALS_BYTES // out.nbytes)
+        if self._partials.size < at_once * out.size:
+            self._partials = aligned(max(_PARTIALS_BYTES, out.nbytes)).view(np.float32)
+        tasks = self._threads * (1 if tokens * heads < QUERY_BLOCK else 8)
+        for first in range(0, spans, at_once):
+            count = min(at_once, spans - first)
+            partials = self._partials[: count * out.size].reshape(count * kv_heads, -1, row)
+            arrays = partials, chosen, queries, values, keys[0], keys[-1]
+            self._run(Kernel.ATTEND_SPANS, tasks, arrays, start, first, scale)
+            mergers = self._threads if partials.size > _VALUES_FOR_A_THREAD else 1
+            self._run(Kernel.MERGE_SPANS, mergers, (partials, chosen, out), start, first, 0.0)
+        return out[..., :value_width]

@@ -1,0 +1,36 @@
+"""What the compiled kernels and their Python callers agree on."""
+
+import enum
+
+LANES = 16
+"""Of a vector, on every CPU: LLVM splits it over narrower registers, so no sum depends on their width."""
+PANEL = 32
+"""Outputs that lie side by side in packed weights. At 16 bits, one input's share is a cache line."""
+SPAN = 256
+"""Positions whose attention is summed together. Spans start at multiples of it, however a prompt is cut."""
+QUERY_BLOCK = 192
+"""Queries that share one transposition of a span's keys."""
+QUERY_GROUP = 24
+"""Queries whose scores stay in the first-level cache together."""
+
+
+class Kernel(enum.IntEnum):
+    PACKED_LINEAR = 0
+    PLAIN_LINEAR = 1
+    ATTEND_SPANS = 2
+    MERGE_SPANS = 3
+    RMS_NORM = 4
+    CENTRE = 5
+    ROTATE = 6
+    SIGMOID = 7
+    SOFTMAX = 8
+    SWIGLU = 9
+    MIX = 10
+
+
+# The board is the int64 array through which a team shares work. Its counters only grow, and those that
+# different threads write have cache lines of their own.
+CLAIMED, FINISHED, SLEEPERS = 0, 16, 32
+POSTED, FIRST_TASK, KERNEL, ARRAYS, START, FIRST_SPAN, FACTOR = range(48, 55)
+SCRATCH, SCRATCH_BYTES, WAKE_READ, WAKE_WRITE, CLOSED = range(55, 60)
+BOARD_SIZE = 64

@@ -1,0 +1,112 @@
+"""What the kernels add to Numba: a vector type, and a way to declare an LLVM instruction."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import datamodel, imputils, types
+from numba.core.typing import templates
+
+from sessionstore.engine.kernels.layout import LANES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Vector: TypeAlias = Any
+"""LANES float32 values, in compiled code."""
+Value: TypeAlias = Any
+"""An LLVM value, while code is generated."""
+Builder: TypeAlias = Any
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+FLOATS = ir.VectorType(F32, LANES)
+
+# How values are stored, by NumPy's character for the type.
+FLOAT32, FLOAT16, BFLOAT16 = ord("f"), ord("e"), ord("E")
+KINDS = (FLOAT32, FLOAT16, BFLOAT16)
+
+INT, REAL, NOTHING = types.int64, types.float64, types.none
+
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+VECTOR = _VectorType("vector")
+datamodel.register_default(_VectorType)(
+    lambda manager, kind: datamodel.models.PrimitiveModel(manager, kind, FLOATS)
+)
+
+
+def compiled(function: Function) -> Function:
+    return cast(Function, numba.njit(no_cfunc_wrapper=True, **OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, numba.njit(no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function))
+
+
+def instruction(result: Any, *parameters: Any, name: Any = None) -> Callable[[Callable[..., Value]], Any]:
+    """Turn `emit(builder, *values)` into something that kernels call, or into the operator `name`."""
+
+    def declare(emit: Callable[..., Value]) -> Any:
+        def lower(context: Any, builder: Builder, _: Any, values: list[Value]) -> Value:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is NOTHING else value
+
+        key = name or emit
+        typing = {"key": key, "cases": [result(*parameters)]}
+        templates.infer_global(
+            key, types.Function(type(emit.__name__, (templates.ConcreteTemplate,), typing))
+        )
+        imputils.lower_builtin(key, *parameters)(lower)
+        return key
+
+    return declare
+
+
+def call(builder: Builder, name: str, result: Any, *values: Value) -> Value:
+    """An LLVM intrinsic, or a function of the C library."""
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), values)
+
+
+def pointer(builder: Builder, address: Value, kind: Any, offset: Value | int = 0) -> Value:
+    byte = builder.gep(
+        builder.inttoptr(address, I8.as_pointer()), [I64(offset) if isinstance(offset, int) else offset]
+    )
+    return builder.bitcast(byte, kind.as_pointer())
+
+
+def shuffle(builder: Builder, first: Value, second: Value, lanes: list[int]) -> Value:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def broadcast(builder: Builder, scalar: Value) -> Value:
+    one = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
+    return shuffle(builder, one, one, [0] * LANES)
+
+
+def widened(builder: Builder, kind: int, address: Value, offset: Value | int, count: int) -> Value:
+    """Load `count` stored values as float32, which is exact."""
+    floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
+    stored = ir.VectorType({FLOAT32: F32, FLOAT16: ir.HalfType(), BFLOAT16: I16}[kind], count)
+    values = builder.load(pointer(builder, address, stored, offset), align=1)
+    if kind == BFLOAT16:
+        return builder.bitcast(builder.shl(builder.zext(values, words), words([16] * count)), floats)
+    return builder.fpext(values, floats) if kind == FLOAT16 else values
+
+
+def for_each_case(builder: Builder, selector: Value, cases: Any, emit: Callable[[int], object]) -> None:
+    """Generate code for each case, and choose among them at run time."""
+    after = builder.append_basic_block()
+    switch = builder.switch(selector, after)
+    for case in cases:
+        block = builder.append_basic_block()
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        emit(case)
+        builder.branch(after)
+    builder.position_at_end(after)

@@ -1,0 +1,128 @@
+"""The inner loop of every product: a few rows times one panel, with all sums in registers.
+
+Each output is one chain of fused multiply-adds over the inputs, in order. The tile's shape follows the
+CPU's registers, and decides only which chains run side by side.
+"""
+
+from llvmlite import ir
+
+from sessionstore.engine.kernels import target
+from sessionstore.engine.kernels.layout import LANES, PANEL
+from sessionstore.engine.kernels.source.job import blocks
+from sessionstore.engine.kernels.source.language import (
+    F32,
+    FLOAT32,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INT,
+    KINDS,
+    NOTHING,
+    Builder,
+    Value,
+    broadcast,
+    call,
+    compiled,
+    for_each_case,
+    instruction,
+    pointer,
+    widened,
+)
+
+Strided = tuple[int, int]
+"""An address, and the bytes from one row to the next."""
+
+_HOST = target.host()
+_VECTORS = _HOST.tile_vectors if _HOST else ()
+_ROWS = len(_VECTORS)
+
+
+def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function:
+    """out[rows][PANEL] = x[rows][depth] × panel[depth][PANEL], `vectors` vectors of columns at a time."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), f"tile_{chr(kind)}_{rows}")
+    function.attributes.add("noinline")
+    x, x_step, panel, panel_step, depth, out, out_step, ahead, ahead_step = function.args
+    builder, size = ir.IRBuilder(function.append_basic_block()), 4 if kind == FLOAT32 else 2
+    inputs = [builder.add(x, builder.mul(x_step, I64(row))) for row in range(rows)]
+    for first in range(0, PANEL, vectors * LANES):
+        columns = range(first, first + vectors * LANES, LANES)
+        before, loop, after = builder.block, function.append_basic_block(), function.append_basic_block()
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        k = builder.phi(I64)
+        sums = {(row, column): builder.phi(FLOATS) for row in range(rows) for column in columns}
+        # Memory fetches what comes next while this is computed: up to two cache lines for each input.
+        for half in range(first // LANES, first // LANES + vectors):
+            fetched = builder.add(
+                builder.mul(k, ahead_step), builder.lshr(builder.mul(ahead_step, I64(half)), I64(1))
+            )
+            call(
+                builder,
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                pointer(builder, ahead, I8, fetched),
+                I32(0),
+                I32(2),
+                I32(1),
+            )
+        line = builder.mul(k, panel_step)
+        weights = {c: widened(builder, kind, panel, builder.add(line, I64(c * size)), LANES) for c in columns}
+        updated = {}
+        for row in range(rows):
+            value = broadcast(
+                builder, builder.load(pointer(builder, inputs[row], F32, builder.mul(k, I64(4))))
+            )
+            for column in columns:
+                operands = value, weights[column], sums[row, column]
+                updated[row, column] = call(builder, f"llvm.fma.v{LANES}f32", FLOATS, *operands)
+        following = builder.add(k, I64(1))
+        for phi, initial, then in [
+            (k, I64(0), following),
+            *((sums[at], FLOATS(None), updated[at]) for at in sums),
+        ]:
+            phi.add_incoming(initial, before)
+            phi.add_incoming(then, loop)
+        builder.cbranch(builder.icmp_signed("<", following, depth), loop, after)
+        builder.position_at_end(after)
+        for (row, column), result in updated.items():
+            offset = builder.add(builder.mul(out_step, I64(row)), I64(4 * column))
+            builder.store(result, pointer(builder, out, FLOATS, offset), align=1)
+    builder.ret_void()
+    return function
+
+
+@instruction(NOTHING, *[INT] * 11)
+def _tile(builder: Builder, kind: Value, rows: Value, *arguments: Value) -> None:
+    def of_kind(stored: int) -> None:
+        def of_rows(count: int) -> None:
+            builder.call(define(builder.module, stored, count, _VECTORS[count - 1]), arguments)
+
+        for_each_case(builder, rows, range(1, _ROWS + 1), of_rows)
+
+    for_each_case(builder, kind, KINDS, of_kind)
+
+
+@compiled
+def multiply(
+    out: Strided, x: Strided, rows: int, panel: Strided, kind: int, depth: int, ahead: int, ahead_bytes: int
+) -> None:
+    """Any number of rows times one panel, while the bytes from `ahead` are fetched."""
+    tiles = blocks(rows, _ROWS)
+    step = blocks(ahead_bytes, tiles * depth)
+    last = 0
+    for index in range(tiles):
+        first, last = last, last + (rows - last) // (tiles - index)  # even tiles: a thin one is slow
+        source, target = x[0] + first * x[1], out[0] + first * out[1]
+        _tile(
+            kind,
+            last - first,
+            source,
+            x[1],
+            *panel,
+            depth,
+            target,
+            out[1],
+            ahead + index * depth * step,
+            step,
+        )

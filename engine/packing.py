@@ -1,0 +1,126 @@
+"""Rearrange weights into the panels that the kernels stream, once, in a file that processes share."""
+
+import contextlib
+import fcntl
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from sessionstore import atomic, caches, disk, tensorfile
+from sessionstore.engine import memory
+from sessionstore.engine.checkpoint import Checkpoint, map_tensors
+from sessionstore.engine.kernels.compiled import Matrix, padded
+from sessionstore.engine.kernels.layout import PANEL
+from sessionstore.engine.kernels.reference import Stored
+from sessionstore.engine.kernels.team import aligned
+from sessionstore.errors import InvalidInput
+from sessionstore.payload.rows import byte_view
+from sessionstore.units import format_size
+
+log = logging.getLogger(__name__)
+
+_BLOCK_VALUES = 2**21
+_SPARE_DISK_BYTES = 2**30  # the store needs room more than the kernels need speed
+
+
+def pack(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -> None:
+    """Set each matrix's `packed`, from the cache or else in memory. Where neither has room, it stays unset."""
+    header, tensors = tensorfile.make_header(
+        {name: _described(matrix) for name, matrix in matrices.items()}, {}
+    )
+    size = sum(tensor.size for tensor in tensors.values())
+    key = xxhash.xxh3_128_hexdigest(checkpoint.digest.encode() + header)
+    path = caches.folder() / caches.WEIGHTS / f"{key}.safetensors"
+    if _attach(matrices, path, checkpoint):
+        return
+    if checkpoint.write_caches:
+        try:
+            with _alone_in(path.parent):
+                if not _attach(matrices, path, checkpoint):
+                    _write(path, header, size, matrices, checkpoint)
+                    _attach(matrices, path, checkpoint)
+        except OSError as error:
+            log.warning("reading the weights in place, which is slower: %s", error, extra={"notice": True})
+    elif 2 * size < memory.available():
+        for matrix in matrices.values():
+            packed, done = aligned(_packed_bytes(matrix)), 0
+            for block in _blocks(matrix, checkpoint):
+                packed[done : done + len(block)] = block
+                done += len(block)
+            matrix.packed = packed.view(_dtype(matrix)).reshape(_described(matrix)[1])
+
+
+def _dtype(matrix: Matrix) -> np.dtype[np.generic]:
+    kinds = {part.dtype for part in matrix.parts}
+    return kinds.pop() if len(kinds) == 1 else np.dtype(np.float32)
+
+
+def _described(matrix: Matrix) -> tuple[str, tuple[int, ...]]:
+    heads, _, inputs = matrix.parts[0].shape
+    return _dtype(matrix).name, (heads * padded(matrix.outputs) // PANEL, inputs, PANEL)
+
+
+def _packed_bytes(matrix: Matrix) -> int:
+    return int(np.prod(_described(matrix)[1])) * _dtype(matrix).itemsize
+
+
+def _blocks(matrix: Matrix, checkpoint: Checkpoint) -> Iterator[memoryview]:
+    """The packed bytes, a few panels at a time."""
+    (heads, _, inputs), dtype = matrix.parts[0].shape, _dtype(matrix)
+    step = padded(max(1, _BLOCK_VALUES // inputs))
+    for head in range(heads):
+        for first in range(0, matrix.outputs, step):
+            block: Stored = np.zeros((padded(min(step, matrix.outputs - first)), inputs), dtype)
+            offset = -first
+            for part in matrix.parts:
+                rows = part[head, max(0, -offset) : max(0, len(block) - offset)]
+                block[max(0, offset) :][: len(rows)] = rows
+                offset += part.shape[1]
+            bits = block.view(f"u{dtype.itemsize}").reshape(-1, PANEL, inputs)
+            yield byte_view(np.ascontiguousarray(bits.swapaxes(1, 2)))
+            checkpoint.release_pages()
+
+
+def _attach(matrices: Mapping[str, Matrix], path: Path, checkpoint: Checkpoint) -> bool:
+    """State made from damaged weights would be stored as the true model's, so the file is checked."""
+    try:
+        digest = caches.remembered_digest(path, remember=checkpoint.write_caches)
+        if digest.encode() != path.with_suffix(".digest").read_bytes():
+            return False
+        _, tensors = map_tensors(path, populate=True)
+    except (OSError, InvalidInput):
+        return False
+    for name, tensor in tensors.items():
+        assert not isinstance(tensor, str)
+        matrices[name].packed = tensor
+    return True
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with disk.closing(disk.open_existing(folder)) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        for draft in folder.glob(".*.partial"):  # of a process that was killed while it packed
+            draft.unlink()
+        yield
+
+
+def _write(
+    path: Path, header: bytes, size: int, matrices: Mapping[str, Matrix], checkpoint: Checkpoint
+) -> None:
+    if disk.space(path.parent)[0] < size + _SPARE_DISK_BYTES:
+        raise OSError(f"{path.parent} has no room to spare for a packed copy of {format_size(size)}")
+    log.info("packing %s of weights into %s, once", format_size(size), path.parent, extra={"notice": True})
+    digest = xxhash.xxh3_128(header)
+    with atomic.new_file(path, overwrite=True) as descriptor:
+        offset = disk.write(descriptor, [memoryview(header)], 0)
+        for matrix in matrices.values():
+            for block in _blocks(matrix, checkpoint):
+                digest.update(block)
+                offset = disk.write(descriptor, [block], offset)
+    with atomic.new_file(path.with_suffix(".digest"), overwrite=True) as descriptor:
+        disk.write(descriptor, [memoryview(digest.hexdigest().encode())], 0)
