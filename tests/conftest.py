@@ -18,6 +18,22 @@ def private_folders(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def cached_kernels(private_folders):
+    """So that no process of a test compiles them again."""
+    from sessionstore.engine.kernels import best_kernels
+
+    best_kernels(1, write_cache=True)
+
+
+@pytest.fixture
+def tiny(tmp_path, cached_kernels):
+    """The folder of a tiny model that can chat."""
+    from tests.support.models import tiny_copy
+
+    return tiny_copy("qwen3", tmp_path / "tiny", max_position_embeddings=4096, rope_scaling=None)
+
+
 @pytest.fixture
 def store(tmp_path):
     with Store(tmp_path / "store") as opened:

@@ -56,3 +56,29 @@ def count_fed(engine):
 
     engine.model.forward = counting
     return fed
+
+
+def script_reply(engine, tokens):
+    """Make the model say these ids, whatever it is asked. Its state is still computed for real."""
+    waiting, forward = list(tokens), engine.model.forward
+
+    def scripted(chunks):
+        logits = forward(chunks)
+        for row in logits:
+            if waiting:
+                row[waiting.pop(0)] = 1e4
+        return logits
+
+    engine.model.forward = scripted
+
+
+# The sizes that decide GLM-5.2's state, and enough else to make a config.
+GLM_5_2 = json.loads((TINY / "glm" / "config.json").read_text()) | {
+    "num_hidden_layers": 78,
+    "num_attention_heads": 64,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_head_dim": 128,
+}

@@ -1,0 +1,145 @@
+import os
+import pty
+import re
+import signal
+import subprocess
+
+import pytest
+
+from sessionstore import Store
+from tests.support.commands import COMMAND, refusal, report, run, start
+from tests.support.models import REAL
+
+pytestmark = pytest.mark.usefixtures("cached_kernels")
+
+GREEDY = ("--temperature", 0, "--max-tokens", 12)
+COUNTING = """
+import sys
+from sessionstore import cli
+from sessionstore.engine.model import Model
+forward = Model.forward
+def counting(self, chunks):
+    print("fed", sum(len(chunk.tokens) for chunk in chunks), file=sys.stderr)
+    return forward(self, chunks)
+Model.forward = counting
+cli.main()
+"""
+
+
+def test_a_real_chat_survives_sigkill(tmp_path):
+    first, second = "My name is Ada and I live in Turin.", "Where do I live?"
+    never_stopped = tmp_path / "never stopped"
+    run(
+        "chat",
+        "--store",
+        never_stopped,
+        "--model",
+        REAL,
+        "-s",
+        "trip",
+        "--system",
+        "Be brief.",
+        *GREEDY,
+        stdin=f"{first}\n{second}\n",
+    )
+    store = ("--store", tmp_path / "killed")
+    with start("chat", *store, "--model", REAL, "-s", "trip", "--system", "Be brief.", *GREEDY) as chat:
+        print(first, file=chat.stdin, flush=True)
+        next(line for line in chat.stderr if line.startswith("computed"))
+        chat.kill()
+    assert chat.returncode == -signal.SIGKILL
+    (before,) = report("ls", *store)
+
+    arguments = [COMMAND[0], "-c", COUNTING, "chat", *store, "-s", "trip", *GREEDY, second]
+    resumed = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=True)
+    after, expected = report("show", "trip", *store), report("show", "trip", "--store", never_stopped)
+    assert (after["tokens"], after["messages"]) == (expected["tokens"], expected["messages"])
+    assert resumed.stdout == expected["messages"][-1]["content"] + "\n" and "Turin" in resumed.stdout
+    assert (
+        sum(map(int, re.findall(r"fed (\d+)", resumed.stderr)))
+        == after["cached_tokens"] - before["cached_tokens"]
+    )
+    assert f"resumed {before['cached_tokens']} tokens from disk in" in resumed.stderr
+
+
+def test_a_downloaded_model_needs_no_network(tmp_path):
+    run("inspect", REAL)
+    from sessionstore.engine import hub
+
+    hub.locate(REAL)
+    done = run("chat", "--store", tmp_path, "-m", REAL, *GREEDY, "Hi", PYTHONPROFILEIMPORTTIME=1)
+    imported = set(re.findall(r"\| +(\w+)", done.stderr))
+    assert "tokenizers" in imported and not imported & {"huggingface_hub", "httpx", "http", "numba"}
+
+
+def test_without_a_name_it_says_how_to_resume_and_the_state_type_is_remembered(tiny, tmp_path):
+    store = ("--store", tmp_path / "my store")
+    told = run("chat", *store, "-m", tiny, "--kv-type", "FLOAT16", "--threads", 1, *GREEDY, "Hi").stderr
+    name = re.search(r"resume with: sessionstore chat --session (\S+) --store '.*my store'", told)[1]
+    assert "from disk" in run("chat", *store, "-s", name, *GREEDY, "More").stderr
+    assert report("show", name, *store)["geometry"]["planes"][0]["dtype"] == "float16"
+
+
+@pytest.mark.parametrize("typed", [b"\xef\xbb\xbfOne\r\n\r\n  Two  ", b"One\nTwo\n"])
+def test_each_piped_line_is_a_turn(tiny, store, typed):
+    run("chat", "--store", store.path, "-m", tiny, "-s", "s", *GREEDY, stdin=typed)
+    assert [message["content"] for message in store.session("s").messages[::2]] == ["One", "Two"]
+
+
+def test_ctrl_c_stops_the_reply_and_keeps_the_work(store):
+    with start(
+        "chat", "--store", store.path, "-m", REAL, "-s", "s", "--temperature", 0, "Write a very long story."
+    ) as chat:
+        shown = chat.stdout.read(10)
+        chat.send_signal(signal.SIGINT)
+        shown += chat.stdout.read()
+        assert chat.wait() == 130 and "; stopped" in chat.stderr.read()
+    session = store.session("s")
+    assert session.messages[-1]["content"] + "\n" == shown and session.cached_tokens == session.length - 1
+
+
+def test_on_a_terminal_a_full_context_goes_on_in_one_step(tiny, store):
+    ours, theirs = pty.openpty()
+    with start(
+        "chat", "--store", store.path, "-m", tiny, "-s", "old", "--context", 130, *GREEDY, stdin=theirs
+    ) as chat:
+        os.write(ours, f"{'a' * 40}\n{'b' * 40}\ny\n/exit\n".encode())
+        told = chat.communicate()[1]
+    os.close(ours), os.close(theirs)
+    assert chat.returncode == 0 and "do not fit the context of 130" in told
+    new = re.search(r"going on as (\S+)", told)[1]
+    assert [store.session(name).messages[0]["content"] for name in ("old", new)] == ["a" * 40, "b" * 40]
+
+
+def test_in_a_pipe_a_full_context_names_the_flag(tiny, store):
+    chat = ("chat", "--store", store.path, "-m", tiny, "-s", "old", "--context", 130, *GREEDY)
+    run(*chat, "a" * 40)
+    assert "--continue-as NAME" in refusal(*chat, "b" * 40)
+    run(*chat, "--continue-as", "new", "b" * 40)
+    assert {session.name for session in store.sessions()} == {"old", "new"}
+
+
+def test_a_limit_below_one_context_comes_with_the_command_that_raises_it(tiny, tmp_path):
+    Store(tmp_path / "small", max_bytes=50_000).close()
+    chat = ("chat", "--store", tmp_path / "small", "-m", tiny, *GREEDY, "Hi")
+    run(*re.search("raise them with: sessionstore (.*)", run(*chat).stderr)[1].split())
+    assert "raise them" not in run(*chat).stderr
+
+
+def test_no_save_leaves_no_file(tiny, tmp_path):
+    run("chat", "--store", tmp_path / "store", "--no-save", "-m", tiny, *GREEDY, "Hi")
+    assert not (tmp_path / "store").exists()
+
+
+def test_bad_input_gets_one_line_and_stores_nothing(tiny, store, tmp_path):
+    chat = ("chat", "--store", store.path, "-m")
+    assert "no folder" in refusal(*chat, "./nowhere", "Hi")
+    assert "cannot be downloaded" in refusal(*chat, "nobody/nothing", "Hi", HF_HUB_OFFLINE=1)
+    assert "no config.json" in refusal(*chat, tmp_path, "Hi")
+    assert "empty" in refusal(*chat, tiny, "  ")
+    assert "not UTF-8" in refusal(*chat, tiny, stdin=b"\xe9t\xe9\n")
+    assert "threads" in refusal(*chat, tiny, "--threads", 0, "Hi")
+    assert "is a file" in refusal("chat", "--store", tiny / "config.json", "-m", tiny, "Hi")
+    assert "--temperature" in refusal(*chat, tiny, "--temperature", "warm", "Hi", status=2)
+    run(*chat, tiny, stdin="")
+    assert store.stats().sessions == store.stats().segments == 0

@@ -1,0 +1,89 @@
+"""A token's state and logits depend on the tokens up to it, and on nothing else."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import xxhash
+
+from sessionstore import disk
+from sessionstore.engine import Engine
+from sessionstore.engine.models.batch import Chunk
+from tests.support.models import FAMILIES, REAL, TINY, tiny_copy
+
+LONG = random.Random(1).choices(range(3, 290), k=600)  # three spans of attention
+
+
+def in_cuts(model, tokens, edges, beside=list):
+    state = model.geometry.allocate(len(tokens))
+    for start, stop in itertools.pairwise([0, *edges, len(tokens)]):
+        before, after = beside(), beside()
+        logits = model.forward([*before, Chunk(tokens[start:stop], start, state), *after])[len(before)]
+    return [logits, *state.values()]
+
+
+def assert_equal(found, expected):
+    assert all(np.array_equal(*pair) for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("kv_type", ["float32", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuts_threads_and_neighbours_change_no_bit(family, kv_type):
+    whole = in_cuts(Engine.load(TINY / family, kv_type=kv_type, threads=1).model, LONG, [])
+    for seed, threads in enumerate((1, 2, 5)):
+        choose, model = (
+            random.Random(seed),
+            Engine.load(TINY / family, kv_type=kv_type, threads=threads).model,
+        )
+
+        def strangers(choose=choose, model=model):
+            counts = [choose.randint(1, 9) for _ in range(choose.randint(0, 2))]
+            return [
+                Chunk(choose.choices(range(290), k=count), 0, model.geometry.allocate(count))
+                for count in counts
+            ]
+
+        edges = {*choose.sample(range(1, len(LONG)), 12), *range(253, 259), len(LONG) - 1}
+        assert_equal(in_cuts(model, LONG, sorted(edges), strangers), whole)
+
+
+def test_a_sparse_choice_longer_than_a_span(tmp_path, monkeypatch):
+    folder = tiny_copy("glm", tmp_path / "glm", index_topk=300)
+    model = Engine.load(folder).model
+    whole = in_cuts(model, LONG, [])
+    assert_equal(in_cuts(model, LONG, [100, 299, 300, 301, 302, 599]), whole)
+    monkeypatch.setenv("SESSIONSTORE_KERNELS", "numpy")
+    np.testing.assert_allclose(in_cuts(Engine.load(folder).model, LONG, [])[0], whole[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weights_read_in_place_give_the_same_bits_as_packed_ones(family, store, monkeypatch, tmp_path):
+    packed = Engine.load(TINY / family).model
+    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as short:
+        short.setattr(disk, "space", lambda path: (10**6, 10**9))
+        in_place = Engine.load(TINY / family, store=store).model
+    assert all(matrix.packed is not None for matrix in packed.kernels.matrices.values())
+    assert all(matrix.packed is None for matrix in in_place.kernels.matrices.values())
+    assert_equal(in_cuts(in_place, LONG[:90], [89]), in_cuts(packed, LONG[:90], []))
+
+
+@pytest.mark.parametrize("kv_type", ["float32", "float16"])
+def test_with_a_real_model_a_hit_equals_a_miss(store, kv_type):
+    prompt = random.Random(2).choices(range(100, 40_000), k=290)
+    Engine.load(REAL, store=store, kv_type=kv_type).generate(prompt[:263], max_tokens=2)
+    hit = Engine.load(REAL, store=store, kv_type=kv_type, threads=1).generate(prompt, max_tokens=4)
+    miss = Engine.load(REAL, store=store, kv_type=kv_type).generate(prompt, max_tokens=4, user="someone else")
+    assert (hit.cached_tokens, miss.cached_tokens) == (263, 0)
+    assert np.array_equal(hit.prompt_logits, miss.prompt_logits)
+    assert hit.tokens == miss.tokens
+
+
+def test_the_sums_are_those_that_the_kernels_version_names():
+    """Stored state is trusted by this name. If this fails, a sum has changed, and so must the version."""
+    digest = xxhash.xxh3_64()
+    for family in FAMILIES:
+        model = Engine.load(TINY / family).model
+        digest.update(in_cuts(model, LONG, [])[0].tobytes())
+    assert (model.kernels.version, digest.hexdigest()) == ("numba-1", "aa9b6a18de95f3d2")

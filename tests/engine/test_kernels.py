@@ -1,0 +1,157 @@
+import gc
+import os
+import re
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+
+from sessionstore import caches
+from sessionstore.engine import Engine
+from sessionstore.engine.kernels import best_kernels, library, target, team
+from sessionstore.engine.kernels.reference import Kernels, top_k
+from sessionstore.engine.kernels.source import build, language, tile
+from tests.support.models import PROMPT, TINY
+from tests.support.state import flip
+
+TARGETS = {
+    "cortex-a76": (target.Target("aarch64-unknown-linux-gnu", "cortex-a76", ""), r"fmla\s+v\d+\.4s", 4),
+    "avx2": (
+        target.Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c"),
+        r"vfmadd\w+ps.*ymm",
+        8,
+    ),
+    "avx512": (
+        target.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"),
+        r"vfmadd\w+ps.*zmm",
+        16,
+    ),
+}
+
+
+def assembly(code, machine):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return build.optimised(code, machine).emit_assembly(code)
+
+
+def inner_loops(name, kind, rows, vectors):
+    module = ir.Module()
+    tile.define(module, kind, rows, vectors)
+    text = assembly(binding.parse_assembly(str(module)), TARGETS[name][0])
+    loops = re.findall(
+        r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s(?:j\w+|b\.\w+)\s+\1$", text, re.MULTILINE | re.DOTALL
+    )
+    assert loops
+    return [body for _, body in loops]
+
+
+def spills(loop):
+    return re.findall(r"[xyz]mm.*\(%rsp\)|\(%rsp\).*[xyz]mm|\s[qd]\d+,.*\[sp", loop)
+
+
+@pytest.mark.parametrize("kind", language.KINDS)
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_inner_loop_is_vector_fused_multiply_adds_with_no_spills(name, kind):
+    machine, fused, lanes = TARGETS[name]
+    for rows, vectors in enumerate(machine.tile_vectors, 1):
+        for loop in inner_loops(name, kind, rows, vectors):
+            assert len(re.findall(fused, loop)) == rows * vectors * 16 // lanes
+            assert not spills(loop)
+
+
+@pytest.mark.parametrize("name", ["cortex-a76", "avx2"])
+def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
+    assert spills(inner_loops(name, language.BFLOAT16, 6, 2)[0])
+
+
+def test_all_kernels_compile_for_a_board():
+    code = build.module("entry")
+    assert "llvm.x86" not in str(code)
+    called = set(re.findall(r"\sbl\s+([a-z]\w+)", assembly(code, TARGETS["cortex-a76"][0])))
+    assert {name for name in called if not name.startswith("tile_")} <= {
+        "sched_yield",
+        "read",
+        "write",
+        "memcpy",
+        "memset",
+    }
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_odd_sizes_agree_with_the_reference(dtype):
+    fast, plain, random = best_kernels(3, write_cache=False), Kernels(), np.random.default_rng(0)
+
+    def values(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    for rows, inputs, outputs in [(1, 1, 1), (7, 33, 31), (50, 100, 97), (13, 7, 64)]:
+        x, matrices = (
+            values(rows, inputs),
+            [values(outputs, inputs).astype(dtype), values(5, inputs).astype(dtype)],
+        )
+        np.testing.assert_allclose(fast.linear("", matrices)(x), plain.linear("", matrices)(x), atol=1e-4)
+        for name, arguments in {
+            "softmax": (x * 30,),
+            "sigmoid": (x * 60,),
+            "rms_norm": (x, x[0], 1e-5),
+            "centre": (x,),
+        }.items():
+            np.testing.assert_allclose(
+                getattr(fast, name)(*arguments), getattr(plain, name)(*arguments), atol=1e-5
+            )
+    for tokens, start, heads, kv_heads, width in [
+        (1, 700, 6, 2, 64),
+        (70, 500, 8, 1, 22),
+        (300, 0, 3, 3, 32),
+    ]:
+        keys, stored = (values(start + tokens, kv_heads, width).astype(dtype) for _ in range(2))
+        arguments = values(tokens, heads, width), [keys], stored, start, 0.3
+        np.testing.assert_allclose(fast.attend(*arguments), plain.attend(*arguments), atol=1e-4)
+
+
+def test_of_equal_scores_the_first_wins():
+    assert top_k(np.array([[1.0, 3, 1, 3, 1], [0, 0, 0, 0, 0]]), 3).tolist() == [[0, 1, 3], [0, 1, 2]]
+
+
+def test_damaged_caches_are_made_again(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+    first = Engine.load(TINY / "llama", store=store).generate(PROMPT, max_tokens=0)
+    files = [*caches.folder().glob("weights/*.safetensors"), *caches.folder().glob("kernels/*.o")]
+    sound = [file.read_bytes() for file in files]
+    assert len(files) == 2
+    for file in files:
+        flip(file, -5000)
+    again = Engine.load(TINY / "llama", store=store).generate(PROMPT, max_tokens=0, user="cold")
+    assert np.array_equal(first.prompt_logits, again.prompt_logits)
+    assert [file.read_bytes() for file in files] == sound
+
+
+def test_without_the_compiler_numpy_runs_under_another_fingerprint(store, monkeypatch, caplog):
+    Engine.load(TINY / "llama", store=store).generate(PROMPT, max_tokens=0)
+    monkeypatch.setattr(library, "load", lambda *_, **__: __import__("numba_is_missing"))
+    result = Engine.load(TINY / "llama", store=store).generate(PROMPT, max_tokens=0)
+    assert (result.cached_tokens, result.reuse.reason) == (0, "other_geometry")
+    assert "NumPy's slower kernels" in caplog.text
+
+
+def test_an_engine_takes_its_threads_with_it():
+    gc.collect()
+    before = threading.active_count()
+    engine = Engine.load(TINY / "llama", threads=4)
+    assert threading.active_count() == before + 3
+    del engine
+    gc.collect()
+    assert threading.active_count() == before
+
+
+@pytest.mark.parametrize(("allowed", "threads"), [(range(8), 4), (range(4), 4), ([0, 1, 7], 1), ([5, 6], 2)])
+def test_the_default_is_the_big_cores_that_are_allowed(allowed, threads, tmp_path, monkeypatch):
+    for number in range(8):  # an RK3588
+        (cpu := tmp_path / f"devices/system/cpu/cpu{number}").mkdir(parents=True)
+        (cpu / "cpu_capacity").write_text("414\n" if number < 4 else "1024\n")
+    monkeypatch.setattr(team.sys, "platform", "linux")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert team.default_threads(tmp_path) == threads
