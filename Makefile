@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup chat test lint
+.PHONY: setup chat serve test lint
 
 setup: .venv/installed
 
@@ -12,6 +12,9 @@ setup: .venv/installed
 
 chat: setup
 	$(BIN)/sessionstore chat $(ARGS)
+
+serve: setup
+	$(BIN)/sessionstore serve $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)

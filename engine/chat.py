@@ -37,7 +37,7 @@ class Chat:
         self.messages: list[Message] = []
         self.geometry = engine.geometry
         self._ids: list[int] = []
-        self._revision = 0
+        self.revision = 0
         self._metadata: dict[str, Any] = {"started": datetime.datetime.now().isoformat(timespec="seconds")}
         self.reload()
         if system is not None:
@@ -60,15 +60,15 @@ class Chat:
                 f"session {self.session!r} is bound to no model; import its file with --model to chat"
             )
         if stored:
-            self.messages, self._ids, self._revision = stored.messages, stored.tokens, stored.revision
+            self.messages, self._ids, self.revision = stored.messages, stored.tokens, stored.revision
             self._metadata |= stored.metadata
             if (
                 stored.tokens and not stored.messages and stored.geometry == self.geometry
             ):  # saved as ids alone
                 text = self.engine.tokenizer.decode(stored.tokens)
                 self.messages = [{"role": IMPORTED_ROLE, "content": text, "end": stored.length}]
-        elif self._revision:
-            self.messages, self._ids, self._revision = [], [], 0
+        elif self.revision:
+            self.messages, self._ids, self.revision = [], [], 0
 
     def say(self, text: str, *, watcher: Watcher | None = None, **sampling: Any) -> Result:
         """Add a message, make the reply, and save both. Other options are the fields of `Sampling`.
@@ -94,17 +94,20 @@ class Chat:
             message | {"end": end} for message, end in zip(messages, prompt.ends, strict=True)
         ], prompt.ids
 
-    def record(self, messages: list[Message], generation: Generation) -> Result:
-        """Save a finished turn. One that was cancelled before its first token keeps only its state."""
+    def record(self, messages: list[Message], generation: Generation, notes: Message | None = None) -> Result:
+        """Save a finished turn, with `notes` in its reply. One cancelled before any token keeps only state."""
         result, ids = generation.result(), generation.ids
         if not result.tokens:
             return dataclasses.replace(result, warning=generation.conversation.save(ids)[1])
-        messages = [*messages, {"role": "assistant", "content": result.text, "end": len(ids)}]
+        messages = [
+            *messages,
+            {"role": "assistant", "content": result.text, "end": len(ids), **(notes or {})},
+        ]
         self._metadata |= self.engine.model.session_metadata
         saved, warning = generation.conversation.save(
-            ids, session=self.session, messages=messages, metadata=self._metadata, if_revision=self._revision
+            ids, session=self.session, messages=messages, metadata=self._metadata, if_revision=self.revision
         )
-        self.messages, self._ids, self._revision = messages, ids, saved.revision or 0 if saved else 0
+        self.messages, self._ids, self.revision = messages, ids, saved.revision or 0 if saved else 0
         return dataclasses.replace(result, warning=warning)
 
     def carry_over(self, session: str, text: str, **sampling: Any) -> "Chat":
@@ -113,7 +116,7 @@ class Chat:
         This one stays as it is. The new one is saved with its first turn.
         """
         successor = Chat(self.engine, session, user=self.user, thinking=self._metadata.get("thinking"))
-        if successor._revision:
+        if successor.revision:
             raise InvalidInput(f"session {session!r} already exists; choose another name")
         plain = [{key: value for key, value in message.items() if key != "end"} for message in self.messages]
         system, question = plain[: self._has_system()], {"role": "user", "content": text}

@@ -1,6 +1,8 @@
 """One conversation's state in memory, and its traffic with the store."""
 
+import contextlib
 import logging
+import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +34,13 @@ def capacity_for(length: int) -> int:
     return length + max(_SPARE_ROWS, length // 8)
 
 
+def erase_unclaimed(store: Store, geometry: Geometry, ids: Sequence[int], user: str) -> None:
+    """For a session that was deleted during its turn, whose prefill may have stored its history again."""
+    name = f"erased-{os.urandom(8).hex()}"
+    store.save(geometry, ids, None, session=name, user=user)
+    store.delete(name, user=user)
+
+
 class Conversation:
     """Belongs to one user: state in memory is as private as state on disk."""
 
@@ -39,6 +48,8 @@ class Conversation:
         self.geometry = geometry
         self.user = user
         self.store = store
+        self.saves = True
+        """False keeps state out of the store. A session's transcript still goes in."""
         self.ids: list[int] = []
         """Exactly the tokens whose rows are in `state`."""
         self._slab = Slab(geometry, 0)
@@ -54,8 +65,15 @@ class Conversation:
 
     def reserve(self, length: int) -> None:
         if length > self.capacity:
+            self.grow_to(capacity_for(length))
+
+    def clear(self) -> None:
+        self.ids, self._slab = [], Slab(self.geometry, 0)
+
+    def grow_to(self, capacity: int) -> None:
+        if capacity > self.capacity:
             self.wait_for_save()
-            larger = Slab(self.geometry, capacity_for(length))
+            larger = Slab(self.geometry, capacity)
             self._slab.move_to(larger, len(self.ids))
             self._slab = larger
 
@@ -92,7 +110,7 @@ class Conversation:
 
     def save_meanwhile(self) -> None:
         """Save the rows so far on another thread, so that a prefill that is cut off can resume."""
-        if self.store and (self._saving is None or self._saving.done()):
+        if self.store and self.saves and (self._saving is None or self._saving.done()):
             self._saving = _saver.submit(self._save_quietly, self.store, list(self.ids), dict(self.state))
 
     def _save_quietly(self, store: Store, ids: list[int], state: dict[str, Any]) -> None:
@@ -112,14 +130,15 @@ class Conversation:
         If the state cannot be saved, a named session's transcript still is; if that fails too, it raises.
         """
         self.wait_for_save()
-        if self.store is None:
+        if self.store is None or not (self.saves or session):
             return None, ""
         try:
-            saved = self.store.save(
-                self.geometry, ids, self.state, stop=len(self.ids), user=self.user, **session
-            )
+            state = self.state if self.saves else None
+            saved = self.store.save(self.geometry, ids, state, stop=len(self.ids), user=self.user, **session)
             return saved, saved.detail
         except SessionConflict:
+            with contextlib.suppress(StoreError):
+                erase_unclaimed(self.store, self.geometry, ids, self.user)
             raise
         except StoreError as error:
             log.warning("%s", error)

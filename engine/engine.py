@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +14,6 @@ from sessionstore.engine.conversation import Conversation
 from sessionstore.engine.errors import ContextFull, ModelError
 from sessionstore.engine.generation import Generation, Result
 from sessionstore.engine.model import Model
-from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.sampling import Sampling
 from sessionstore.engine.textstream import TextStream
 from sessionstore.engine.tokenizer import Tokenizer, end_tokens
@@ -189,14 +188,6 @@ class Engine:
         text = TextStream(self.tokenizer, sampling.stops) if self._tokenizer or sampling.stops else None
         return Generation(conversation, prompt, sampling, text, self._end_tokens, self.context)
 
-    def step(self, work: Sequence[tuple[Generation, Chunk]]) -> list[str]:
-        """One forward pass for several replies at once. Returns each one's new text."""
-        logits = iter(self.model.forward([chunk for _, chunk in work]))
-        return [
-            generation.advance(chunk, next(logits) if chunk.wants_logits else None)
-            for generation, chunk in work
-        ]
-
     def run(self, generation: Generation, watcher: Watcher | None) -> Result:
         watcher = watcher or Watcher()
         while generation.finish_reason is None:
@@ -208,7 +199,8 @@ class Engine:
             if watcher.cancel and watcher.cancel.is_set():
                 text = generation.finish("cancelled")
             else:
-                (text,) = self.step([(generation, generation.next_chunk())])
+                chunk = generation.next_chunk()
+                text = generation.advance(chunk, next(iter(self.model.forward([chunk])), None))
             if text and watcher.on_text:
                 watcher.on_text(text)
         return generation.result()

@@ -67,6 +67,11 @@ class Generation:
     def prefilling(self) -> bool:
         return len(self.conversation.ids) < self.prompt_length
 
+    def move_to(self, conversation: Conversation) -> None:
+        """Go on in other memory. Whatever cannot be restored into it is computed again."""
+        self.conversation = conversation
+        conversation.resume(self.ids)
+
     def next_chunk(self, most: int = PREFILL_CHUNK) -> Chunk:
         start = len(self.conversation.ids)
         stop = min(len(self.ids), start + most)

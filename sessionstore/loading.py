@@ -21,13 +21,14 @@ _LOOKUPS = 16
 
 
 def load(folder: Folder, geometry: Geometry, ids: bytes, user: str, start: int, into: Rows | None) -> Hit:
-    if into:
-        ids = tokens.cut(ids, 0, into.stop)
     for _ in range(_LOOKUPS):
         with folder.catalogue.read() as db:
             found = prefix.walk(db, geometries.find(db, geometry), user, ids)
             path = found.sound()
-            reason, detail = _why_no_longer(db, geometry, ids, user, found)
+            if into and path.length > into.stop:
+                path, reason, detail = path.up_to(into.stop), Reason.COMPLETE, "the arrays are full"
+            else:
+                reason, detail = _why_no_longer(db, geometry, ids, user, found)
         rows = into or Rows.allocate(geometry, start, max(start, path.length))
         failures = _read(folder, path, ids, rows)
         if not failures:

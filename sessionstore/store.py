@@ -244,6 +244,11 @@ class Store:
             lambda db, tally: erasure.erase_user(db, user, tally, anonymous_only=anonymous_only)
         )
 
+    def erasures(self) -> int:
+        """Grows with every delete, by any process. An engine that holds state in memory watches it."""
+        with self._reading() as db:
+            return ledger.totals(db).erasures_begun
+
     # Retention
 
     def limits(

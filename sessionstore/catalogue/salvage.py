@@ -17,7 +17,7 @@ UNREADABLE = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeE
 _MOST_FAILED_SEEKS = 4000
 _UNKNOWN = Geometry("unknown", [Plane("unknown", ())])
 _LIMITS = "max_bytes, max_sessions, max_tokens, max_user_bytes"
-_SMALL_TABLES = ("quotas", "counters", "trash")
+_SMALL_TABLES = ("quotas", "counters", "trash", "keys")
 
 
 def copy_settings(source: Db, target: Db) -> bool:

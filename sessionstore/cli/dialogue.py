@@ -41,12 +41,12 @@ class Dialogue:
 
     def run(self, message: str | None) -> None:
         if message is not None:
-            self._turn(_decoded(sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)) if message == "-" else message)
+            self._turn(decoded(sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)) if message == "-" else message)
         elif sys.stdin.isatty():
             self._converse()
         else:
             while line := sys.stdin.buffer.readline(MAX_MESSAGE_BYTES + 1):
-                if text := _decoded(line):
+                if text := decoded(line):
                     self._turn(text)
 
     def _converse(self) -> None:
@@ -159,7 +159,7 @@ def _ask() -> str | None:
     return None if text.lower() in _LEAVE else text
 
 
-def _decoded(data: bytes) -> str:
+def decoded(data: bytes) -> str:
     if len(data) > MAX_MESSAGE_BYTES:
         raise InvalidInput(f"the message is longer than the limit of {MAX_MESSAGE_BYTES:,} bytes")
     try:

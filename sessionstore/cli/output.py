@@ -37,9 +37,12 @@ def note(text: str) -> None:
 class Notices(logging.Handler):
     """Shows the log records that a person who is waiting should see."""
 
+    always_from = logging.ERROR
+
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "notice", False):
-            note(record.getMessage())
+        if getattr(record, "notice", False) or record.levelno >= self.always_from:
+            for line in self.format(record).splitlines():
+                note(line)
 
 
 def fields_of(value: Any) -> dict[str, Any]:

@@ -23,11 +23,13 @@ TEMPLATE = (
 )
 
 
-def tiny_copy(name, folder, **settings):
+def tiny_copy(name, folder, *, ends=True, **settings):
     """A copy that can chat, with a tokenizer of bytes and a few merges, and changed settings."""
     shutil.copytree(TINY / name, folder)
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | settings))
+    (folder / "config.json").write_text(
+        json.dumps(config | settings | ({} if ends else {"eos_token_id": None}))
+    )
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o")]
     words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
@@ -41,7 +43,7 @@ def tiny_copy(name, folder, **settings):
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>"})
+        json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>" if ends else None})
     )
     return folder
 

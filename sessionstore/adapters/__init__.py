@@ -1,0 +1,1 @@
+"""The store for other engines. Adapters use only its public calls."""

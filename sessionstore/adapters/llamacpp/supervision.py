@@ -1,0 +1,118 @@
+"""Start a llama-server with the flags that the store needs, and start it again if it dies."""
+
+import collections
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from sessionstore import InvalidInput, StoreError, caches
+from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_CONTEXT = 8192
+_CACHE_TYPES = {"float32": "f32", "float16": "f16"}
+# When this process ends, even by SIGKILL, the pipe closes and the shell kills the server.
+_TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@"'
+
+
+class Supervised(Endpoint):
+    def __init__(
+        self,
+        model_file: Path,
+        flags: Sequence[str],
+        *,
+        context: int | None,
+        kv_type: str | None,
+        threads: int | None,
+        saves: bool,
+    ) -> None:
+        program = shutil.which("llama-server")
+        if program is None:
+            raise StoreError("a .gguf model needs llama.cpp's llama-server, which is not on the PATH")
+        if not model_file.is_file():
+            raise InvalidInput(f"there is no file {model_file}")
+        self._key, slot_dir = secrets.token_urlsafe(32), caches.folder() / "slots" if saves else None
+        super().__init__(self._key, slot_dir, model_file, flags)
+        # Small batches, since only between two can a prefill be stopped and saved.
+        self._command = [
+            program,
+            "-m",
+            str(model_file),
+            "-np",
+            "1",
+            "-b",
+            "256",
+            "-c",
+            str(context or _DEFAULT_CONTEXT),
+        ]
+        self._command += ["-t", str(threads)] if threads else []
+        self._command += ["-ctk", _CACHE_TYPES[kv_type], "-ctv", _CACHE_TYPES[kv_type]] if kv_type else []
+        # These come last, and so win: with any of them otherwise, a slot could hold rows that its ids do not describe.
+        self._command += [
+            *flags,
+            "--cache-ram",
+            "0",
+            "--cache-reuse",
+            "0",
+            "--no-context-shift",
+            "--host",
+            "127.0.0.1",
+        ]
+        if slot_dir:
+            slot_dir.mkdir(0o700, parents=True, exist_ok=True)
+            self._command += ["--slot-save-path", str(slot_dir)]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starts = 0
+
+    def ensure_running(self) -> int:
+        if self._process and self._process.poll() is None:
+            return self._starts
+        if self._process:
+            log.warning("llama-server ended with status %s; starting it again", self._process.returncode)
+        self._stop()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url, self._starts = f"http://127.0.0.1:{port}", self._starts + 1
+        self._process = process = subprocess.Popen(
+            ["sh", "-c", _TIED_TO_STDIN, "sh", *self._command, "--port", str(port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"LLAMA_API_KEY": self._key},
+            start_new_session=True,
+        )
+        last_lines: collections.deque[bytes] = collections.deque(maxlen=20)
+        reader = threading.Thread(target=last_lines.extend, args=(process.stdout,), daemon=True)
+        reader.start()
+        while process.poll() is None:
+            with contextlib.suppress(Unreachable, Rejected):
+                self.call("/health")
+                return self._starts
+            time.sleep(0.05)
+        reader.join(1)
+        lines = [line.decode(errors="replace").strip() for line in last_lines if line.strip()]
+        cause = next(
+            (line for line in lines if "error" in line.lower()), lines[-1] if lines else "it said nothing"
+        )
+        raise Unreachable(f"llama-server did not start: {cause:.300}")
+
+    def close(self) -> None:
+        self._stop()
+        super().close()
+
+    def _stop(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.send_signal(signal.SIGKILL)  # it holds nothing that the store lacks
+            self._process.wait()
+            self._process.stdin.close()
+        self._process = None

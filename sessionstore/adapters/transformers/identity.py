@@ -1,0 +1,61 @@
+"""A model's identity: its weights as they are in memory, its adapters and its settings."""
+
+import json
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import xxhash
+
+from sessionstore import InvalidInput
+
+_BLOCK_BYTES = 2**26  # of a tensor on another device that are copied at a time
+_SAMPLES = 4
+_NO_BEARING = ("_name_or_path", "transformers_version", "architectures", "use_cache")
+_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+
+_digests: WeakKeyDictionary[Any, tuple[object, str]] = WeakKeyDictionary()
+
+
+def identity_of(model: Any, *, refresh: bool = False) -> str:
+    """All weights are read once, and again when a tensor is replaced or changed in place.
+
+    torch does not record a write through `.data`. One that changes a whole tensor shows in a sample;
+    after one that changes single values, pass `refresh=True`.
+    """
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    if any(tensor.is_meta for _, tensor in tensors):
+        raise InvalidInput("some of the model's weights are offloaded, so they cannot be read to identify it")
+    stamp = [_stamp(tensor) for _, tensor in tensors]
+    if refresh or _digests.get(model, (None,))[0] != stamp:
+        digest = xxhash.xxh3_128()
+        for name, tensor in tensors:
+            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
+            for block in _bytes_of(tensor).split(_BLOCK_BYTES):
+                digest.update(block.cpu().numpy())
+        _digests[model] = stamp, digest.hexdigest()
+    config = {name: value for name, value in model.config.to_dict().items() if name not in _NO_BEARING}
+    switches = [
+        (name, key, vars(module)[key])
+        for name, module in model.named_modules()
+        for key in _ADAPTER_SWITCHES
+        if key in vars(module)
+    ]
+    settings = xxhash.xxh3_64_hexdigest(json.dumps([config, switches], sort_keys=True, default=str).encode())
+    return f"transformers weights={_digests[model][1]} settings={settings}"
+
+
+def _bytes_of(tensor: Any) -> Any:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _stamp(tensor: Any) -> tuple[object, ...]:
+    values = tensor.detach().reshape(-1)
+    sample = values[:: len(values) // _SAMPLES + 1].tolist()
+    return (
+        tensor.data_ptr(),
+        tensor.dtype,
+        tensor.shape,
+        0 if tensor.is_inference() else tensor._version,
+        repr(sample),
+    )

@@ -1,0 +1,91 @@
+"""Who may use the server. Every call reads the catalogue, so a change takes effect at once."""
+
+import hashlib
+import secrets
+import time
+
+from sessionstore import checks, disk
+from sessionstore.catalogue import keys
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.keys import Holder
+from sessionstore.errors import InvalidInput
+from sessionstore.store import Store
+
+# A file of its own, so that losing the catalogue cannot open the server to everyone.
+_MARKER = "keys-required"
+
+
+def space_of(gateway: str, end_user: str) -> str:
+    """The user under which a gateway's end user is stored."""
+    return f"{gateway}/{end_user}"
+
+
+class Keyring:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._marker = store.path / _MARKER
+
+    def required(self) -> bool:
+        return disk.exists(self._marker) or bool(self.holders())
+
+    def holders(self) -> list[Holder]:
+        with self._store._reading() as db:
+            return keys.holders(db)
+
+    def holder_of(self, key: str) -> Holder | None:
+        with self._store._reading() as db:
+            return next(iter(keys.holders(db, _digest(key))), None)
+
+    def add(self, user: str, *, gateway: bool = False) -> str:
+        new = Holder(checks.name(user, "a user's name"), gateway, time.time())
+        with self._store._writing() as db:
+            for old in keys.holders(db):
+                if old.user == user:
+                    raise InvalidInput(f"user {user!r} already has a key; `users rotate` replaces it")
+                for outer, inner in ((old, new), (new, old)):
+                    if outer.gateway and inner.user.startswith(space_of(outer.user, "")):
+                        raise InvalidInput(
+                            f"{inner.user!r} would be an end user of gateway {outer.user!r}; choose another name"
+                        )
+            return self._issue(db, new)
+
+    def rotate(self, user: str) -> str:
+        with self._store._writing() as db:
+            return self._issue(db, Holder(user, _existing(db, user).gateway, time.time()))
+
+    def remove(self, user: str) -> Holder:
+        with self._store._writing() as db:
+            holder = _existing(db, user)
+            self._require_keys()
+            keys.delete(db, user)
+        return holder
+
+    def open_up(self) -> None:
+        """Serve the default user without a key again."""
+        with self._store._writing() as db:
+            if left := keys.holders(db):
+                raise InvalidInput(f"user {left[0].user!r} still has a key; remove every user first")
+            disk.unlink(self._marker)
+            disk.sync_folder(self._marker.parent)
+
+    def _issue(self, db: Db, holder: Holder) -> str:
+        self._require_keys()
+        key = "sk-" + secrets.token_urlsafe(32)
+        keys.put(db, holder, _digest(key))
+        return key
+
+    def _require_keys(self) -> None:
+        if not disk.exists(self._marker):
+            disk.close(disk.create(self._marker))
+        disk.sync_folder(self._marker.parent)
+
+
+def _existing(db: Db, user: str) -> Holder:
+    holder = next((holder for holder in keys.holders(db) if holder.user == user), None)
+    if holder is None:
+        raise InvalidInput(f"user {user!r} has no key; `users ls` lists those who have")
+    return holder
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,68 @@
+"""Decide who is asking. The key decides; nothing in a request's body can."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+
+from sessionstore import Store, StoreError, checks
+from sessionstore.keyring import Keyring, space_of
+from sessionstore.results import DEFAULT_USER
+from sessionstore.server.errors import Refusal
+
+END_USER_HEADERS = ("X-Sessionstore-User", "X-OpenWebUI-User-Id")
+
+
+class Gate:
+    def __init__(self, store: Store | None, *, is_public: bool) -> None:
+        self._keyring = Keyring(store) if store else None
+        if is_public and not (self._keyring and self._keyring.required()):
+            raise StoreError(
+                "without keys the server binds only to loopback; make one with `sessionstore users add NAME`"
+            )
+        self._is_public = is_public
+
+    def needs_key(self) -> bool:
+        return self._is_public or bool(self._keyring and self._keyring.required())
+
+    def check_origin(self, headers: Headers) -> None:
+        """With no key to ask for, make sure that the request is not some web page's, or a proxy's."""
+        host, origin = headers.get("host", ""), headers.get("origin")
+        is_own = origin in (None, f"http://{host}") and "x-forwarded-for" not in headers
+        if not (is_own and _is_loopback_name(host)) and not self.needs_key():
+            raise Refusal(
+                403,
+                "foreign_origin",
+                "without keys, only this machine and the server's own page may ask; see `sessionstore users add`",
+            )
+
+    def user(self, headers: Headers, *, end_user_needed: bool = True) -> str:
+        if not self.needs_key():
+            return DEFAULT_USER
+        scheme, _, key = headers.get("authorization", "").strip().partition(" ")
+        holder = (
+            self._keyring.holder_of(key.strip()) if self._keyring and scheme.lower() == "bearer" else None
+        )
+        if holder is None:
+            cause = "this key is not valid" if key else "a key is needed, as `Authorization: Bearer KEY`"
+            raise Refusal(401, "invalid_api_key", cause)
+        if not holder.gateway or not end_user_needed:
+            return holder.user
+        # A front end that forgot the header would put a whole household into one space.
+        named = {value.strip() for header in END_USER_HEADERS for value in headers.getlist(header)}
+        if len(named) != 1 or "" in named:
+            raise Refusal(
+                400,
+                "end_user_needed",
+                f"a gateway's key needs one end user, in {' or '.join(END_USER_HEADERS)}",
+            )
+        end_user = named.pop().encode("latin-1").decode(errors="surrogateescape")
+        return checks.name(space_of(holder.user, end_user), "the end user's name")
+
+
+def _is_loopback_name(host: str) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,348 @@
+"""The back end that puts the store in front of llama.cpp's server."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import httpx
+
+from sessionstore import Geometry, Plane, Reason, SessionConflict, Store, StoreError, tokens
+from sessionstore.adapters.llamacpp import probing, prompts
+from sessionstore.adapters.llamacpp.endpoint import (
+    TIMEOUT,
+    Endpoint,
+    Rejected,
+    Unreachable,
+    answer_of,
+    reaching,
+)
+from sessionstore.adapters.llamacpp.slots import SlotCache
+from sessionstore.engine import Reuse, Sampling
+from sessionstore.engine.conversation import erase_unclaimed
+from sessionstore.results import DEFAULT_USER, Message
+from sessionstore.server import llama_requests
+from sessionstore.server.answers import merge
+from sessionstore.server.errors import Refusal
+from sessionstore.server.llama_requests import LlamaRequest
+from sessionstore.server.seating import Seating
+from sessionstore.server.turn import Accepted, Delta, Outcome, Prefill, Turn
+
+log = logging.getLogger(__name__)
+
+_STATELESS = Geometry("llama.cpp, without state", [Plane("none", ())])
+
+
+@dataclass(eq=False)
+class _Slot:
+    number: int
+    user: str | None = None
+    ids: list[int] = field(default_factory=list)
+    """What the slot is known to hold for that user."""
+    busy: bool = False
+    erasures: int = 0
+    """The store's count when the slot was last known to hold nothing deleted."""
+
+
+@dataclass
+class _Running:
+    """One process of llama-server with one model."""
+
+    facts: probing.Facts
+    cache: SlotCache | None
+    why_no_cache: str
+    slots: list[_Slot]
+
+
+@dataclass
+class _Reply:
+    message: dict[str, Any] = field(default_factory=lambda: {"content": ""})
+    finish_reason: str = "cancelled"
+    last: dict[str, Any] = field(default_factory=dict)
+    """The latest usage, timings and progress."""
+
+
+class LlamaBackend:
+    def __init__(self, endpoint: Endpoint, store: Store | None) -> None:
+        self._endpoint, self._store = endpoint, store
+        self._seating: Seating[_Slot] = Seating(lambda slot: setattr(slot, "busy", False))
+        self._client = httpx.AsyncClient(
+            headers=endpoint.headers | {"Connection": "close"}, timeout=TIMEOUT, trust_env=False
+        )
+        self._probing = threading.Lock()
+        try:
+            self._running = self._probe(probing.facts_of(endpoint))
+        except BaseException:
+            endpoint.close()
+            raise
+
+    @property
+    def name(self) -> str:
+        return self._running.facts.name
+
+    @property
+    def context(self) -> int:
+        return self._running.facts.context
+
+    @property
+    def geometry(self) -> Geometry | None:
+        return self._running.cache.geometry if self._running.cache else None
+
+    async def run(self, turn: Turn) -> Outcome:
+        with _as_refusals():
+            running = await asyncio.to_thread(self._current)
+            request = await asyncio.to_thread(
+                llama_requests.prepare, self._endpoint, self._store, turn, self.context
+            )
+            turn.emit(Accepted())
+            async with self._seating.seat(turn, partial(self._free_slot, turn.user, request.ids)) as slot:
+                if slot is None:
+                    return Outcome(
+                        "cancelled",
+                        len(request.ids),
+                        0,
+                        Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran"),
+                    )
+                running, reuse = await asyncio.to_thread(self._restore, running, slot, turn.user, request)
+                reply = _Reply()
+                relay = asyncio.ensure_future(
+                    self._relay(turn, request, slot.number, reuse.tokens > 0, reply)
+                )
+                await turn.unless_cancelled(relay)
+                relay.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await relay
+                return await asyncio.to_thread(self._save, running, slot, turn, request, reuse, reply)
+
+    async def prompt_ids(self, messages: list[Message]) -> list[int]:
+        return prompts.chat_ids(self._endpoint, {"messages": prompts.guarded(self._endpoint, messages)})
+
+    async def share(self, ids: list[int], on_prefill: Callable[[int, int], object]) -> None:
+        assert self._running.cache is not None
+        on_prefill(0, len(ids))
+        self._endpoint.call(
+            "/completion", {"prompt": ids, "id_slot": 0, "n_predict": 1, "cache_prompt": False}
+        )
+        self._running.cache.keep(0, ids, len(ids), DEFAULT_USER, shared=True)
+
+    async def forget_erased(self) -> None:
+        for slot in self._running.slots:
+            if self._store and slot.user and not slot.busy and slot.erasures != self._store.erasures():
+                async with self._seating.seat(Turn(slot.user, Sampling()), partial(_claim, slot)):
+                    await asyncio.to_thread(self._erase_if_deleted, self._running, slot)
+
+    async def health(self) -> dict[str, Any]:
+        try:
+            running = await asyncio.to_thread(self._current)
+        except StoreError as error:
+            return {"status": "down", "backend": "llama.cpp", "caching": False, "detail": str(error)}
+        facts = {
+            "model": self.name,
+            "backend": "llama.cpp",
+            "slots": running.facts.slots,
+            "caching": running.cache is not None,
+        }
+        return facts | (
+            {"slot_version": running.cache.layout.version}
+            if running.cache
+            else {"detail": running.why_no_cache}
+        )
+
+    def close(self) -> None:
+        self._endpoint.close()
+
+    def _current(self) -> _Running:
+        """Notices a restart, a swapped model and changed adapters."""
+        with self._probing:
+            if (facts := probing.facts_of(self._endpoint)) != self._running.facts:
+                self._running = self._probe(facts)
+            return self._running
+
+    def _probe(self, facts: probing.Facts) -> _Running:
+        found = probing.probe(self._endpoint, facts, self._store) if self._store else "saving is off"
+        slots = [_Slot(number) for number in range(facts.slots)]
+        return (
+            _Running(facts, None, found, slots)
+            if isinstance(found, str)
+            else _Running(facts, found, "", slots)
+        )
+
+    def _free_slot(self, user: str, ids: list[int]) -> _Slot | None:
+        """The one that holds most of this prompt, else the one that was used longest ago."""
+        slots, wanted = self._running.slots, tokens.pack(ids)
+
+        def merit(slot: _Slot) -> int:
+            common = tokens.common_length(tokens.pack(slot.ids), wanted) if slot.user == user else 0
+            return common if 2 * common >= len(slot.ids) else 0
+
+        best = max((slot for slot in slots if not slot.busy), key=merit, default=None)
+        if best:
+            self._running.slots = sorted(slots, key=lambda slot: slot is best)
+        return best and _claim(best)
+
+    def _erase_if_deleted(self, running: _Running, slot: _Slot) -> None:
+        if self._store and slot.user and (erasures := self._store.erasures()) != slot.erasures:
+            cache = running.cache
+            if (
+                not cache
+                or not slot.ids
+                or self._store.match(cache.geometry, slot.ids, user=slot.user) < len(slot.ids)
+            ):
+                self._erase(running, slot)
+            slot.erasures = erasures
+
+    def _erase(self, running: _Running, slot: _Slot) -> None:
+        slot.user, slot.ids = None, []
+        if running.cache:
+            running.cache.slots.erase(slot.number)
+
+    def _restore(
+        self, before: _Running, slot: _Slot, user: str, request: LlamaRequest
+    ) -> tuple[_Running, Reuse]:
+        began, running = time.perf_counter(), self._current()
+        if slot not in running.slots or running.facts.model_path != before.facts.model_path:
+            raise Unreachable("llama-server was restarted while the request waited; send it again")
+        self._erase_if_deleted(running, slot)
+        if slot.user is not None and (slot.user != user or request.bypass):
+            self._erase(running, slot)
+        held = tokens.common_length(tokens.pack(slot.ids), tokens.pack(request.ids[:-1]))
+        diverged = held < min(len(slot.ids), len(request.ids) - 1)
+        reuse = Reuse(
+            held,
+            "memory" if held else "none",
+            0,
+            Reason.NOT_STORED,
+            request.bypass or running.why_no_cache or "the rest is new",
+        )
+        if diverged:
+            reuse = dataclasses.replace(
+                reuse,
+                reason=Reason.DIVERGED,
+                detail=f"the conversation differs from the slot's at position {held:,}",
+            )
+        slot.user, slot.ids = user, []  # unknown until it is saved
+        if running.cache and not request.bypass:
+            try:
+                slot.erasures = running.cache.store.erasures()
+                if hit := running.cache.restore(slot.number, request.ids[:-1], user, held):
+                    source = "disk" if hit.length > held else reuse.source
+                    reuse = Reuse(
+                        max(held, hit.length), source, time.perf_counter() - began, hit.reason, hit.detail
+                    )
+            except Unreachable:
+                raise
+            except (StoreError, OSError) as error:  # a failing cache slows a reply down; it does not stop it
+                log.warning("%s", error)
+                reuse = Reuse(0, "none", 0, Reason.DAMAGED, str(error))
+        return running, reuse
+
+    async def _relay(
+        self, turn: Turn, request: LlamaRequest, slot: int, may_reuse: bool, reply: _Reply
+    ) -> None:
+        body = request.body | {"id_slot": slot, "cache_prompt": may_reuse}
+        with reaching(self._endpoint.url):
+            async with self._client.stream("POST", self._endpoint.url + request.path, json=body) as response:
+                if response.is_error:
+                    await response.aread()
+                    answer_of(response)
+                async for line in response.aiter_lines():
+                    if line.startswith(("data: {", "error: {")):
+                        _take_chunk(json.loads(line.partition(" ")[2]), turn, reply)
+        if reply.finish_reason == "cancelled":
+            raise Unreachable("llama-server ended the reply early")
+
+    def _save(
+        self, running: _Running, slot: _Slot, turn: Turn, request: LlamaRequest, reuse: Reuse, reply: _Reply
+    ) -> Outcome:
+        usage, timings = reply.last.get("usage", {}), reply.last.get("timings", {})
+        prompt_tokens = usage.get("prompt_tokens", len(request.ids))
+        cached = timings.get("cache_n", reply.last.get("prompt_progress", {}).get("cache", reuse.tokens))
+        reuse = dataclasses.replace(reuse, tokens=cached, source=reuse.source if cached else "none")
+        warning = request.bypass or (running.why_no_cache if self._store else "")
+        if request.bypass:
+            self._erase(running, slot)
+        elif running.cache and turn.save:
+            try:
+                if self._current() is not running:
+                    raise StoreError("llama-server's model or adapters changed during the reply")
+                most = len(request.ids) + usage.get("completion_tokens", request.body["max_tokens"])
+                slot.ids, warning = running.cache.keep(slot.number, request.ids, most, turn.user)
+            except (StoreError, OSError) as error:
+                log.warning("%s", error)
+                warning = str(error)
+        elif usage:
+            slot.ids = request.ids
+        if turn.session and any(reply.message.values()):
+            notes = {"role": "assistant", "cache": turn.cache_report(prompt_tokens, reuse)}
+            self._record(running, turn, request, max(slot.ids, request.ids, key=len), notes | reply.message)
+        extra = {"timings": timings} if timings else {}
+        return Outcome(
+            reply.finish_reason, prompt_tokens, usage.get("completion_tokens", 0), reuse, warning, extra
+        )
+
+    def _record(
+        self, running: _Running, turn: Turn, request: LlamaRequest, ids: list[int], reply: Message
+    ) -> None:
+        """llama-server does not say where messages end, so a new one ends with the prompt."""
+        assert self._store is not None and turn.session is not None
+        geometry, old = running.cache.geometry if running.cache else _STATELESS, request.session
+        asked = len(request.ids)
+        messages = [
+            message | {"end": min(message.get("end", asked - (message["role"] == "system")), asked)}
+            for message in request.messages
+        ]
+        metadata = (old.metadata if old else {}) | (
+            {} if turn.thinking is None else {"thinking": turn.thinking}
+        )
+        try:
+            self._store.save(
+                geometry,
+                ids,
+                None,
+                session=turn.session.name,
+                user=turn.user,
+                metadata=metadata,
+                messages=[*messages, reply | {"end": len(ids)}],
+                if_revision=old.revision if old else 0,
+            )
+        except SessionConflict:
+            erase_unclaimed(self._store, geometry, ids, turn.user)
+            raise
+
+
+def _claim(slot: _Slot) -> _Slot | None:
+    if slot.busy:
+        return None
+    slot.busy = True
+    return slot
+
+
+def _take_chunk(chunk: dict[str, Any], turn: Turn, reply: _Reply) -> None:
+    if "choices" not in chunk:
+        raise Rejected(chunk.get("error", chunk).get("code", 500), chunk)
+    reply.last |= {name: chunk[name] for name in ("usage", "timings", "prompt_progress") if chunk.get(name)}
+    if progress := chunk.get("prompt_progress"):
+        turn.emit(Prefill(progress["total"], progress["cache"], progress["processed"]))
+    for choice in chunk["choices"]:
+        delta = choice.get("delta", {"content": choice.get("text")})
+        if fields := {name: value for name, value in delta.items() if value and name != "role"}:
+            merge(reply.message, fields)
+            turn.emit(Delta(fields, choice.get("logprobs")))
+        reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
+
+
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Unreachable as error:
+        raise Refusal(502, "backend_unreachable", str(error)) from None
+    except Rejected as error:  # a 401 there is about our key, not the client's
+        raise Refusal(400 if error.status == 400 else 502, "backend_error", str(error)) from None

@@ -1,0 +1,68 @@
+"""Prometheus metrics. They hold no user's text or name."""
+
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sessionstore import Store
+from sessionstore.server.turn import Outcome, Turn
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self, store: Store | None) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, meaning, labels, "sessionstore", registry=registry)
+
+        self.requests = counter("requests", "Requests for a reply, by how they ended.", "outcome")
+        self._lookups = counter(
+            "lookups", "Prompts by where their prefix came from; none is a miss.", "source"
+        )
+        self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts.")
+        self._cached_tokens = counter("cached_tokens", "Prompt tokens that needed no computing.")
+        self._completion_tokens = counter("completion_tokens", "Tokens in replies.")
+        self._save_failures = counter("incomplete_saves", "Replies whose state was not all saved.")
+        self._first_token = prometheus.Histogram(
+            "sessionstore_first_token_seconds",
+            "From a request to its first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.queue = prometheus.Gauge(
+            "sessionstore_queue", "Requests that are waiting or running.", registry=registry
+        )
+        prometheus.ProcessCollector(registry=registry)
+        if store:
+            registry.register(_StoreCollector(store))
+
+    def record(self, turn: Turn, outcome: Outcome) -> None:
+        self.requests.labels(outcome.finish_reason).inc()
+        self._lookups.labels(outcome.reuse.source).inc()
+        self._prompt_tokens.inc(outcome.prompt_tokens)
+        self._cached_tokens.inc(outcome.reuse.tokens)
+        self._completion_tokens.inc(outcome.completion_tokens)
+        self._save_failures.inc(bool(outcome.warning))
+        if turn.first_token_seconds is not None:
+            self._first_token.observe(turn.first_token_seconds)
+
+
+class _StoreCollector(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._store.stats()
+        yield GaugeMetricFamily("sessionstore_store_bytes", "Size of all state.", stats.bytes)
+        yield GaugeMetricFamily("sessionstore_store_sessions", "Named sessions.", stats.sessions)
+        if stats.limits.max_bytes is not None:
+            yield GaugeMetricFamily(
+                "sessionstore_store_limit_bytes", "The limit of that size.", stats.limits.max_bytes
+            )
+        yield CounterMetricFamily(
+            "sessionstore_evictions", "Evicted segments.", sum(stats.evictions.values())
+        )

@@ -1,0 +1,50 @@
+"""What routes work with, and who is asking."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from sessionstore import Store
+from sessionstore.server.access import Gate
+from sessionstore.server.answers import Answer
+from sessionstore.server.bodies import Options
+from sessionstore.server.errors import unsupported
+from sessionstore.server.metrics import Metrics
+from sessionstore.server.turn import Backend, Turn
+from sessionstore.server.turns import Turns
+
+
+@dataclass(frozen=True)
+class Services:
+    backend: Backend
+    store: Store | None
+    gate: Gate
+    metrics: Metrics
+    turns: Turns
+
+    def answer(self, user: str, options: Options, fields: dict[str, Any], **subject: Any) -> Answer:
+        """Start a turn on `messages`, a `prompt` or a `session`."""
+        for name in ("n", "best_of", "n_cmpl"):
+            if fields.get(name, 1) != 1:
+                raise unsupported(name, "a request gets one reply")
+        turn = Turn(
+            user, options.sampling(), fields, thinking=options.thinking(), save=options.save, **subject
+        )
+        self.turns.start(turn)
+        return Answer(turn, options, self.backend.name)
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Served = Annotated[Services, Depends(_services)]
+
+
+async def _user(request: Request, services: Served) -> str:
+    return services.gate.user(request.headers)
+
+
+User = Annotated[str, Depends(_user)]

@@ -1,0 +1,166 @@
+"""A user's own named sessions, the same that `chat` and `ls` show, and their storage."""
+
+import asyncio
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from sessionstore import InvalidInput, Session, SessionSummary, Store, checks
+from sessionstore.server import bodies, thoughts
+from sessionstore.server.bodies import Body, Count, Options
+from sessionstore.server.errors import Refusal
+from sessionstore.server.services import Served, User
+from sessionstore.server.turn import SessionTurn
+
+router = APIRouter(prefix="/v1")
+
+_LISTED = (
+    "name",
+    "model",
+    "length",
+    "cached_tokens",
+    "cached_bytes",
+    "message_count",
+    "revision",
+    "pinned",
+    "created_at",
+    "used_at",
+)
+
+
+class NewMessage(Options):
+    content: str
+    system: str | None = None
+    keep: Count | None = None
+    revision: Count | None = None
+
+
+class Change(Body):
+    name: str | None = None
+    pinned: bool | None = None
+
+
+class Fork(Body):
+    name: str
+    keep: Count | None = None
+
+
+async def _store(services: Served, _: User) -> Store:
+    if services.store is None:
+        raise Refusal(400, "saving_off", "this server runs with --no-save, so it keeps no sessions")
+    return services.store
+
+
+async def _name(session: str, name: str | None = None) -> str:
+    """`?name=` is for the names that a URL's path cannot hold: . and .."""
+    return checks.name(
+        unquote(session, errors="surrogateescape") if name is None else name, "a session's name"
+    )
+
+
+Kept = Annotated[Store, Depends(_store)]
+Name = Annotated[str, Depends(_name)]
+
+
+def _summary(session: SessionSummary) -> dict[str, Any]:
+    return {field: getattr(session, field) for field in _LISTED}
+
+
+def _whole(session: Session) -> dict[str, Any]:
+    messages = []
+    for message in session.messages:
+        is_reply = message["role"] == "assistant" and isinstance(message.get("content"), str)
+        messages.append(message | thoughts.split(message["content"]) if is_reply else message)
+    return _summary(session) | {"messages": messages}
+
+
+@router.get("/sessions")
+def list_sessions(store: Kept, user: User) -> dict[str, Any]:
+    return {"object": "list", "data": [_summary(session) for session in store.sessions(user=user)]}
+
+
+@router.get("/sessions/{session}")
+def read_session(store: Kept, user: User, name: Name) -> dict[str, Any]:
+    return _whole(store.session(name, user=user))
+
+
+@router.post("/sessions/{session}/messages")
+async def continue_session(request: Request, services: Served, _: Kept, user: User, name: Name) -> Response:
+    new, fields = await bodies.read(request, NewMessage)
+    if not new.content.strip():
+        raise InvalidInput("the message is empty")
+    return services.answer(
+        user, new, fields, session=SessionTurn(name, new.content, new.system, new.keep, new.revision)
+    )
+
+
+@router.post("/sessions/{session}/stop", status_code=204)
+async def stop_reply(services: Served, user: User, name: Name) -> None:
+    services.turns.stop(user, name)
+
+
+@router.patch("/sessions/{session}")
+async def change_session(
+    request: Request, services: Served, store: Kept, user: User, name: Name
+) -> dict[str, Any]:
+    change, _ = await bodies.read(request, Change)
+    new_name = name if change.name is None else change.name
+
+    def apply() -> Session:
+        store.rename(name, new_name, user=user)
+        if change.pinned is not None:
+            (store.pin if change.pinned else store.unpin)(new_name, user=user)
+        return store.session(new_name, user=user)
+
+    async with services.turns.session_lock(user, name):
+        return _summary(await asyncio.to_thread(apply))
+
+
+@router.post("/sessions/{session}/fork", status_code=201)
+async def fork_session(request: Request, store: Kept, user: User, name: Name) -> dict[str, Any]:
+    fork, _ = await bodies.read(request, Fork)
+
+    def apply() -> Session:
+        length = None
+        if fork.keep is not None:
+            source = store.session(name, user=user)
+            kept = source.messages[: checks.integer(fork.keep, "keep", high=len(source.messages))]
+            length = kept[-1].get("end", source.length) if kept else 0
+        return store.fork(name, fork.name, length=length, user=user)
+
+    return _whole(await asyncio.to_thread(apply))
+
+
+@router.delete("/sessions/{session}")
+async def delete_session(services: Served, store: Kept, user: User, name: Name) -> dict[str, Any]:
+    services.turns.stop(user, name)
+    async with services.turns.session_lock(user, name):
+        removed = await asyncio.to_thread(store.delete, name, user=user)
+    await services.backend.forget_erased()
+    return {
+        "name": name,
+        "deleted": True,
+        "bytes_freed": removed.bytes_freed,
+        "warning": removed.detail or None,
+    }
+
+
+@router.get("/storage")
+def storage(store: Kept, user: User) -> dict[str, Any]:
+    stats = store.stats()
+    own = [part for part in stats.usage if part.user == user]
+    return {
+        "user": user,
+        "bytes": sum(part.bytes for part in own),
+        "anonymous_bytes": sum(part.anonymous_bytes for part in own),
+        "quota": stats.limits.quotas.get(user, stats.limits.max_user_bytes),
+        "store_limit": stats.limits.max_bytes,
+    }
+
+
+@router.delete("/storage/anonymous")
+async def erase_anonymous_state(services: Served, store: Kept, user: User) -> dict[str, Any]:
+    removed = await asyncio.to_thread(store.delete_user, user, anonymous_only=True)
+    await services.backend.forget_erased()
+    return {"bytes_freed": removed.bytes_freed, "warning": removed.detail or None}

@@ -1,0 +1,50 @@
+"""Tell a model's thinking from its answer, while the text comes in pieces."""
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+class ThoughtSplitter:
+    def __init__(self, *, begun: bool) -> None:
+        """`begun`: the template has opened the thought itself."""
+        self._field = "reasoning_content" if begun else None
+        self._held = ""
+        self._after_marker = begun
+
+    def push(self, text: str, *, final: bool = False) -> dict[str, str]:
+        self._held += text
+        found: dict[str, str] = {}
+        if self._field is None:
+            opening = self._held.lstrip()
+            if opening.startswith(OPEN):
+                self._field, self._held, self._after_marker = (
+                    "reasoning_content",
+                    opening.removeprefix(OPEN),
+                    True,
+                )
+            elif OPEN.startswith(opening) and not final:
+                return found
+            else:
+                self._field = "content"
+        if self._field == "reasoning_content":
+            thought, closed, rest = self._held.partition(CLOSE)
+            if not closed and not final:  # the marker may have begun
+                kept = next(size for size in reversed(range(len(CLOSE))) if thought.endswith(CLOSE[:size]))
+                thought, rest = thought[: len(thought) - kept], CLOSE[:kept]
+            found["reasoning_content"], self._held = self._trimmed(thought), rest
+            if closed:
+                self._field, self._after_marker = "content", True
+        if self._field == "content":
+            found["content"], self._held = self._trimmed(self._held), ""
+        return {field: text for field, text in found.items() if text}
+
+    def _trimmed(self, text: str) -> str:
+        if self._after_marker:
+            text = text.lstrip("\n")
+            self._after_marker = not text
+        return text
+
+
+def split(reply: str) -> dict[str, str]:
+    """Of a whole stored reply."""
+    begun = CLOSE in reply and OPEN not in reply
+    return {"content": ""} | ThoughtSplitter(begun=begun).push(reply, final=True)

@@ -1,0 +1,24 @@
+import pytest
+
+from sessionstore.keyring import Keyring
+from tests.support.models import tiny_copy
+from tests.support.server import Server
+
+
+@pytest.fixture
+def endless(tmp_path, cached_kernels):
+    """A tiny model that never ends its reply, and whose long prefills take a while."""
+    return tiny_copy(
+        "qwen3", tmp_path / "endless", max_position_embeddings=2**17, rope_scaling=None, ends=False
+    )
+
+
+@pytest.fixture
+def server(endless, store):
+    with Server("--store", store.path, "--model", endless) as running:
+        yield running
+
+
+@pytest.fixture
+def keys(store):
+    return {user: Keyring(store).add(user) for user in ("ada", "bob", "cy")}

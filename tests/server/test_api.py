@@ -1,0 +1,169 @@
+import json
+
+import openai
+import pytest
+
+from sessionstore.server import thoughts
+from sessionstore.server.answers import merge
+from tests.support.models import REAL, tiny_copy
+from tests.support.server import Server, cached, text_of
+from tests.support.state import payloads
+
+HI = [{"role": "user", "content": "Name a river in Italy."}]
+
+
+def test_the_official_client_with_a_real_model(store, cached_kernels):
+    with Server("--store", store.path, "--model", REAL) as server:
+        client = server.client()
+        assert [model.id for model in client.models.list()] == [REAL]
+
+        def ask(messages=HI, **options):
+            return client.chat.completions.create(
+                model=REAL, messages=messages, **{"temperature": 0} | options
+            )
+
+        whole = ask(max_completion_tokens=8, user="ignored", store=False, metadata={"a": "b"})
+        text = whole.choices[0].message.content
+        assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("length", 8)
+        *chunks, usage = ask(max_tokens=8, stream=True, stream_options={"include_usage": True})
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+        assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
+            "assistant",
+            "length",
+        )
+        assert usage.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+        word = text.split()[2]
+        stopped = ask(stop=[word]).choices[0]
+        assert (stopped.message.content, stopped.finish_reason) == (text[: text.index(word)], "stop")
+        assert ask([{"role": "user", "content": "Hi"}], max_tokens=60).choices[0].finish_reason == "stop"
+        sampled = [
+            ask(temperature=1.5, top_p=0.99, seed=seed, max_tokens=8).choices[0].message.content
+            for seed in (1, 1, 2)
+        ]
+        assert sampled[0] == sampled[1] != sampled[2]
+
+        plain = ask([{"role": "system", "content": "Be brief."}, *HI], max_tokens=1)
+        parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+        spelt = ask([{"role": "developer", "content": parts}, *HI], max_tokens=1)
+        assert spelt.usage.prompt_tokens_details.cached_tokens == plain.usage.prompt_tokens - 1
+
+        def complete(**options):
+            return client.completions.create(
+                model=REAL, prompt="cat cat cat cat", temperature=0, max_tokens=8, **options
+            )
+
+        assert "".join(chunk.choices[0].text for chunk in complete(stream=True)) == complete().choices[0].text
+        assert complete(frequency_penalty=2).choices[0].text.count("cat") < complete().choices[0].text.count(
+            "cat"
+        )
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask(tools=[{"type": "function", "function": {"name": "f"}}])
+        assert (refusal.value.param, refusal.value.code) == ("tools", "unsupported_parameter")
+
+
+def test_bad_requests_are_refused_by_name_before_any_work(server, store):
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    for fields, cause in [
+        ({"n": 2}, "n is not supported"),
+        ({"logprobs": True}, "logprobs"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"stop": ["x"] * 100}, "stop"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "king", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "tool calls"),
+        ({"messages": HI * 10_001}, "at most 10000"),
+        ({"messages": image}, "no images"),
+        ({"messages": "x" * 2**17, "stream": True}, "do not fit the context"),
+        ({"messages": "x" * 2**23 + "x"}, "far longer than the context"),
+    ]:
+        error = server.chat(**{"messages": HI} | fields, status=400)["error"]
+        assert cause in error["message"] and error["type"] == "invalid_request_error"
+    for body, status, cause in [
+        (b"{", 400, "not JSON"),
+        (b"[]", 400, "JSON object"),
+        (b'{"prompt": "\\ud800"}', 400, "surrogates"),
+        (b'{"prompt": "a", "top_p": NaN}', 400, "JSON"),
+        (b'{"prompt": [999]}', 400, "outside the vocabulary"),
+        (b'{"prompt": ""}', 400, "empty"),
+        (b'{"prompt": ["a", "b"]}', 400, "several"),
+        (b'{"a":' + b"[" * 100 + b"]" * 100 + b"}", 400, "nested deeper"),
+        (b"[" * 100_000, 400, "nested deeper"),
+        (b" " * (2**24 + 1), 413, "larger than the limit"),
+        (iter([b" " * 2**20] * 17), 413, "larger than the limit"),
+    ]:
+        response = server.http.post("/v1/completions", content=body, headers={"Connection": "keep-alive"})
+        assert response.status_code == status and cause in response.json()["error"]["message"]
+    assert server.call("GET", "/v1/embeddings", status=404)["error"]["code"] == "no_such_route"
+    assert not payloads(store.path)
+    harmless = {"prompt": "a", "n": 1, "tools": [], "seed": None, "logit_bias": {}, "anything": {"else": 1}}
+    assert (
+        server.http.post(
+            "/v1/completions", content=b"\xef\xbb\xbf" + json.dumps(harmless).encode()
+        ).status_code
+        == 200
+    )
+
+
+def test_the_cache_field_says_where_a_prefix_came_from_and_why_it_ends(server, store):
+    history = [{"role": "user", "content": "a" * 100}, {"role": "assistant", "content": "b" * 100}]
+    first = server.chat([*history, {"role": "user", "content": "one"}])
+    edited = server.chat([*history, {"role": "user", "content": "two"}])
+    server.restart()
+    regenerated = server.chat([*history, {"role": "user", "content": "one"}])
+    assert [(a["cache"]["source"], a["cache"]["reason"]) for a in (first, edited, regenerated)] == [
+        ("none", "not_stored"),
+        ("memory", "diverged"),
+        ("disk", "complete"),
+    ]
+    total = first["usage"]["prompt_tokens"]
+    assert (cached(edited), cached(regenerated)) == (total - len("one_\n_assistant\n"), total - 1)
+    assert text_of(regenerated) == text_of(first)
+
+    before = payloads(store.path)
+    server.chat("private " * 200, save=False)
+    assert payloads(store.path) == before
+    metrics = server.http.get("/metrics").text
+    assert f"sessionstore_cached_tokens_total {total + 5}" in metrics and "private" not in metrics
+    for name in (
+        'lookups_total{source="disk"} 2',
+        "first_token_seconds_count",
+        "queue 0",
+        "store_bytes",
+        "evictions_total",
+    ):
+        assert f"sessionstore_{name}" in metrics
+
+
+def test_thinking_comes_as_reasoning_content(tmp_path, store, cached_kernels):
+    folder = tiny_copy("qwen3", tmp_path / "thinker")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    template = settings["chat_template"].replace("{% endif %}", "{% else %}<think>{% endif %}")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+    with Server("--store", store.path, "--model", folder) as server:
+        on, off = (
+            server.chat("Hi", max_tokens=20, **fields)["choices"][0]["message"]
+            for fields in ({}, {"reasoning_effort": "none"})
+        )
+    assert on["reasoning_content"] and not on["content"]
+    assert off["content"] and "reasoning_content" not in off
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>\na </b\n</think>\n\nc <think>", {"reasoning_content": "a </b\n", "content": "c <think>"}),
+        (" <thin k", {"content": " <thin k"}),
+        ("<think>cut </thi", {"reasoning_content": "cut </thi"}),
+    ],
+)
+def test_thoughts_are_split_the_same_however_the_text_is_cut(text, expected, size):
+    splitter, found = thoughts.ThoughtSplitter(begun=False), {}
+    for at in range(0, len(text), size):
+        merge(found, splitter.push(text[at : at + size]))
+    merge(found, splitter.push("", final=True))
+    assert found == expected

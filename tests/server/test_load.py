@@ -1,0 +1,117 @@
+import contextlib
+import random
+import resource
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from sessionstore.engine import Engine
+from sessionstore.server import turns
+from tests.support.server import Server, cached, piece_of, text_of
+
+COMPLETIONS = "/v1/completions"
+LONG = random.Random(0).choices(range(3, 250), k=30_000)
+
+
+def memory_for(folder, tokens):
+    return tokens * Engine.load(folder).geometry.bytes_per_token
+
+
+def test_interleaved_users_and_a_sigkill_get_the_replies_of_a_server_with_no_store(endless, store, keys):
+    histories = {(user, topic): [] for user in keys for topic in range(2)}
+    options = ("--store", store.path, "--model", endless)
+    with (
+        Server(*options, "--memory", memory_for(endless, 2000)) as server,
+        Server(*options, "--no-save", "--threads", 1) as plain,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        for round_ in range(4):
+            if round_ == 2:
+                server.restart()
+            for (user, topic), history in histories.items():
+                history.append({"role": "user", "content": f"{topic} {user} {round_} " * 12})
+
+            def ask(target, who, round_=round_):
+                return target.chat(
+                    histories[who], key=keys[who[0]], max_tokens=30, temperature=1, seed=round_
+                )
+
+            for who, answer in zip(histories, list(pool.map(ask, [server] * 6, histories)), strict=True):
+                assert text_of(answer) == text_of(ask(plain, who))
+                assert cached(answer) >= 100 * round_ and (round_ != 2 or answer["cache"]["source"] == "disk")
+                histories[who].append({"role": "assistant", "content": text_of(answer)})
+
+
+def test_replies_that_outgrow_the_memory_take_turns_and_stay_the_same(endless, store):
+    prompts, budget = [LONG[at : at + 100] for at in range(4)], memory_for(endless, 800)
+    expected = [Engine.load(endless).generate(prompt, max_tokens=600).text for prompt in prompts]
+    for saving in ([], ["--no-save"]):
+        with (
+            Server("--store", store.path, "-m", endless, "--memory", budget, *saving) as server,
+            ThreadPoolExecutor(4) as pool,
+        ):
+            bodies = [{"prompt": prompt, "max_tokens": 600, "temperature": 0} for prompt in prompts]
+            answers = [pool.submit(server.call, "POST", COMPLETIONS, body) for body in bodies]
+            while not all(answer.done() for answer in answers):
+                assert server.call("GET", "/health")["memory"]["bytes"] <= budget
+            assert [answer.result()["choices"][0]["text"] for answer in answers] == expected
+
+
+def test_a_long_paste_stops_nobody_and_a_client_that_leaves_keeps_its_prefill(server, keys):
+    with server.stream(COMPLETIONS, prompt=LONG, key=keys["ada"]) as chunks:
+        next(chunk for chunk in chunks if "prompt_progress" in chunk)
+        server.chat("Hi", key=keys["bob"])
+        assert server.call("GET", "/health")["queue"] == 1
+    server.wait_until_idle()
+    with server.stream(COMPLETIONS, prompt=LONG, key=keys["ada"]) as chunks:
+        assert (
+            0
+            < next(chunk for chunk in chunks if "prompt_progress" in chunk)["prompt_progress"]["cache"]
+            < len(LONG) - 1
+        )
+
+
+def test_waiting_streams_are_kept_alive_and_the_queue_has_an_end(server, keys):
+    with contextlib.ExitStack() as streams:
+        for _ in range(turns.MAX_TURNS_OF_A_USER):
+            last = streams.enter_context(
+                server.stream("/v1/sessions/s/messages", content="Go", key=keys["ada"])
+            )
+        assert [piece_of(next(last)), next(last)] == ["", ": keep-alive"]
+        assert server.chat("Hi", key=keys["ada"], status=429)["error"]["code"] == "queue_full"
+        server.chat("Hi", key=keys["bob"])
+    server.wait_until_idle()
+
+
+def test_requests_on_one_session_never_interleave(server, store):
+    with ThreadPoolExecutor(5) as pool:
+        answers = dict(
+            zip("abcde", pool.map(lambda text: server.say("s", text, max_tokens=20), "abcde"), strict=True)
+        )
+    texts = [message["content"] for message in store.session("s").messages]
+    assert dict(zip(texts[::2], texts[1::2], strict=True)) == {
+        text: text_of(answer) for text, answer in answers.items()
+    }
+
+
+def test_sigterm_saves_what_is_running(server, store):
+    with server.stream("/v1/sessions/s/messages", content="Go", temperature=1) as chunks:
+        said = next(filter(None, map(piece_of, chunks)))
+        server.process.send_signal(signal.SIGTERM)
+        *rest, last = chunks
+    assert last["error"]["code"] == "shutting_down" and server.process.wait() == 0
+    session = store.session("s")
+    assert session.messages[-1]["content"] == said + "".join(map(piece_of, rest))
+    assert session.cached_tokens == session.length - 1
+
+
+def test_a_reply_stands_without_its_state_but_a_lost_transcript_is_told(server, store):
+    def limit_files_to(size):
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    server.say("s", "One")
+    limit_files_to(1000)
+    assert server.chat("x" * 100)["cache"]["warning"]
+    assert server.say("s", "Two", status=500)["error"]["code"] == "store_error"
+    limit_files_to(resource.RLIM_INFINITY)
+    server.say("s", "Three")
+    assert [message["content"] for message in store.session("s").messages[::2]] == ["One", "Three"]
