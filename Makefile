@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup chat serve test lint
+.PHONY: setup chat serve test lint docs bench soak
 
 setup: .venv/installed
 
@@ -27,3 +27,16 @@ lint: setup
 	cp -R pyproject.toml sessionstore "$$copy"; cp -R engine migrations "$$copy/sessionstore"; cd "$$copy"; \
 	"$(CURDIR)/$(BIN)/mypy" --cache-dir "$(CURDIR)/.mypy_cache" sessionstore; \
 	PYTHONPATH=. "$(CURDIR)/$(BIN)/lint-imports" --no-cache
+
+docs: setup
+	$(BIN)/python -m tests.cli.test_surface
+
+.venv-bench/installed: pyproject.toml benchmarks/peers.sh
+	PYTHON=$(PYTHON) sh benchmarks/peers.sh .venv-bench
+	touch $@
+
+bench: .venv-bench/installed
+	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python -m benchmarks $(ARGS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)

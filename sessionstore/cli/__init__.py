@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from sessionstore.cli import keep, look, mend, move, output, serve, talk, users
+from sessionstore.cli import bench, keep, look, mend, move, output, serve, talk, users
 from sessionstore.errors import StoreError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (talk, serve, look, keep, mend, move, users):
+for group in (talk, serve, look, bench, keep, mend, move, users):
     app.add_typer(group.commands)
 
 

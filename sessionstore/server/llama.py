@@ -267,6 +267,10 @@ class LlamaBackend:
         reuse = dataclasses.replace(reuse, tokens=cached, source=reuse.source if cached else "none")
         warning = request.bypass or (running.why_no_cache if self._store else "")
         if request.bypass:
+            # A slot drops its rows when its adapters change, so they change back before the next restore.
+            self._endpoint.call(
+                "/completion", {"prompt": request.ids[:1], "id_slot": slot.number, "n_predict": 1}
+            )
             self._erase(running, slot)
         elif running.cache and turn.save:
             try:

@@ -84,3 +84,12 @@ GLM_5_2 = json.loads((TINY / "glm" / "config.json").read_text()) | {
     "v_head_dim": 256,
     "index_head_dim": 128,
 }
+
+
+def prose():
+    """More than 8,200 tokens of real English, which every Python has."""
+    from pydoc_data.topics import topics
+
+    return " ".join(
+        " ".join(topics[name].split()) for name in ("execmodel", "objects", "types", "exceptions")
+    )

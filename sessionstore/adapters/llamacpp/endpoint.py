@@ -62,9 +62,9 @@ class Endpoint:
             method, headers = "GET" if body is None else "POST", {"Connection": "close"}
             return answer_of(self._client.request(method, self.url + path, json=body, headers=headers))
 
-    def ensure_running(self) -> int:
-        """Returns a number that changes whenever this has started the server anew."""
-        return 0
+    def describe(self) -> tuple[int, Any]:
+        """How often this has started the server, and the server's properties."""
+        return 0, self.call("/props")
 
     def close(self) -> None:
         self._client.close()

@@ -44,7 +44,7 @@ class Facts:
 
 
 def facts_of(endpoint: Endpoint) -> Facts:
-    starts, props = endpoint.ensure_running(), endpoint.call("/props")
+    starts, props = endpoint.describe()
     try:
         file = endpoint.model_file or Path(props["model_path"])
         status = file.stat() if file.exists() else None

@@ -64,7 +64,7 @@ class Layout:
 
     @property
     def planes(self) -> list[Plane]:
-        extras = [Plane(_CELL_PLANE, (self.cell_extras,), "int32")] * bool(self.cell_extras)
+        extras = [Plane(_CELL_PLANE, (self.cell_extras,), "int32")] if self.cell_extras else []
         return [section.plane for section in self.sections] + extras
 
     @property

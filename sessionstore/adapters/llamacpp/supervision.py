@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sessionstore import InvalidInput, StoreError, caches
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
@@ -74,11 +75,16 @@ class Supervised(Endpoint):
         self._process: subprocess.Popen[bytes] | None = None
         self._starts = 0
 
-    def ensure_running(self) -> int:
+    def describe(self) -> tuple[int, Any]:
         if self._process and self._process.poll() is None:
-            return self._starts
+            with contextlib.suppress(Unreachable):  # it is dying
+                return self._starts, self.call("/props")
         if self._process:
-            log.warning("llama-server ended with status %s; starting it again", self._process.returncode)
+            log.warning("llama-server has ended; starting it again")
+        self._start()
+        return self._starts, self.call("/props")
+
+    def _start(self) -> None:
         self._stop()
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -97,7 +103,7 @@ class Supervised(Endpoint):
         while process.poll() is None:
             with contextlib.suppress(Unreachable, Rejected):
                 self.call("/health")
-                return self._starts
+                return
             time.sleep(0.05)
         reader.join(1)
         lines = [line.decode(errors="replace").strip() for line in last_lines if line.strip()]

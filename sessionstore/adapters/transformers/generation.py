@@ -1,5 +1,6 @@
 """`model.generate`, with the store in front."""
 
+import inspect
 import logging
 from typing import Any
 
@@ -28,7 +29,7 @@ def generate(
         checks.name(session, "a session's name")
     cache = transfer.restore(model, ids, store=store, user=user)
     prompt = torch.tensor([ids], device=model.device)
-    options |= {"attention_mask": torch.ones_like(prompt), "past_key_values": cache}
+    options |= {"attention_mask": torch.ones_like(prompt), _cache_argument(model): cache}
     output = model.generate(input_ids=prompt, **options)
     try:
         transfer.save(
@@ -39,3 +40,9 @@ def generate(
     except StoreError as error:  # a full disk costs the cache, not the reply
         log.warning("the state was not saved: %s", error)
     return output
+
+
+def _cache_argument(model: Any) -> str:
+    """transformers renamed it during version 5."""
+    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return "cache" if "cache" in inspect.signature(plain.forward).parameters else "past_key_values"

@@ -15,6 +15,7 @@ _PLAIN: dict[str, tuple[object, ...]] = {
     "use_cache": (None, True),
     "cache_implementation": (None, "dynamic"),
     "token_healing": (None, False),
+    "cache": (None,),
     "past_key_values": (None,),
     "assistant_model": (None,),
     "prompt_lookup_num_tokens": (None,),

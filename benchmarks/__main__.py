@@ -1,0 +1,83 @@
+"""Run the suites, and write the results into docs/."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from benchmarks import report
+from benchmarks.measure import GEOMETRIES, Results
+
+SUITES = {
+    "engine": "engine_speed",
+    "store": "store_io",
+    "footprint": "footprint",
+    "scale": "scale",
+    "server": "serving",
+    "adapters": "adapters",
+}
+DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = DOCS / "benchmarks" / "results.json"
+
+
+def machine(folder):
+    cpu = dict(
+        map(str.strip, line.split(":", 1))
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if ":" in line
+    )
+    vectors = next((name for name in ("avx512f", "avx2") if name in cpu.get("flags", "")), "neon").upper()
+    disk = max(
+        (part for part in psutil.disk_partitions() if folder.is_relative_to(part.mountpoint)),
+        key=lambda part: len(part.mountpoint),
+    )
+    packages = ", ".join(
+        f"{name} {version(name)}"
+        for name in ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch")
+    )
+    return (
+        f"Measured on {os.cpu_count()} cores of {cpu.get('model name', platform.machine())} ({vectors})"
+        f"{' in a virtual machine' * ('hypervisor' in cpu.get('flags', ''))}, with {psutil.virtual_memory().total / 2**30:.0f} GiB and "
+        f"{disk.fstype}. Python {platform.python_version()}, {packages}. llama.cpp is the one that llama-cpp-python ships, compiled for this CPU."
+    )
+
+
+def run_suite(name, parent):
+    with tempfile.TemporaryDirectory(dir=parent) as work:
+        results = Results()
+        importlib.import_module(f"benchmarks.{SUITES[name]}").run(results, Path(work))
+        found = {"machine": machine(Path(work).resolve()), **dataclasses.asdict(results)}
+    known = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {name: found}
+    RESULTS.parent.mkdir(parents=True, exist_ok=True)
+    RESULTS.write_text(json.dumps({name: known[name] for name in SUITES if name in known}, indent=1) + "\n")
+    suites = json.loads(RESULTS.read_text())
+    sizes = {label: geometry.bytes_per_token for label, geometry in GEOMETRIES.items()}
+    (DOCS / "benchmarks.md").write_text(report.page(suites, sizes))
+    report.charts(suites, RESULTS.parent)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--dir", default="/var/tmp", help="a folder on the disk to measure")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+    if len(options.suites) == 1:
+        return run_suite(options.suites[0], options.dir)
+    for name in (
+        options.suites or SUITES
+    ):  # each in its own process, so that none inherits another's memory or threads
+        subprocess.run([sys.executable, "-m", "benchmarks", name, "--dir", options.dir], check=True)
+
+
+main()

@@ -1,0 +1,132 @@
+"""The ways to keep state in files: ours and the peers'. Each has save() and load(), and a folder of its own."""
+
+import ctypes
+import os
+import shutil
+
+import llama_cpp
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from sessionstore import UNLIMITED, Store
+from sessionstore.adapters.llamacpp import slotfile
+
+
+class Keeper:
+    def __init__(self, folder, geometry, ids, state):
+        self.folder, self.geometry, self.ids, self.state = folder, geometry, ids, state
+        self.file = folder / "state"
+
+    def empty(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        os.sync()
+
+
+class Ours(Keeper):
+    name, syncs, checks = "sessionstore", True, True
+    store = None
+
+    def empty(self):
+        if self.store:
+            self.store.close()
+        super().empty()
+        self.store = Store(self.folder, max_bytes=UNLIMITED)
+        self.store.save(self.geometry, [1], self.state)  # a store's first save also sets its reserve aside
+
+    def save(self):
+        self.store.save(self.geometry, self.ids, self.state, session="s")
+
+    def load(self):
+        assert self.store.load(self.geometry, self.ids, into=self.state).length == len(self.ids)
+
+
+class Plain(Keeper):
+    name, syncs, checks = "plain file", True, False
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._bytes = np.concatenate([rows.ravel() for rows in self.state.values()]).view(np.uint8)
+
+    def save(self):
+        with open(self.file, "wb") as file:
+            file.write(self._bytes)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def load(self):
+        with open(self.file, "rb") as file:
+            assert file.readinto(self._bytes) == len(self._bytes)
+
+
+class Snapshot(Keeper):
+    name, syncs, checks = "safetensors", False, False
+
+    def save(self):
+        save_file(self.state, self.file)
+
+    def load(self):
+        load_file(self.file)
+
+
+class SyncedSnapshot(Snapshot):
+    name, syncs = "safetensors, synced", True
+
+    def save(self):
+        super().save()
+        with open(self.file, "rb") as file:
+            os.fsync(file.fileno())
+
+
+def save_slot(llama, path):
+    ids = (llama_cpp.llama_token * llama.n_tokens)(*llama.input_ids[: llama.n_tokens])
+    assert llama_cpp.llama_state_seq_save_file(llama.ctx, os.fsencode(path), 0, ids, len(ids))
+
+
+def load_slot(llama, path):
+    ids, count = (llama_cpp.llama_token * llama.n_ctx())(), ctypes.c_size_t()
+    assert llama_cpp.llama_state_seq_load_file(
+        llama.ctx, os.fsencode(path), 0, ids, len(ids), ctypes.byref(count)
+    )
+    llama.n_tokens = count.value
+    llama.input_ids[: count.value] = np.ctypeslib.as_array(ids)[: count.value]
+
+
+def filled_llama(model, ids, path):
+    """A context with float32 state for these ids. It is restored, not computed: only its size matters."""
+    kinds = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    llama = llama_cpp.Llama(str(model), n_ctx=len(ids), flash_attn=True, verbose=False, **kinds)
+    llama.eval(ids[:2])
+    save_slot(llama, path)
+    layout = slotfile.read(path.read_bytes()).layout
+    slotfile.lay_out(data := bytearray(b"\1" * layout.size(len(ids))), layout, ids, 0)
+    path.write_bytes(data)
+    load_slot(llama, path)
+    path.unlink()
+    return llama
+
+
+class SlotFile(Keeper):
+    name, syncs, checks = "llama.cpp slot file", False, False
+
+    def save(self):
+        save_slot(self.state, self.file)
+
+    def load(self):
+        load_slot(self.state, self.file)
+
+
+class DiskCache(Keeper):
+    name, syncs, checks = "LlamaDiskCache", False, False
+
+    def empty(self):
+        super().empty()
+        self._cache = llama_cpp.LlamaDiskCache(str(self.folder), capacity_bytes=2**40)
+        self._cache.cache.reset("size_limit", 2**40)  # or it drops the larger states at once
+
+    def save(self):
+        self._cache[self.ids] = self.state.save_state()
+
+    def load(self):
+        # Its own lookup removes the entry that it reads, so this reads past that.
+        self.state.load_state(self._cache.cache[tuple(self.ids)])

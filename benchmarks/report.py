@@ -1,0 +1,131 @@
+"""Turn the results into docs/benchmarks.md and its charts."""
+
+import matplotlib
+import matplotlib.pyplot as plt
+
+OURS, PEER = "#23705b", "#9aa39f"
+# Round figures for sequential reads, in MB/s. They are assumptions, not measurements.
+DISKS = {"SD card": 40, "eMMC": 250, "NVMe": 1500}
+
+OPENING = """\
+# Benchmarks
+
+`make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
+[results.json](benchmarks/results.json). It needs Linux, a C++ compiler, 16 GiB of memory and 30 GB of disk.
+`make bench ARGS="engine scale"` runs some suites again; they are {suites}.
+`sessionstore bench` measures your own disk and model in a minute.
+
+Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and
+every ratio comes from one run. No board was measured.
+
+{machines}
+"""
+
+
+def cell(value):
+    if not isinstance(value, dict):
+        return value
+    digits = 0 if value["median"] > 0.05 else 1 if value["median"] > 0.001 else 2
+    return "{:,.{d}f} ({:,.{d}f}–{:,.{d}f})".format(
+        *(1000 * value[key] for key in ("median", "low", "high")), d=digits
+    )
+
+
+def table(columns, rows):
+    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def boards(figures, geometries):
+    rows = [
+        [name, f"{size:,}", *(f"{speed * 1e6 / size:,.0f}" for speed in DISKS.values())]
+        for name, size in geometries.items()
+    ]
+    return {
+        "title": "When a restore beats a prefill: a calculation",
+        "method": "A restore wins wherever a board prefills fewer tokens a second than this: the disk's read speed over the "
+        "bytes of a token. The speeds are assumed, and float16 state doubles each figure. For scale, this machine prefills "
+        f"SmolLM2-135M at {figures['tokens'] / figures['computed']['median']:,.0f} tokens a second.",
+        "columns": [
+            "float32 geometry",
+            "bytes a token",
+            *(f"{disk}, {speed:,} MB/s" for disk, speed in DISKS.items()),
+        ],
+        "rows": rows,
+    }
+
+
+def page(suites, geometries):
+    machines = dict.fromkeys(suite["machine"] for suite in suites.values())
+    parts = [OPENING.format(suites=", ".join(f"`{name}`" for name in suites), machines="\n\n".join(machines))]
+    targets = [
+        [
+            goal["measure"],
+            f"{goal['value']:,.{0 if goal['value'] > 20 else 2}f}{goal['unit']}",
+            goal["target"],
+            "met" if goal["met"] else "**missed**",
+        ]
+        for suite in suites.values()
+        for goal in suite["targets"]
+    ]
+    parts += [
+        "![First token against history length](benchmarks/first-token.png)\n![Saving one turn](benchmarks/turn.png)\n"
+    ]
+    parts += [f"## Targets\n\n{table(['measure', 'measured', 'target', 'outcome'], targets)}\n"]
+    tables = [found for suite in suites.values() for found in suite["tables"]]
+    if "engine" in suites:
+        tables.append(boards(suites["engine"]["figures"]["first token"]["SmolLM2-135M"][2], geometries))
+    for found in tables:
+        parts.append(
+            "\n\n".join(
+                filter(
+                    None, [f"## {found['title']}", found["method"], table(found["columns"], found["rows"])]
+                )
+            )
+            + "\n"
+        )
+    return "\n".join(parts)
+
+
+def charts(suites, folder):
+    matplotlib.rcParams |= {"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 110}
+    if "engine" in suites:
+        points = suites["engine"]["figures"]["first token"]["SmolLM2-360M"]
+        figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
+        for key, label, colour in (
+            ("computed", "computed again", "#6b7470"),
+            ("restored", "restored from the store", OURS),
+        ):
+            line = [(point["tokens"], point[key]["median"]) for point in points]
+            axes.plot(*zip(*line, strict=True), "o-", color=colour, label=label)
+            for tokens, taken in line:
+                axes.annotate(
+                    f"{taken:.2g} s",
+                    (tokens, taken),
+                    (0, 7),
+                    textcoords="offset points",
+                    ha="center",
+                    color=colour,
+                )
+        axes.set(
+            title="First token after a restart, SmolLM2-360M",
+            xlabel="tokens of history",
+            ylabel="seconds (log scale)",
+            yscale="log",
+        )
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.margins(y=0.15)
+        axes.legend(frameon=False, loc="center right")
+        figure.savefig(folder / "first-token.png")
+    if "store" in suites:
+        turns = {name: 1000 * found["median"] for name, found in suites["store"]["figures"]["turn"].items()}
+        names = sorted(turns, key=turns.get, reverse=True)
+        figure, axes = plt.subplots(figsize=(7, 2.6), layout="constrained")
+        bars = axes.barh(
+            names,
+            [turns[name] for name in names],
+            color=[OURS if name == "sessionstore" else PEER for name in names],
+        )
+        axes.bar_label(bars, fmt="{:,.0f} ms", padding=3)
+        axes.set(title="Saving a 40-token turn at 8,192 tokens, SmolLM2-135M", xlabel="milliseconds")
+        axes.margins(x=0.12)
+        figure.savefig(folder / "turn.png")

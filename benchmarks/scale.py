@@ -1,0 +1,165 @@
+"""How costs grow with the store and with a conversation."""
+
+import contextlib
+import itertools
+import shutil
+from unittest import mock
+
+from benchmarks.measure import GEOMETRIES, command, in_process, in_turn, random_ids, random_state, seconds
+from sessionstore import UNLIMITED, Geometry, Store
+
+TINY = Geometry.gqa("tiny", layers=1, kv_heads=1, head_dim=4)
+STATE = random_state(TINY, 40)
+
+
+def ids_of(number):
+    """All sessions share an opening, as chats do, and branch after it."""
+    return [1, 2, 3, 4, 5 + number, *random_ids(35, number)]
+
+
+def filled(folder, sessions):
+    with (
+        Store(folder, max_bytes=UNLIMITED) as store,
+        mock.patch("os.fsync"),
+    ):  # only the filling skips payloads' syncs
+        for number in range(sessions):
+            store.save(
+                TINY, ids_of(number), STATE, session=str(number), messages=[{"role": "user", "content": "Hi"}]
+            )
+    return folder
+
+
+def many_sessions(results, work):
+    few, some, many = (filled(work / str(count), count) for count in (100, 10_000, 100_000))
+    fresh, known = itertools.count(10**6), itertools.cycle(range(100))
+    rows = []
+
+    def add_row(label, found, bound):
+        rows.append([label, *found.values()])
+        small, large = found.values()
+        results.at_most(f"{label}, at 100,000 sessions against 100", large / small, bound)
+
+    def save(store):
+        number = next(fresh)
+        return seconds(store.save, TINY, ids_of(number), STATE, session=str(number))
+
+    listing = in_turn(
+        9,
+        {
+            "ls": lambda: command("ls", "--store", few)[0],
+            "imports": lambda: in_process("import numpy, typer")[0],
+        },
+    )
+    results.at_most(
+        "`ls` on 100 sessions against importing numpy and typer", listing["ls"] / listing["imports"], 2
+    )
+    add_row(
+        "opening",
+        in_turn(
+            51,
+            {folder: lambda folder=folder: seconds(lambda: Store(folder).close()) for folder in (few, many)},
+        ),
+        2,
+    )
+    with Store(few) as small, Store(many) as large:
+        add_row(
+            "`match`",
+            in_turn(
+                301,
+                {
+                    store: lambda store=store: seconds(store.match, TINY, ids_of(next(known)))
+                    for store in (small, large)
+                },
+            ),
+            2,
+        )
+        add_row(
+            "a small `save`",
+            in_turn(51, {store: lambda store=store: save(store) for store in (small, large)}),
+            2,
+        )
+        large.limits(max_bytes=large.stats().bytes)
+        add_row(
+            "a small `save` that must evict, against one that need not",
+            in_turn(51, {store: lambda store=store: save(store) for store in (small, large)}),
+            3,
+        )
+        assert sum(large.stats().evictions.values()) >= 50
+    results.table(
+        "Many sessions",
+        "Sessions of 40 tokens with a common opening.",
+        ["call", "100 sessions", "100,000 sessions"],
+        rows,
+    )
+
+    rows = []
+    for words in (["ls", "--json"], ["verify"], ["prune", "--max-bytes", "0"]):
+        (fast, lean), (slow, fat) = (command(*words, "--store", folder) for folder in (some, many))
+        rows.append([f"`{' '.join(words)}`", f"{fast:.1f} s, {lean:.0f} MiB", f"{slow:.1f} s, {fat:.0f} MiB"])
+        results.at_most(
+            f"time or memory of `{words[0]}` at ten times the sessions", max(slow / fast, fat / lean), 12
+        )
+    results.table(
+        "Housekeeping at scale",
+        "The whole command, once.",
+        ["command", "10,000 sessions", "100,000 sessions"],
+        rows,
+    )
+
+
+def long_conversation(results, work):
+    geometry, ids = GEOMETRIES["SmolLM2-135M"], random_ids(9000)
+    state = random_state(geometry, len(ids))
+    with contextlib.ExitStack() as stack:
+        stores = {name: stack.enter_context(Store(work / name)) for name in ("short", "turns", "once")}
+        messages = {name: [] for name in stores}
+
+        def turn(name, end):
+            messages[name] += [
+                {"role": role, "content": "word " * 16, "end": end} for role in ("user", "assistant")
+            ]
+            return seconds(
+                stores[name].save, geometry, ids[:end], state, session="s", messages=messages[name]
+            )
+
+        for number in range(1, 201):
+            turn("turns", 8192 * number // 200)
+        turn("once", 8192), turn("short", 256)
+        loads = in_turn(
+            9,
+            {
+                name: lambda name=name: seconds(stores[name].load, geometry, ids[:8192], into=state)
+                for name in ("once", "turns")
+            },
+        )
+        turns = in_turn(
+            15,
+            {
+                name: lambda name=name: turn(name, messages[name][-1]["end"] + 40)
+                for name in ("short", "turns")
+            },
+        )
+    results.at_most(
+        "loading 8,192 tokens saved in 200 turns against saved at once", loads["turns"] / loads["once"], 1.5
+    )
+    results.at_most(
+        "a 40-token turn after 8,192 tokens in 200 turns against after 256",
+        turns["turns"] / turns["short"],
+        2,
+    )
+    results.table(
+        "A long conversation",
+        "SmolLM2-135M's geometry, with two messages a turn.",
+        ["call", "the easy case", "8,192 tokens in 200 turns"],
+        [
+            ["a load; the easy case was saved at once", *loads.values()],
+            ["a turn; the easy case has 256 tokens", *turns.values()],
+        ],
+    )
+    for name in stores:
+        shutil.rmtree(work / name)
+
+
+def run(results, work):
+    long_conversation(results, work)
+    many_sessions(results, work)

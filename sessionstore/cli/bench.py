@@ -1,0 +1,112 @@
+"""Measure one's own disk and model."""
+
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from sessionstore import Store
+from sessionstore.cli import options, output, talk
+from sessionstore.cli.options import Json, KvType, StoreDir
+from sessionstore.results import Progress
+from sessionstore.units import format_size
+
+if TYPE_CHECKING:
+    from sessionstore.engine import Engine
+
+commands = typer.Typer()
+
+_HISTORY, _NEW, _DECODED = 2056, 24, 8
+_PREFILL_SECONDS, _PREFILL_STEP = 25, 64
+
+
+@commands.command()
+def bench(
+    store: StoreDir = None,
+    model: talk.Model = None,
+    kv_type: KvType = None,
+    threads: talk.Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Measure in about a minute how much sooner a stored conversation resumes here. The store is not touched."""
+    path = options.store_path(store)
+    on_same_disk = next(folder for folder in path.parents if folder.is_dir()) if not path.is_dir() else path
+    with (
+        tempfile.TemporaryDirectory(prefix="sessionstore-bench-", dir=on_same_disk) as folder,
+        Store(folder) as scratch,
+        output.progress("computing a history") as progress,
+    ):
+        engine = talk.load_engine(model, scratch, None, kv_type, threads)
+        found = _measure(engine, scratch, progress)
+    if as_json:
+        return output.as_json(found)
+    tokens, size = found["history_tokens"], found["state_bytes"]
+    output.pairs(
+        {
+            "model": f"{engine.geometry.label}, {engine.model.kv_type} state, {engine.model.threads} threads",
+            "disk": str(on_same_disk),
+            "history": f"{tokens:,} tokens, {format_size(int(size))}",
+            "prefill": f"{found['prefill_seconds']:.2f} s, {tokens / found['prefill_seconds']:.1f} tokens/s",
+            "decode": f"{found['decode_tokens_per_second']:.1f} tokens/s",
+            "synced save": f"{found['save_seconds']:.2f} s, {format_size(int(size / found['save_seconds']))}/s",
+            "cold restore": f"{found['restore_seconds']:.2f} s, {format_size(int(size / found['restore_seconds']))}/s",
+            "first token": f"{found['first_token_seconds']:.2f} s with {_NEW} new tokens, {found['sooner']:.1f}× sooner than with no store",
+        }
+    )
+
+
+def _measure(engine: "Engine", store: Store, progress: Progress) -> dict[str, float]:
+    from sessionstore.engine.memory import Slab
+    from sessionstore.engine.models.batch import Chunk
+
+    usable = [
+        token
+        for token in range(min(1000, engine.model.family.vocabulary))
+        if token not in engine.model.family.media_tokens
+    ]
+    ids = random.Random(0).choices(usable, k=_HISTORY + _NEW)
+    most = max(1, min(_HISTORY, engine.context - _NEW - 1))
+    state = Slab(engine.geometry, most + _NEW).state
+
+    def feed(start: int, stop: int, *, logits: bool = False) -> float:
+        return _seconds(lambda: engine.model.forward([Chunk(ids[start:stop], start, state, logits)]))
+
+    length, prefill = 0, 0.0
+    while length < most and prefill < _PREFILL_SECONDS:  # a slow board gets a shorter history
+        stop = min(most, length + _PREFILL_STEP)
+        prefill, length = prefill + feed(length, stop), stop
+        progress(length, most)
+    tail = feed(length, length + _NEW, logits=True)
+    decode = sum(feed(at, at + 1, logits=True) for at in range(length, length + _DECODED))
+    save = _seconds(lambda: store.save(engine.geometry, ids[:length], state))
+    for segment in store.segments():
+        _drop_from_page_cache(store.path / segment.path)
+    resumed = engine.generate(ids[: length + _NEW], max_tokens=1)
+    first_token = resumed.first_token_seconds or 0
+    return {
+        "history_tokens": length,
+        "state_bytes": length * engine.geometry.bytes_per_token,
+        "prefill_seconds": prefill,
+        "decode_tokens_per_second": _DECODED / decode,
+        "save_seconds": save,
+        "restore_seconds": resumed.reuse.seconds,
+        "first_token_seconds": first_token,
+        "sooner": (prefill + tail) / first_token,
+    }
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    if hasattr(os, "posix_fadvise"):  # macOS has no such call, so its restore is warm
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

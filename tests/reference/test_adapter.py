@@ -1,0 +1,141 @@
+"""The transformers adapter. Tokens are counted where they enter the model."""
+
+import pytest
+import torch
+import transformers
+
+from sessionstore import InvalidInput
+from sessionstore.adapters.transformers import generate, identity_of, restore, save
+from sessionstore.adapters.transformers.generation import _cache_argument
+from sessionstore.engine import hub
+from tests.support.models import PROMPT, REAL, TINY
+from tests.support.state import file_at, flip, payloads
+
+GREEDY = {"max_new_tokens": 5, "do_sample": False}
+IDS = torch.tensor([PROMPT])
+
+
+def load(folder, dtype=torch.float32, **settings):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager", **settings
+    )
+    model.fed = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: model.fed.append(inputs[0].shape[1])
+    )
+    return model
+
+
+def first_fed(model, store, ids=IDS, **options):
+    model.fed.clear()
+    generate(model, ids, store=store, **GREEDY, **options)
+    return model.fed[0]
+
+
+def test_a_real_model_resumes_after_a_restart(store):
+    folder = hub.locate(REAL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    opening = tokenizer("Ada lives in Turin. " * 20, return_tensors="pt").input_ids
+    said = generate(load(folder), opening, store=store, session="s", **GREEDY)
+    assert store.session("s").tokens == said[0].tolist()
+    prompt, model = (
+        torch.cat([said, tokenizer(" Ada lives in", return_tensors="pt").input_ids], dim=1),
+        load(folder),
+    )
+    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
+    resumed = generate(model, prompt, store=store, **options)
+    assert model.fed == [prompt.shape[1] - said.shape[1] + 1, 1, 1, 1, 1]
+    plain = model.generate(prompt, **options)
+    assert type(resumed) is type(plain) and torch.equal(resumed.sequences, plain.sequences)
+    torch.testing.assert_close(resumed.logits[0], plain.logits[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek-v3"])
+def test_the_two_halves_give_back_every_bit(family, dtype, store):
+    model = load(TINY / family, dtype)
+    cache = restore(model, IDS, store=store)
+    assert cache.get_seq_length() == 0
+    model(IDS[:, :40], **{_cache_argument(model): cache})
+    assert save(model, IDS, cache, store=store).new_tokens == 40
+    model(IDS[:, 40:60], **{_cache_argument(model): cache})
+    assert save(model, PROMPT, cache, store=store).new_tokens == 20
+    again = load(TINY / family, dtype)
+    for ours, theirs in zip(restore(again, PROMPT, store=store).layers, cache.layers, strict=True):
+        assert torch.equal(ours.keys, theirs.keys) and torch.equal(ours.values, theirs.values)
+    assert [first_fed(again, store), first_fed(again, store), first_fed(again, store, user="bob")] == [
+        15,
+        1,
+        75,
+    ]
+
+
+def test_damage_is_computed_again(store):
+    model = load(TINY / "qwen3")
+    first = generate(model, IDS, store=store, session="s", **GREEDY)
+    flip(file_at(store, "s", 0))
+    assert torch.equal(generate(model, IDS, store=store, **GREEDY), first) and model.fed[5] == 75
+    assert first_fed(model, store) == 1
+
+
+def test_the_identity_follows_the_weights_in_memory_and_is_not_computed_again(store, monkeypatch):
+    model = load(TINY / "qwen3")
+    weight, seen = model.model.layers[0].self_attn.k_proj.weight, [identity_of(model)]
+    with monkeypatch.context() as patch:
+        patch.setattr("sessionstore.adapters.transformers.identity._bytes_of", None)
+        assert [first_fed(model, store), first_fed(model, store)] == [75, 1]
+    with torch.no_grad():
+        weight[3, 1] += 1
+    assert first_fed(model, store) == 75
+    seen.append(identity_of(model))
+    weight.data *= 2
+    seen.append(identity_of(model))
+    weight.data[3, 1] = 0
+    seen += [identity_of(model, refresh=True), identity_of(load(TINY / "qwen3", rms_norm_eps=0.5))]
+    assert len(set(seen)) == 5 and identity_of(load(TINY / "qwen3")) == seen[0]
+
+
+def test_an_adapter_that_is_switched_on_or_off_is_another_model(store):
+    import peft
+
+    base = load(TINY / "qwen3")
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    ).eval()
+    assert [first_fed(model, store), first_fed(model, store)] == [75, 1]
+    with model.disable_adapter():
+        assert first_fed(model, store) == 75
+    assert first_fed(model, store) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "ids", "options", "cause"),
+    [
+        ({}, IDS.repeat(2, 1), {}, "batches"),
+        ({}, IDS[:, :0], {}, "empty"),
+        ({}, IDS, {"attention_mask": (IDS > 9).long()}, "padding"),
+        ({}, IDS, {"pad_token_id": PROMPT[0]}, "padding"),
+        ({}, IDS, {"num_beams": 2}, "num_beams"),
+        ({}, IDS, {"generation_config": transformers.GenerationConfig(num_beams=3)}, "num_beams"),
+        ({}, None, {"inputs_embeds": torch.zeros(1, 3, 8)}, "embeddings"),
+        ({}, IDS, {"pixel_values": torch.zeros(1)}, "pixel_values"),
+        ({}, IDS, {"cache_implementation": "static"}, "cache_implementation"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            IDS,
+            {},
+            "total length",
+        ),
+        (
+            {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2},
+            IDS,
+            {},
+            "cannot be cut",
+        ),
+    ],
+)
+def test_what_could_give_wrong_state_is_refused(settings, ids, options, cause, store):
+    model = load(TINY / "qwen3", **settings)
+    with pytest.raises(InvalidInput, match=cause):
+        generate(model, ids, store=store, max_new_tokens=1, **options)
+    assert not model.fed and not payloads(store.path)
