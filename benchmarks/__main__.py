@@ -46,8 +46,10 @@ def machine(folder):
     )
     return (
         f"Measured on {os.cpu_count()} cores of {cpu.get('model name', platform.machine())} ({vectors})"
-        f"{' in a virtual machine' * ('hypervisor' in cpu.get('flags', ''))}, with {psutil.virtual_memory().total / 2**30:.0f} GiB and "
-        f"{disk.fstype}. Python {platform.python_version()}, {packages}. llama.cpp is the one that llama-cpp-python ships, compiled for this CPU."
+        f"{' in a virtual machine' * ('hypervisor' in cpu.get('flags', ''))}, with "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB and "
+        f"{disk.fstype}. Python {platform.python_version()}, {packages}. llama.cpp is the one that "
+        "llama-cpp-python ships, compiled for this CPU."
     )
 
 
@@ -70,6 +72,7 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the disk to measure")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     if len(options.suites) == 1:

@@ -160,7 +160,8 @@ def hugging_face(results, work):
 def run(results, work):
     results.table(
         "The adapters",
-        "SmolLM2-135M with 2,056 stored and 24 new tokens. Before each of our turns, the server and its llama-server are killed "
+        "SmolLM2-135M with 2,056 stored and 24 new tokens. Before each of our turns, the server and "
+        "its llama-server are killed "
         "and started again; by hand, a running server restores its own slot file, unchecked, and saves it unsynced. "
         "transformers runs in float32 on a newly loaded model, and our time includes digesting its weights.",
         ["engine", "no cache", "sessionstore", "by hand"],

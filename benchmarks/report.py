@@ -42,8 +42,9 @@ def boards(figures, geometries):
     ]
     return {
         "title": "When a restore beats a prefill: a calculation",
-        "method": "A restore wins wherever a board prefills fewer tokens a second than this: the disk's read speed over the "
-        "bytes of a token. The speeds are assumed, and float16 state doubles each figure. For scale, this machine prefills "
+        "method": "A restore wins wherever a board prefills fewer tokens a second than this: the "
+        "disk's read speed over the bytes of a token. The speeds are assumed, and float16 state doubles "
+        "each figure. For scale, the measured machine prefills "
         f"SmolLM2-135M at {figures['tokens'] / figures['computed']['median']:,.0f} tokens a second.",
         "columns": [
             "float32 geometry",

@@ -148,8 +148,10 @@ def run(results, work):
     results.at_most("server: memory after 500 turns against after 50", resident[500] / resident[50], 1.1)
     results.table(
         "The server",
-        "SmolLM2-135M with float32 state. 16 users with 2K histories take turns, and memory holds four, so every history "
-        f"comes from disk. Resident memory was {resident[50]:.0f} MiB after 50 turns and {resident[500]:.0f} MiB after 500.",
+        "SmolLM2-135M with float32 state. 16 users with 2K histories take turns, and memory holds "
+        "four, so every history "
+        f"comes from disk. Resident memory was {resident[50]:.0f} MiB after 50 turns and "
+        f"{resident[500]:.0f} MiB after 500.",
         ["measure", "time"],
         [
             *([f"first token: {name}", found] for name, found in first.items()),

@@ -1,4 +1,4 @@
-"""Sixteen users chat with a server that is killed at random, in a store too small for them, whose files get flipped bytes.
+"""Sixteen users chat through random kills, constant eviction and flipped payload bytes.
 
 Every reply is compared with a cold run's, and every finished turn is looked for in the store. The kills stop after
 60% of the time, so that one process lives long enough to show a leak.
@@ -27,7 +27,7 @@ from tests.support.server import Server, text_of
 
 USERS, TURNS_OF_A_CHAT = 16, 5
 TOKENS_ON_DISK, TOKENS_IN_MEMORY = 1500, 2500
-WORDS = ["river", "city", "bread", "winter", "music", "garden", "train", "letter", "mountain", "story", "of", "the", "and", "why", "how", "tell"]
+WORDS = ["river", "city", "bread", "winter", "music", "garden", "story", "of", "the", "why", "how", "tell"]
 MOST_WAL_BYTES = 8 * 2**20
 
 

@@ -13,9 +13,9 @@ from sessionstore import caches, tensorfile
 from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.errors import InvalidInput
-from sessionstore.geometry import numpy_dtype
 
-WEIGHT_TYPES = ("bfloat16", "float16", "float32")
+WEIGHT_TYPES = {"bfloat16": "uint16", "float16": "float16", "float32": "float32"}
+"""The NumPy type that holds each."""
 
 
 def map_tensors(path: Path, *, populate: bool = False) -> tuple[mmap.mmap, dict[str, NDArray[Any] | str]]:
@@ -28,7 +28,7 @@ def map_tensors(path: Path, *, populate: bool = False) -> tuple[mmap.mmap, dict[
         flags = mmap.MAP_SHARED | populate * getattr(mmap, "MAP_POPULATE", 0)
         mapped = mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ)
     return mapped, {
-        name: np.ndarray(at.shape, numpy_dtype(at.dtype), mapped, at.offset)
+        name: np.ndarray(at.shape, WEIGHT_TYPES[at.dtype], mapped, at.offset)
         if at.dtype in WEIGHT_TYPES
         else at.dtype
         for name, at in contents.tensors.items()

@@ -11,10 +11,10 @@ import xxhash
 
 from sessionstore import atomic, caches, disk, tensorfile
 from sessionstore.engine import memory
-from sessionstore.engine.checkpoint import Checkpoint, map_tensors
+from sessionstore.engine.checkpoint import WEIGHT_TYPES, Checkpoint, map_tensors
 from sessionstore.engine.kernels.compiled import Matrix, padded
 from sessionstore.engine.kernels.layout import PANEL
-from sessionstore.engine.kernels.reference import Stored
+from sessionstore.engine.kernels.reference import Stored, widen
 from sessionstore.engine.kernels.team import aligned
 from sessionstore.errors import InvalidInput
 from sessionstore.payload.rows import byte_view
@@ -60,7 +60,8 @@ def _dtype(matrix: Matrix) -> np.dtype[np.generic]:
 
 def _described(matrix: Matrix) -> tuple[str, tuple[int, ...]]:
     heads, _, inputs = matrix.parts[0].shape
-    return _dtype(matrix).name, (heads * padded(matrix.outputs) // PANEL, inputs, PANEL)
+    name = next(name for name, held_as in WEIGHT_TYPES.items() if held_as == _dtype(matrix).name)
+    return name, (heads * padded(matrix.outputs) // PANEL, inputs, PANEL)
 
 
 def _packed_bytes(matrix: Matrix) -> int:
@@ -77,7 +78,7 @@ def _blocks(matrix: Matrix, checkpoint: Checkpoint) -> Iterator[memoryview]:
             offset = -first
             for part in matrix.parts:
                 rows = part[head, max(0, -offset) : max(0, len(block) - offset)]
-                block[max(0, offset) :][: len(rows)] = rows
+                block[max(0, offset) :][: len(rows)] = rows if rows.dtype == dtype else widen(rows)
                 offset += part.shape[1]
             bits = block.view(f"u{dtype.itemsize}").reshape(-1, PANEL, inputs)
             yield byte_view(np.ascontiguousarray(bits.swapaxes(1, 2)))

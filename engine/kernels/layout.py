@@ -2,6 +2,7 @@
 
 import enum
 
+CACHE_LINE = 64
 LANES = 16
 """Of a vector, on every CPU: LLVM splits it over narrower registers, so no sum depends on their width."""
 PANEL = 32

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
 Stored: TypeAlias = NDArray[Any]
-"""Weights or state, in the type that they are kept in."""
+"""Weights or state, in the type that they are kept in.
+
+uint16 stands for bfloat16: importing ml_dtypes can take a second.
+"""
 Positions: TypeAlias = NDArray[np.intp]
 Linear: TypeAlias = Callable[[Floats], Floats]
 
@@ -19,6 +22,8 @@ _WIDENED_VALUES = 2**18  # weights are widened a cache-sized block at a time
 
 
 def widen(values: Stored) -> Floats:
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return values.astype(np.float32, copy=False)
 
 

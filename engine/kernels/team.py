@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 MAX_THREADS = 256
 
 _LITTLE = 0.7  # of the fastest core's capacity
-_CACHE_LINE = 64
 
 
 class Team:
@@ -50,7 +49,7 @@ class Team:
     def need_scratch(self, size: int) -> None:
         """Give each thread at least `size` bytes."""
         if size > self._scratch_bytes:
-            self._scratch_bytes = size + -size % _CACHE_LINE
+            self._scratch_bytes = size + -size % layout.CACHE_LINE
             self._scratch = aligned(self.threads * self._scratch_bytes)
             self._board[[layout.SCRATCH, layout.SCRATCH_BYTES]] = (
                 self._scratch.ctypes.data,
@@ -60,8 +59,8 @@ class Team:
 
 def aligned(size: int) -> NDArray[np.uint8]:
     """Bytes that start on a cache line."""
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    memory = np.empty(size + layout.CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % layout.CACHE_LINE :][:size]
 
 
 def _close(board: NDArray[np.int64], helpers: list[threading.Thread], owner: int) -> None:

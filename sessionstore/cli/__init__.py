@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from sessionstore.cli import bench, keep, look, mend, move, output, serve, talk, users
+from sessionstore.cli import bench, keep, look, mend, move, output, quickstart, serve, talk, users
 from sessionstore.errors import StoreError
 
 app = typer.Typer(
@@ -25,7 +25,8 @@ for group in (talk, serve, look, bench, keep, mend, move, users):
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        status = app(list(arguments) or ["--help"], prog_name="sessionstore", standalone_mode=False)
+        command = quickstart.command_for(app, arguments)
+        status = command(list(arguments) or ["--help"], prog_name="sessionstore", standalone_mode=False)
         sys.stdout.flush()
         return status if isinstance(status, int) else 0
     except typer.TyperException as error:

@@ -55,7 +55,8 @@ def bench(
             "decode": f"{found['decode_tokens_per_second']:.1f} tokens/s",
             "synced save": f"{found['save_seconds']:.2f} s, {format_size(int(size / found['save_seconds']))}/s",
             "cold restore": f"{found['restore_seconds']:.2f} s, {format_size(int(size / found['restore_seconds']))}/s",
-            "first token": f"{found['first_token_seconds']:.2f} s with {_NEW} new tokens, {found['sooner']:.1f}× sooner than with no store",
+            "first token": f"{found['first_token_seconds']:.2f} s with {_NEW} new tokens, "
+            f"{found['sooner']:.1f}× sooner than with no store",
         }
     )
 

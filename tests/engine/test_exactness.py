@@ -3,12 +3,16 @@
 import itertools
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import xxhash
+from safetensors.numpy import save_file
 
 from sessionstore import disk
 from sessionstore.engine import Engine
+from sessionstore.engine.checkpoint import map_tensors
+from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.models.batch import Chunk
 from tests.support.models import FAMILIES, REAL, TINY, tiny_copy
 
@@ -87,3 +91,16 @@ def test_the_sums_are_those_that_the_kernels_version_names():
         model = Engine.load(TINY / family).model
         digest.update(in_cuts(model, LONG, [])[0].tobytes())
     assert (model.kernels.version, digest.hexdigest()) == ("numba-1", "aa9b6a18de95f3d2")
+
+
+def test_a_checkpoint_of_mixed_types_gives_the_same_bits(tmp_path):
+    file = tiny_copy("qwen3", tmp_path / "mixed") / "model.safetensors"
+    tensors = {
+        name: widen(t) if "k_proj" in name else t.view(ml_dtypes.bfloat16)
+        for name, t in map_tensors(file)[1].items()
+    }
+    save_file(tensors, file.with_name("next"))
+    file.with_name("next").replace(file)
+    assert_equal(
+        *(in_cuts(Engine.load(folder).model, LONG[:20], []) for folder in (file.parent, TINY / "qwen3"))
+    )

@@ -10,6 +10,7 @@ from sessionstore import InvalidInput
 from sessionstore.engine import Engine, ModelError
 from sessionstore.engine.model import read_family
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.geometry import numpy_dtype
 from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, tiny_copy
 
 RESTORE = """
@@ -64,6 +65,7 @@ def test_mla_keeps_the_latent_and_index_rows_only_where_there_is_an_index(tmp_pa
 
 def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
     folder = tiny_copy("qwen3-moe", tmp_path / "moe")
+    numpy_dtype("bfloat16")  # teaches NumPy the name
     before = Engine.load(folder).generate([5], max_tokens=0).prompt_logits
     sound, harmless = load_file(folder / "model.safetensors"), 0
     experts = {

@@ -80,17 +80,20 @@ def test_all_kernels_compile_for_a_board():
     }
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint16])
 def test_odd_sizes_agree_with_the_reference(dtype):
     fast, plain, random = best_kernels(3, write_cache=False), Kernels(), np.random.default_rng(0)
 
     def values(*shape):
         return random.standard_normal(shape, np.float32)
 
+    def narrow(*shape):
+        return values(*shape).astype(ml_dtypes.bfloat16 if dtype == np.uint16 else dtype).view(dtype)
+
     for rows, inputs, outputs in [(1, 1, 1), (7, 33, 31), (50, 100, 97), (13, 7, 64)]:
         x, matrices = (
             values(rows, inputs),
-            [values(outputs, inputs).astype(dtype), values(5, inputs).astype(dtype)],
+            [narrow(outputs, inputs), narrow(5, inputs)],
         )
         np.testing.assert_allclose(fast.linear("", matrices)(x), plain.linear("", matrices)(x), atol=1e-4)
         for name, arguments in {
@@ -107,7 +110,7 @@ def test_odd_sizes_agree_with_the_reference(dtype):
         (70, 500, 8, 1, 22),
         (300, 0, 3, 3, 32),
     ]:
-        keys, stored = (values(start + tokens, kv_heads, width).astype(dtype) for _ in range(2))
+        keys, stored = (narrow(start + tokens, kv_heads, width) for _ in range(2))
         arguments = values(tokens, heads, width), [keys], stored, start, 0.3
         np.testing.assert_allclose(fast.attend(*arguments), plain.attend(*arguments), atol=1e-4)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from sessionstore.engine import hub
 from sessionstore.engine.checkpoint import map_tensors
+from sessionstore.engine.kernels.reference import widen
 
 
 def convert(model, path):
@@ -26,7 +27,7 @@ def convert(model, path):
     add_tokenizer(writer, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in map_tensors(folder / "model.safetensors")[1].items():
-        values = tensor.astype(np.float32)
+        values = widen(tensor)
         if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             # llama.cpp pairs adjacent values for RoPE, where the checkpoint pairs halves.
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)

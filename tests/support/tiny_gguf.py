@@ -16,8 +16,9 @@ ATTENTION = {f"attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "output"
 
 def random_model(path, architecture, layer, settings, seed=0):
     writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(seed)
+    layers = settings.get("block_count", 2)
     common = {
-        "block_count": 2,
+        "block_count": layers,
         "context_length": 8192,
         "embedding_length": WIDTH,
         "feed_forward_length": WIDTH,

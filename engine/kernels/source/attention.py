@@ -54,7 +54,10 @@ def attend_spans(job: Job) -> None:
 
     block = group if chosen.rows else QUERY_BLOCK
     per_head = blocks(partials.heads, block)
-    first_unit, last_unit = share(job, partials.rows * per_head)
+    # Where there are enough spans, a task takes all heads of each of its own, which lie together in memory.
+    run = values.heads if per_head == 1 and partials.rows >= 2 * job.tasks * values.heads else 1
+    first_run, last_run = share(job, partials.rows * per_head // run)
+    first_unit, last_unit = first_run * run, last_run * run
     for unit in range(first_unit, last_unit):
         slot, top = unit // per_head, unit % per_head * block
         head, first = slot % values.heads, (job.first_span + slot // values.heads) * SPAN
@@ -69,8 +72,10 @@ def attend_spans(job: Job) -> None:
         in_place = once and not listed and values.width == padded
         if not in_place:
             panels.from_columns(_span_of(values, head, first, count, listed), 0, padded, value_panels)
-        # Each head's unit fetches its share of the next span, which lies in one piece.
+        # Each head's unit fetches its share of the next span, which lies in one piece, if this task will read it.
+        fetches = once and not listed and unit + values.heads < last_unit
         coming = first + SPAN + SPAN * head // values.heads
+        half_row = fetches * values.width * values.step // 2  # of the values, half come with each product
 
         for row in range(top, bottom, QUERY_GROUP):
             rows = min(QUERY_GROUP, bottom - row)
@@ -80,16 +85,15 @@ def attend_spans(job: Job) -> None:
                 for k in range(0, width, LANES):
                     part = load_some(query + 4 * k, width - k, 0.0) * splat(job.factor)
                     store_some(scaled + 4 * (index * width + k), width - k, part)
-            size = PANEL * keys.row_step // keys.heads
             for column in range(0, count if row == top else depth, PANEL):
                 panel = key_panels + (0 if once else 4 * column * width)
                 if row == top:
-                    panels.from_rows(_span_of(keys, head, first, count, listed), column, panel)
+                    ahead = fetches * (at(keys, coming, 0) + column * keys.width * keys.step)
+                    panels.from_rows(_span_of(keys, head, first, count, listed), column, panel, ahead)
                 if row == top and keys.width < width:
-                    panels.from_rows(
-                        _span_of(more_keys, head, first, count, listed), column, panel + keys.width * LINE
-                    )
-                ahead = at(keys, coming, 0) + column // PANEL * size
+                    rest = _span_of(more_keys, head, first, count, listed)
+                    panels.from_rows(rest, column, panel + keys.width * LINE, 0)
+                ahead, size = at(values, coming, 0) + column * half_row, PANEL * half_row
                 multiply(
                     (scores + 4 * column, _SCORES),
                     (scaled, 4 * width),
@@ -108,7 +112,7 @@ def attend_spans(job: Job) -> None:
                 )
                 store_one(at(partials, slot, row + index) + 4 * padded, highest)
                 store_one(at(partials, slot, row + index) + 4 * padded + 4, weight)
-            size = SPAN * PANEL * values.step
+            size = SPAN * half_row * PANEL // padded
             for column in range(0, padded, PANEL):
                 source, kind = (value_panels + 4 * column * count, LINE), FLOAT32
                 if in_place:
@@ -118,7 +122,7 @@ def attend_spans(job: Job) -> None:
                     )
                 target, ahead = (
                     at(partials, slot, row) + 4 * column,
-                    at(values, coming, 0) + column // PANEL * size,
+                    at(values, coming, 0) + SPAN * half_row + column // PANEL * size,
                 )
                 multiply(
                     (target, partials.head_step), (scores, _SCORES), rows, source, kind, depth, ahead, size

@@ -22,7 +22,7 @@ F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
 
 # How values are stored, by NumPy's character for the type.
-FLOAT32, FLOAT16, BFLOAT16 = ord("f"), ord("e"), ord("E")
+FLOAT32, FLOAT16, BFLOAT16 = ord("f"), ord("e"), ord("H")
 KINDS = (FLOAT32, FLOAT16, BFLOAT16)
 
 INT, REAL, NOTHING = types.int64, types.float64, types.none
@@ -78,6 +78,19 @@ def pointer(builder: Builder, address: Value, kind: Any, offset: Value | int = 0
         builder.inttoptr(address, I8.as_pointer()), [I64(offset) if isinstance(offset, int) else offset]
     )
     return builder.bitcast(byte, kind.as_pointer())
+
+
+def prefetch(builder: Builder, address: Value, offset: Value | int) -> None:
+    """Into the second-level cache. Any address is harmless."""
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        pointer(builder, address, I8, offset),
+        I32(0),
+        I32(2),
+        I32(1),
+    )
 
 
 def shuffle(builder: Builder, first: Value, second: Value, lanes: list[int]) -> Value:

@@ -44,7 +44,7 @@ def plain_linear(job: Job) -> None:
         matrix = at(weights, head, 0)
         if weights.step <= weights.head_step:
             panels.from_rows(
-                panels.Rows(matrix, weights.head_step, weights.kind, x.width, outputs, 0), column, panel
+                panels.Rows(matrix, weights.head_step, weights.kind, x.width, outputs, 0), column, panel, 0
             )
         else:
             transposed = panels.Rows(matrix, weights.step, weights.kind, outputs, x.width, 0)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sessionstore.engine.kernels.layout import PANEL
+from sessionstore.engine.kernels.layout import CACHE_LINE, PANEL
 from sessionstore.engine.kernels.source.job import size_of, word
 from sessionstore.engine.kernels.source.language import (
     INT,
@@ -15,6 +15,7 @@ from sessionstore.engine.kernels.source.language import (
     inlined,
     instruction,
     pointer,
+    prefetch,
     shuffle,
     widened,
 )
@@ -73,6 +74,11 @@ def _transpose_block(builder: Builder, kind: Value, target: Value, offset: Value
     for_each_case(builder, kind, KINDS, emit)
 
 
+@instruction(NOTHING, INT)
+def _prefetch(builder: Builder, address: Value) -> None:
+    prefetch(builder, address, 0)
+
+
 @inlined
 def _row(rows: Rows, index: int) -> int:
     """Past the last row, the last again: what is computed from it is never used."""
@@ -81,14 +87,17 @@ def _row(rows: Rows, index: int) -> int:
 
 
 @compiled
-def from_rows(rows: Rows, first: int, panel: int) -> None:
-    """PANEL rows from `first` become the panel's columns."""
+def from_rows(rows: Rows, first: int, panel: int, ahead: int) -> None:
+    """PANEL rows from `first` become the panel's columns. As many bytes are fetched from `ahead`, if it is set."""
     size, whole = size_of(rows.kind), rows.width - rows.width % _BLOCK
     for column in range(0, PANEL, _BLOCK):
         at, target = first + column, panel + 4 * column
         a, b, c, d = _row(rows, at), _row(rows, at + 1), _row(rows, at + 2), _row(rows, at + 3)
         e, f, g, h = _row(rows, at + 4), _row(rows, at + 5), _row(rows, at + 6), _row(rows, at + 7)
         for k in range(0, whole, _BLOCK):
+            for _ in range(size if ahead else 0):  # a block is this many cache lines
+                _prefetch(ahead)
+                ahead += CACHE_LINE
             _transpose_block(rows.kind, target + k * LINE, k * size, a, b, c, d, e, f, g, h)
         for k in range(whole, rows.width):
             for index in range(_BLOCK):

@@ -13,8 +13,6 @@ from sessionstore.engine.kernels.source.language import (
     F32,
     FLOAT32,
     FLOATS,
-    I8,
-    I32,
     I64,
     INT,
     KINDS,
@@ -27,6 +25,7 @@ from sessionstore.engine.kernels.source.language import (
     for_each_case,
     instruction,
     pointer,
+    prefetch,
     widened,
 )
 
@@ -57,15 +56,7 @@ def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function
             fetched = builder.add(
                 builder.mul(k, ahead_step), builder.lshr(builder.mul(ahead_step, I64(half)), I64(1))
             )
-            call(
-                builder,
-                "llvm.prefetch.p0",
-                ir.VoidType(),
-                pointer(builder, ahead, I8, fetched),
-                I32(0),
-                I32(2),
-                I32(1),
-            )
+            prefetch(builder, ahead, fetched)
         line = builder.mul(k, panel_step)
         weights = {c: widened(builder, kind, panel, builder.add(line, I64(c * size)), LANES) for c in columns}
         updated = {}

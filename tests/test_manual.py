@@ -1,0 +1,45 @@
+"""The manual's examples run, and what it points to exists."""
+
+import doctest
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sessionstore import geometry
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/files.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "assert " in examples[0]
+    exec("\n".join(examples), {})
+
+
+def test_the_docstring_examples_run():
+    assert doctest.testmod(geometry) == (0, 2)
+
+
+def test_the_example_engine_computes_only_what_the_store_lacks(store):
+    path = ROOT / "examples/own_engine.py"
+    example = runpy.run_path(str(path))
+    first, restarted, cold, tuned = (example["ToyEngine"](seed) for seed in (0, 0, 0, 1))
+    history = [*example["reply"](first, store, [1, 2, 3], "ada"), 7]
+    assert example["reply"](restarted, store, history, "ada") == example["reply"](cold, store, history, "bob")
+    example["reply"](tuned, store, history, "ada")
+    assert (restarted.fed, cold.fed, tuned.fed) == (2 + 3, len(history) + 3, len(history) + 3)
+    rows = [store.load(cold.geometry, history, user=user).state["k.0"] for user in ("ada", "bob")]
+    assert np.array_equal(*rows) and len(path.read_text().splitlines()) < 60
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
