@@ -1,6 +1,7 @@
 """The bundled engine beside llama.cpp: same checkpoint, threads and prompt."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -166,8 +167,6 @@ def whole_command(engine, text):
             engine.store.path,
             "-s",
             name,
-            "--max-tokens",
-            "4",
             f"{time.time_ns() % 10**5}: and what else does it say?",
         ]
         began = time.perf_counter()
@@ -178,6 +177,7 @@ def whole_command(engine, text):
         ) as chat:
             chat.stdout.read(1)
             taken = time.perf_counter() - began
+            chat.send_signal(signal.SIGINT)
             assert b"resumed 2," in chat.communicate()[1]
         return taken
 

@@ -41,5 +41,7 @@ def test_the_example_engine_computes_only_what_the_store_lacks(store):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    assert [
+        link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()
+    ] == []
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []

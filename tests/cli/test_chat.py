@@ -69,7 +69,13 @@ def test_a_downloaded_model_needs_no_network(tmp_path):
     hub.locate(REAL)
     done = run("chat", "--store", tmp_path, "-m", REAL, *GREEDY, "Hi", PYTHONPROFILEIMPORTTIME=1)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
-    assert "tokenizers" in imported and not imported & {"huggingface_hub", "httpx", "http", "numba", "ml_dtypes"}
+    assert "tokenizers" in imported and not imported & {
+        "huggingface_hub",
+        "httpx",
+        "http",
+        "numba",
+        "ml_dtypes",
+    }
 
 
 def test_without_a_name_it_says_how_to_resume_and_the_state_type_is_remembered(tiny, tmp_path):

@@ -159,6 +159,7 @@ def test_housekeeping_loads_no_engine_web_or_hub_code(at):
         "huggingface_hub",
         "fastapi",
         "httpx",
+        "pydantic",
     }
     assert "apsw" in imported and not imported & heavy
 

@@ -15,7 +15,10 @@ from sessionstore.server.app import ROUTERS
 ROOT = Path(__file__).parents[2]
 PINNED, REFERENCE = ROOT / "tests/fixtures/surface.txt", ROOT / "docs/commands.md"
 # These two also have attributes for the server, which are not public.
-ONLY = {"Engine": ["load", "generate", "geometry", "tokenizer"], "Chat": ["__init__", "say", "carry_over", "reload"]}
+ONLY = {
+    "Engine": ["load", "generate", "geometry", "tokenizer"],
+    "Chat": ["__init__", "say", "carry_over", "reload"],
+}
 OPENING = """\
 # Commands
 
@@ -38,7 +41,9 @@ Sizes are read as `500MB` (thousands), or `2G` and `1.5GiB` (1,024s); counts as 
 
 def commands(command=None, context=None, name="sessionstore"):
     command = command or typer.main.get_command(app)
-    context = typer.Context(command, parent=context, info_name=name, terminal_width=100, help_option_names=["-h", "--help"])
+    context = typer.Context(
+        command, parent=context, info_name=name, terminal_width=100, help_option_names=["-h", "--help"]
+    )
     if not getattr(command, "commands", None):
         yield context
     for child, below in getattr(command, "commands", {}).items():
@@ -57,7 +62,11 @@ def described(name, value):
     elif inspect.isclass(value) and not issubclass(value, Exception):
         if dataclasses.is_dataclass(value):
             yield f"{name}: {', '.join(field.name for field in dataclasses.fields(value))}"
-        own = [key for key in vars(value) if key[0] != "_" and key not in getattr(value, "__dataclass_fields__", ())]
+        own = [
+            key
+            for key in vars(value)
+            if key[0] != "_" and key not in getattr(value, "__dataclass_fields__", ())
+        ]
         is_written = "__init__" in vars(value) and value.__init__.__code__.co_filename.endswith(".py")
         for key in ONLY.get(value.__name__, ["__init__"] * is_written + own):
             member = getattr(value, key)
@@ -68,19 +77,38 @@ def described(name, value):
 
 def surface():
     lines = []
-    for module in map(importlib.import_module, ["sessionstore", "sessionstore.engine", "sessionstore.formats"]):
-        lines += [line for name in module.__all__ for line in described(f"{module.__name__}.{name}", getattr(module, name))]
-    adapter = (ROOT / "sessionstore/adapters/transformers/__init__.py").read_text()  # importing it needs torch
-    lines.append("sessionstore.adapters.transformers: " + re.search(r"__all__ = \[(.*)\]", adapter)[1].replace('"', ""))
+    for module in map(
+        importlib.import_module, ["sessionstore", "sessionstore.engine", "sessionstore.formats"]
+    ):
+        lines += [
+            line
+            for name in module.__all__
+            for line in described(f"{module.__name__}.{name}", getattr(module, name))
+        ]
+    adapter = (
+        ROOT / "sessionstore/adapters/transformers/__init__.py"
+    ).read_text()  # importing it needs torch
+    lines.append(
+        "sessionstore.adapters.transformers: " + re.search(r"__all__ = \[(.*)\]", adapter)[1].replace('"', "")
+    )
     for context in commands():
-        flags = [flag for parameter in context.command.params for flag in [*parameter.opts, *parameter.secondary_opts]]
+        flags = [
+            flag
+            for parameter in context.command.params
+            for flag in [*parameter.opts, *parameter.secondary_opts]
+        ]
         lines.append(f"$ {context.command_path} {' '.join(flags)}")
-    lines += [f"{method} {route.path}" for router in ROUTERS for route in router.routes for method in route.methods]
+    lines += [
+        f"{method} {route.path}" for router in ROUTERS for route in router.routes for method in route.methods
+    ]
     return "\n".join(lines) + "\n"
 
 
 def reference():
-    parts = [f"## {context.command_path.partition(' ')[2]}\n\n```text\n{context.get_help()}\n```\n" for context in commands()]
+    parts = [
+        f"## {context.command_path.partition(' ')[2]}\n\n```text\n{context.get_help()}\n```\n"
+        for context in commands()
+    ]
     return "\n".join([OPENING, *parts])
 
 

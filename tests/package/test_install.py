@@ -34,7 +34,9 @@ def place(tmp_path_factory):
 def test_the_wheel_adds_one_typed_import_name(place):
     names = zipfile.ZipFile(next(place.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"sessionstore"}
-    sources = output_of("git", "ls-files", "sessionstore", "engine", "migrations", cwd=place / "clone").split()
+    sources = output_of(
+        "git", "ls-files", "sessionstore", "engine", "migrations", cwd=place / "clone"
+    ).split()
     assert "sessionstore/py.typed" in names
     assert {f"sessionstore/{name.removeprefix('sessionstore/')}" for name in sources} <= set(names)
 
@@ -43,11 +45,19 @@ def test_the_wheel_adds_one_typed_import_name(place):
 def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
     pip, command = place / "user/bin/pip", place / "user/bin/sessionstore"
     output_of(pip, "uninstall", "--yes", "sessionstore")
-    output_of(pip, "install", f"git+file://{place / 'clone'}" if source == "git" else next(place.glob(source)))
-    options = {"cwd": tmp_path, "env": os.environ | {"SESSIONSTORE_DIR": str(tmp_path / "store"), "SESSIONSTORE_CACHE": str(place / "cache")}}
+    output_of(
+        pip, "install", f"git+file://{place / 'clone'}" if source == "git" else next(place.glob(source))
+    )
+    options = {
+        "cwd": tmp_path,
+        "env": os.environ
+        | {"SESSIONSTORE_DIR": str(tmp_path / "store"), "SESSIONSTORE_CACHE": str(place / "cache")},
+    }
     output_of(command, "chat", "-m", tiny, "-s", "s", "--max-tokens", 3, "One", **options)
     assert "from disk" in output_of(command, "chat", "-s", "s", "--max-tokens", 3, "Two", **options)
-    with subprocess.Popen([command, "serve", "-m", tiny, "--port", "0"], stderr=subprocess.PIPE, text=True, **options) as server:
+    with subprocess.Popen(
+        [command, "serve", "-m", tiny, "--port", "0"], stderr=subprocess.PIPE, text=True, **options
+    ) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("serving")).split()[-1]
             with httpx.Client(base_url=url, trust_env=False) as client:
@@ -61,9 +71,21 @@ def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "platforms", [["manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"], ["macosx_14_0_arm64"]], ids=["aarch64", "macOS"]
+    "platforms",
+    [["manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"], ["macosx_14_0_arm64"]],
+    ids=["aarch64", "macOS"],
 )
 def test_every_dependency_has_a_binary_wheel(platforms, place):
     flags = [f"--platform={platform}" for platform in platforms]
-    told = output_of(place / "builder/bin/pip", "install", "--dry-run", "--only-binary=:all:", "--target", place / "unused", *flags, next(place.glob("*.whl")), env=os.environ | {"PIP_QUIET": "0"})
+    told = output_of(
+        place / "builder/bin/pip",
+        "install",
+        "--dry-run",
+        "--only-binary=:all:",
+        "--target",
+        place / "unused",
+        *flags,
+        next(place.glob("*.whl")),
+        env=os.environ | {"PIP_QUIET": "0"},
+    )
     assert re.search(r"llvmlite-\S+(aarch64|arm64)", told)
