@@ -1,6 +1,8 @@
 """The ways to keep state in files: ours and the peers'. Each has save() and load(), and a folder of its own."""
 
+import contextlib
 import ctypes
+import io
 import os
 import shutil
 
@@ -46,7 +48,10 @@ class Plain(Keeper):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self._bytes = np.concatenate([rows.ravel() for rows in self.state.values()]).view(np.uint8)
+        # On a page boundary: at NumPy's usual offset, the kernel's copy is several times slower on some CPUs.
+        memory = np.empty(sum(rows.nbytes for rows in self.state.values()) + 4096, np.uint8)
+        self._bytes = memory[-memory.ctypes.data % 4096 :][: -4096 + -memory.ctypes.data % 4096]
+        np.concatenate([rows.ravel() for rows in self.state.values()], out=self._bytes.view(np.float32))
 
     def save(self):
         with open(self.file, "wb") as file:
@@ -125,7 +130,8 @@ class DiskCache(Keeper):
         self._cache.cache.reset("size_limit", 2**40)  # or it drops the larger states at once
 
     def save(self):
-        self._cache[self.ids] = self.state.save_state()
+        with contextlib.redirect_stderr(io.StringIO()):  # it prints each step
+            self._cache[self.ids] = self.state.save_state()
 
     def load(self):
         # Its own lookup removes the entry that it reads, so this reads past that.

@@ -12,7 +12,8 @@ OPENING = """\
 
 `make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
 [results.json](benchmarks/results.json). It needs Linux, a C++ compiler, 16 GiB of memory and 30 GB of disk.
-`make bench ARGS="engine scale"` runs some suites again; they are {suites}.
+`make bench ARGS="engine scale"` runs some suites again; they are `engine`, `store`, `footprint`, `scale`,
+`server` and `adapters`.
 `sessionstore bench` measures your own disk and model in a minute.
 
 Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and
@@ -57,7 +58,7 @@ def boards(figures, geometries):
 
 def page(suites, geometries):
     machines = dict.fromkeys(suite["machine"] for suite in suites.values())
-    parts = [OPENING.format(suites=", ".join(f"`{name}`" for name in suites), machines="\n\n".join(machines))]
+    parts = [OPENING.format(machines="\n\n".join(machines))]
     targets = [
         [
             goal["measure"],

@@ -69,7 +69,7 @@ def compare(work, geometry, model, length):
     ]
     rounds = [
         [one_round(keeper) for keeper in entrants]
-        for _ in range(3 if length * geometry.bytes_per_token > 1000 * MIB else 7)
+        for _ in range(3 if length * geometry.bytes_per_token > 1000 * MIB else 5)
     ]
     entrants[0].store.close()
     llama.close()

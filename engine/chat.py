@@ -5,6 +5,7 @@ import datetime
 from typing import Any
 
 from sessionstore import InvalidInput, checks
+from sessionstore.engine.conversation import erase_unclaimed
 from sessionstore.engine.engine import Engine, Watcher
 from sessionstore.engine.errors import ContextFull
 from sessionstore.engine.generation import Generation, Result
@@ -14,6 +15,16 @@ from sessionstore.foreign import IMPORTED_ROLE, is_unbound
 from sessionstore.results import DEFAULT_USER, Message
 
 _REPLY_ROOM = 256
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """None leaves the system prompt as it is, and empty text removes it."""
+    first = messages[0] if messages else {"role": None}
+    if system is None or (first["role"], first.get("content")) == ("system", system):
+        return messages
+    if first["role"] == IMPORTED_ROLE:
+        raise InvalidInput("this session was imported, and its system prompt cannot be changed")
+    return [{"role": "system", "content": system}] * bool(system) + messages[first["role"] == "system" :]
 
 
 class Chat:
@@ -40,14 +51,7 @@ class Chat:
         self.revision = 0
         self._metadata: dict[str, Any] = {"started": datetime.datetime.now().isoformat(timespec="seconds")}
         self.reload()
-        if system is not None:
-            if self.messages and self.messages[0]["role"] == IMPORTED_ROLE:
-                raise InvalidInput(
-                    f"session {session!r} was imported, and its system prompt cannot be changed"
-                )
-            old = self.messages[:1] if self._has_system() else []
-            if [message["content"] for message in old] != [system]:
-                self.messages[: len(old)] = [{"role": "system", "content": system}] if system else []
+        self.messages = with_system(self.messages, system)
         if thinking is not None:
             self._metadata["thinking"] = thinking
 
@@ -98,7 +102,14 @@ class Chat:
         """Save a finished turn, with `notes` in its reply. One cancelled before any token keeps only state."""
         result, ids = generation.result(), generation.ids
         if not result.tokens:
-            return dataclasses.replace(result, warning=generation.conversation.save(ids)[1])
+            _, warning = generation.conversation.save(ids)
+            if (
+                self.engine.store
+                and self.revision
+                and not self.engine.stored_session(self.session, self.user)
+            ):
+                erase_unclaimed(self.engine.store, self.geometry, ids, self.user)
+            return dataclasses.replace(result, warning=warning)
         messages = [
             *messages,
             {"role": "assistant", "content": result.text, "end": len(ids), **(notes or {})},

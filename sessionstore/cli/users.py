@@ -73,7 +73,7 @@ def ls(store: StoreDir = None, as_json: Json = False) -> None:
         [
             h.user + " (gateway)" * h.gateway,
             format_size(sizes[h.user]),
-            format_limit(quotas[h.user]),
+            format_limit(quotas[h.user]) + " each" * bool(h.gateway and quotas[h.user]),
             format_age(time.time() - h.created_at),
         ]
         for h in holders
@@ -102,6 +102,11 @@ def quota(
     except InvalidInput as error:
         raise typer.BadParameter(str(error)) from None
     with _opened(store) as opened:
+        if any(holder.gateway and holder.user == name for holder in _keyring(opened).holders()):
+            raise InvalidInput(
+                f"{name!r} is a gateway, and holds no state itself; give an end user's name, {name}/NAME, "
+                "or set everyone's default with `limits --max-user-bytes`"
+            )
         limits = opened.quota(name, limit)
     output.say(
         output.one_line(f"quota of {name}: {format_limit(limits.quotas.get(name, limits.max_user_bytes))}")

@@ -36,6 +36,15 @@ class Gate:
                 "without keys, only this machine and the server's own page may ask; see `sessionstore users add`",
             )
 
+    def still_admits(self, headers: Headers) -> bool:
+        """For a request that was let in. One without a key came before keys were needed."""
+        try:
+            if "authorization" in headers:
+                self.user(headers)
+        except StoreError as error:  # a failing catalogue says nothing about the key
+            return not isinstance(error, Refusal)
+        return True
+
     def user(self, headers: Headers, *, end_user_needed: bool = True) -> str:
         if not self.needs_key():
             return DEFAULT_USER

@@ -1,6 +1,7 @@
 """Send a turn's events as OpenAI's answer: one JSON object, or a stream of chunks."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import os
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from sessionstore.server.bodies import Options
 from sessionstore.server.errors import refusal_of
-from sessionstore.server.turn import Delta, Outcome, Prefill, Turn
+from sessionstore.server.turn import Accepted, Delta, Event, Outcome, Prefill, Turn
 
 KEEP_ALIVE_SECONDS = 3.0
 
@@ -37,7 +38,10 @@ class Answer(Response):
 
         watcher = asyncio.create_task(watch())
         try:
-            first = await self._turn.events.get()
+            first: Event = Accepted()
+            with contextlib.suppress(TimeoutError):  # slow checks must not keep a stream silent
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._options.stream else None):
+                    first = await self._turn.events.get()
             if isinstance(first, Exception):
                 await refusal_of(first).response()(scope, receive, send)
             elif self._options.stream:

@@ -88,14 +88,14 @@ class _Doorway:
 
 def create_app(backend: Backend, store: Store | None, gate: Gate) -> FastAPI:
     measures = Metrics(store)
-    services = Services(backend, store, gate, measures, Turns(backend, measures))
+    services = Services(backend, store, gate, measures, Turns(backend, store, measures))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
-        watcher = asyncio.create_task(services.turns.watch_erasures())
+        watcher = asyncio.create_task(services.turns.watch_store())
         yield
         watcher.cancel()
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 import logging
 import threading
 import time
@@ -14,26 +13,23 @@ from typing import Any
 
 import httpx
 
-from sessionstore import Geometry, Plane, Reason, SessionConflict, Store, StoreError, tokens
+from sessionstore import Geometry, Plane, Reason, Store, StoreError, tokens
 from sessionstore.adapters.llamacpp import probing, prompts
 from sessionstore.adapters.llamacpp.endpoint import (
     TIMEOUT,
     Endpoint,
     Rejected,
     Unreachable,
-    answer_of,
-    reaching,
 )
-from sessionstore.adapters.llamacpp.slots import SlotCache
+from sessionstore.adapters.llamacpp.slots import SlotCache, Slots
 from sessionstore.engine import Reuse, Sampling
-from sessionstore.engine.conversation import erase_unclaimed
 from sessionstore.results import DEFAULT_USER, Message
 from sessionstore.server import llama_requests
-from sessionstore.server.answers import merge
 from sessionstore.server.errors import Refusal
+from sessionstore.server.llama_replies import Reply
 from sessionstore.server.llama_requests import LlamaRequest
 from sessionstore.server.seating import Seating
-from sessionstore.server.turn import Accepted, Delta, Outcome, Prefill, Turn
+from sessionstore.server.turn import Accepted, Footprint, Outcome, Turn
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +56,9 @@ class _Running:
     why_no_cache: str
     slots: list[_Slot]
 
-
-@dataclass
-class _Reply:
-    message: dict[str, Any] = field(default_factory=lambda: {"content": ""})
-    finish_reason: str = "cancelled"
-    last: dict[str, Any] = field(default_factory=dict)
-    """The latest usage, timings and progress."""
+    @property
+    def geometry(self) -> Geometry:
+        return self.cache.geometry if self.cache else _STATELESS
 
 
 class LlamaBackend:
@@ -101,19 +93,16 @@ class LlamaBackend:
             request = await asyncio.to_thread(
                 llama_requests.prepare, self._endpoint, self._store, turn, self.context
             )
+            turn.footprint = Footprint(running.geometry, request.ids, had_session=request.session is not None)
             turn.emit(Accepted())
             async with self._seating.seat(turn, partial(self._free_slot, turn.user, request.ids)) as slot:
                 if slot is None:
-                    return Outcome(
-                        "cancelled",
-                        len(request.ids),
-                        0,
-                        Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran"),
-                    )
+                    return Outcome.never_ran(len(request.ids))
                 running, reuse = await asyncio.to_thread(self._restore, running, slot, turn.user, request)
-                reply = _Reply()
+                reply = Reply()
+                body = request.body | {"id_slot": slot.number, "cache_prompt": reuse.tokens > 0}
                 relay = asyncio.ensure_future(
-                    self._relay(turn, request, slot.number, reuse.tokens > 0, reply)
+                    reply.relay(self._client, self._endpoint.url + request.path, body, turn)
                 )
                 await turn.unless_cancelled(relay)
                 relay.cancel()
@@ -136,7 +125,8 @@ class LlamaBackend:
         for slot in self._running.slots:
             if self._store and slot.user and not slot.busy and slot.erasures != self._store.erasures():
                 async with self._seating.seat(Turn(slot.user, Sampling()), partial(_claim, slot)):
-                    await asyncio.to_thread(self._erase_if_deleted, self._running, slot)
+                    with contextlib.suppress(Unreachable):  # its slots died with it
+                        await asyncio.to_thread(self._erase_if_deleted, self._running, slot)
 
     async def health(self) -> dict[str, Any]:
         try:
@@ -168,6 +158,8 @@ class LlamaBackend:
     def _probe(self, facts: probing.Facts) -> _Running:
         found = probing.probe(self._endpoint, facts, self._store) if self._store else "saving is off"
         slots = [_Slot(number) for number in range(facts.slots)]
+        for slot in slots:  # nobody knows whose rows they hold
+            self._erase(slot)
         return (
             _Running(facts, None, found, slots)
             if isinstance(found, str)
@@ -195,13 +187,14 @@ class LlamaBackend:
                 or not slot.ids
                 or self._store.match(cache.geometry, slot.ids, user=slot.user) < len(slot.ids)
             ):
-                self._erase(running, slot)
+                self._erase(slot)
             slot.erasures = erasures
 
-    def _erase(self, running: _Running, slot: _Slot) -> None:
+    def _erase(self, slot: _Slot) -> None:
         slot.user, slot.ids = None, []
-        if running.cache:
-            running.cache.slots.erase(slot.number)
+        if self._store:
+            with contextlib.suppress(Rejected):  # it has no slot folder; its next prompt then reuses nothing
+                Slots(self._endpoint).erase(slot.number)
 
     def _restore(
         self, before: _Running, slot: _Slot, user: str, request: LlamaRequest
@@ -211,7 +204,7 @@ class LlamaBackend:
             raise Unreachable("llama-server was restarted while the request waited; send it again")
         self._erase_if_deleted(running, slot)
         if slot.user is not None and (slot.user != user or request.bypass):
-            self._erase(running, slot)
+            self._erase(slot)
         held = tokens.common_length(tokens.pack(slot.ids), tokens.pack(request.ids[:-1]))
         diverged = held < min(len(slot.ids), len(request.ids) - 1)
         reuse = Reuse(
@@ -243,23 +236,8 @@ class LlamaBackend:
                 reuse = Reuse(0, "none", 0, Reason.DAMAGED, str(error))
         return running, reuse
 
-    async def _relay(
-        self, turn: Turn, request: LlamaRequest, slot: int, may_reuse: bool, reply: _Reply
-    ) -> None:
-        body = request.body | {"id_slot": slot, "cache_prompt": may_reuse}
-        with reaching(self._endpoint.url):
-            async with self._client.stream("POST", self._endpoint.url + request.path, json=body) as response:
-                if response.is_error:
-                    await response.aread()
-                    answer_of(response)
-                async for line in response.aiter_lines():
-                    if line.startswith(("data: {", "error: {")):
-                        _take_chunk(json.loads(line.partition(" ")[2]), turn, reply)
-        if reply.finish_reason == "cancelled":
-            raise Unreachable("llama-server ended the reply early")
-
     def _save(
-        self, running: _Running, slot: _Slot, turn: Turn, request: LlamaRequest, reuse: Reuse, reply: _Reply
+        self, running: _Running, slot: _Slot, turn: Turn, request: LlamaRequest, reuse: Reuse, reply: Reply
     ) -> Outcome:
         usage, timings = reply.last.get("usage", {}), reply.last.get("timings", {})
         prompt_tokens = usage.get("prompt_tokens", len(request.ids))
@@ -271,7 +249,7 @@ class LlamaBackend:
             self._endpoint.call(
                 "/completion", {"prompt": request.ids[:1], "id_slot": slot.number, "n_predict": 1}
             )
-            self._erase(running, slot)
+            self._erase(slot)
         elif running.cache and turn.save:
             try:
                 if self._current() is not running:
@@ -283,42 +261,14 @@ class LlamaBackend:
                 warning = str(error)
         elif usage:
             slot.ids = request.ids
-        if turn.session and any(reply.message.values()):
-            notes = {"role": "assistant", "cache": turn.cache_report(prompt_tokens, reuse)}
-            self._record(running, turn, request, max(slot.ids, request.ids, key=len), notes | reply.message)
+        if self._store and turn.session and any(reply.message.values()) and turn.is_allowed():
+            message = {"role": "assistant", "cache": turn.cache_report(prompt_tokens, reuse)} | reply.message
+            ids = max(slot.ids, request.ids, key=len)
+            llama_requests.record(self._store, running.geometry, turn, request, ids, message)
         extra = {"timings": timings} if timings else {}
         return Outcome(
             reply.finish_reason, prompt_tokens, usage.get("completion_tokens", 0), reuse, warning, extra
         )
-
-    def _record(
-        self, running: _Running, turn: Turn, request: LlamaRequest, ids: list[int], reply: Message
-    ) -> None:
-        """llama-server does not say where messages end, so a new one ends with the prompt."""
-        assert self._store is not None and turn.session is not None
-        geometry, old = running.cache.geometry if running.cache else _STATELESS, request.session
-        asked = len(request.ids)
-        messages = [
-            message | {"end": min(message.get("end", asked - (message["role"] == "system")), asked)}
-            for message in request.messages
-        ]
-        metadata = (old.metadata if old else {}) | (
-            {} if turn.thinking is None else {"thinking": turn.thinking}
-        )
-        try:
-            self._store.save(
-                geometry,
-                ids,
-                None,
-                session=turn.session.name,
-                user=turn.user,
-                metadata=metadata,
-                messages=[*messages, reply | {"end": len(ids)}],
-                if_revision=old.revision if old else 0,
-            )
-        except SessionConflict:
-            erase_unclaimed(self._store, geometry, ids, turn.user)
-            raise
 
 
 def _claim(slot: _Slot) -> _Slot | None:
@@ -326,20 +276,6 @@ def _claim(slot: _Slot) -> _Slot | None:
         return None
     slot.busy = True
     return slot
-
-
-def _take_chunk(chunk: dict[str, Any], turn: Turn, reply: _Reply) -> None:
-    if "choices" not in chunk:
-        raise Rejected(chunk.get("error", chunk).get("code", 500), chunk)
-    reply.last |= {name: chunk[name] for name in ("usage", "timings", "prompt_progress") if chunk.get(name)}
-    if progress := chunk.get("prompt_progress"):
-        turn.emit(Prefill(progress["total"], progress["cache"], progress["processed"]))
-    for choice in chunk["choices"]:
-        delta = choice.get("delta", {"content": choice.get("text")})
-        if fields := {name: value for name, value in delta.items() if value and name != "role"}:
-            merge(reply.message, fields)
-            turn.emit(Delta(fields, choice.get("logprobs")))
-        reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
 
 
 @contextlib.contextmanager

@@ -1,12 +1,13 @@
-"""Turn one of our requests into llama-server's. What we do not know passes through."""
+"""Turn one of our requests into llama-server's, and back into a session. What we do not know passes through."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from sessionstore import InvalidInput, Session, SessionNotFound, Store, tokens
+from sessionstore import Geometry, InvalidInput, Session, SessionNotFound, Store, tokens
 from sessionstore.adapters.llamacpp import prompts
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.engine import ContextFull
+from sessionstore.engine.chat import with_system
 from sessionstore.results import Message
 from sessionstore.server.errors import unsupported
 from sessionstore.server.turn import Turn
@@ -88,13 +89,32 @@ def _history(store: Store | None, turn: Turn) -> tuple[Session | None, list[Mess
         messages, revision = session.messages, session.revision
     except SessionNotFound:
         session, messages, revision = None, [], 0
-    if (system := turn.session.system) is not None:
-        rest = messages[1:] if messages and messages[0]["role"] == "system" else messages
-        messages = [{"role": "system", "content": system}] * bool(system) + rest
-    return session, [
-        *turn.session.history(messages, revision),
-        {"role": "user", "content": turn.session.content},
-    ]
+    messages = with_system(turn.session.history(messages, revision), turn.session.system)
+    return session, [*messages, {"role": "user", "content": turn.session.content}]
+
+
+def record(
+    store: Store, geometry: Geometry, turn: Turn, request: LlamaRequest, ids: list[int], reply: Message
+) -> None:
+    """Save a session's turn. llama-server does not say where messages end, so the ends only keep their order."""
+    assert turn.session is not None
+    messages, latest = [reply | {"end": len(ids)}], min(len(request.ids), len(ids) - 1)
+    for message in reversed(request.messages):
+        end = max(0, min(message.get("end", latest), latest))
+        messages.insert(0, message | {"end": end})
+        latest = end - 1
+    old, thinking = request.session, {} if turn.thinking is None else {"thinking": turn.thinking}
+    metadata, revision = (old.metadata if old else {}) | thinking, old.revision if old else 0
+    store.save(
+        geometry,
+        ids,
+        None,
+        session=turn.session.name,
+        user=turn.user,
+        messages=messages,
+        metadata=metadata,
+        if_revision=revision,
+    )
 
 
 def _has_media(messages: list[Message]) -> bool:

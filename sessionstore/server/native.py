@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sessionstore import Geometry, InvalidInput, Reason, StoreError
-from sessionstore.engine import Chat, ContextFull, Engine, Reuse, Sampling, Watcher
+from sessionstore import Geometry, InvalidInput, StoreError
+from sessionstore.engine import Chat, ContextFull, Engine, Sampling, Watcher
+from sessionstore.engine.chat import with_system
 from sessionstore.engine.conversation import Conversation, capacity_for
 from sessionstore.engine.generation import Generation
 from sessionstore.results import DEFAULT_USER, Message
@@ -17,7 +18,7 @@ from sessionstore.server.errors import unsupported
 from sessionstore.server.residents import Resident, Residents
 from sessionstore.server.scheduler import Scheduler
 from sessionstore.server.seating import Seating
-from sessionstore.server.turn import Accepted, Delta, Outcome, Turn
+from sessionstore.server.turn import Accepted, Delta, Footprint, Outcome, Turn
 from sessionstore.units import format_size
 
 _SHORTEST_CONTEXT = 64
@@ -77,6 +78,9 @@ class NativeBackend:
     async def run(self, turn: Turn) -> Outcome:
         _refuse_unsupported(turn)
         prompt = await asyncio.to_thread(self._prompt, turn)
+        turn.footprint = Footprint(
+            prompt.geometry, prompt.ids, had_session=bool(prompt.chat and prompt.chat.revision)
+        )
         turn.emit(Accepted())
         say = self._speaker(turn, prompt.ids)
         generation: Generation | None = None
@@ -98,9 +102,7 @@ class NativeBackend:
                 elif generation:  # its state is saved, and its memory may be another turn's by now
                     generation.conversation = Conversation(prompt.geometry, turn.user, self._engine.store)
                 else:
-                    return Outcome(
-                        "cancelled", len(ids), 0, Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
-                    )
+                    return Outcome.never_ran(len(ids))
                 if generation.finish_reason or turn.cancelled.is_set():
                     say("" if generation.finish_reason else generation.finish("cancelled"), final=True)
                     return await asyncio.to_thread(self._save, turn, prompt, generation)
@@ -139,15 +141,14 @@ class NativeBackend:
 
     def _prompt(self, turn: Turn) -> _Prompt:
         engine, subject = self._engine, turn.session or turn.messages or turn.prompt
-        if len(str(subject)) > _CHARS_IN_A_TOKEN_AT_MOST * max(
-            self.context, 1024
-        ):  # spares tokenising megabytes
+        longest = _CHARS_IN_A_TOKEN_AT_MOST * max(self.context, 1024)
+        if len(str(subject)) > longest:  # spares tokenising megabytes
             raise ContextFull(f"the prompt is far longer than the context of {self.context:,} tokens")
         if turn.session:
-            chat = Chat(
-                engine, turn.session.name, user=turn.user, system=turn.session.system, thinking=turn.thinking
+            chat = Chat(engine, turn.session.name, user=turn.user, thinking=turn.thinking)
+            chat.messages = with_system(
+                turn.session.history(chat.messages, chat.revision), turn.session.system
             )
-            chat.messages = turn.session.history(chat.messages, chat.revision)
             messages, ids = chat.prepare(turn.session.content, turn.sampling)
             return _Prompt(ids, chat.geometry, chat, messages)
         if turn.messages is not None:
@@ -158,10 +159,13 @@ class NativeBackend:
             ids = turn.prompt or []
         return _Prompt(engine.check_prompt(ids), self.geometry)
 
+    def _opens_thought(self, ids: list[int]) -> bool:
+        return self._engine.tokenizer.decode(ids[-4:]).rstrip().endswith(thoughts.OPEN)
+
     def _speaker(self, turn: Turn, ids: list[int]) -> Callable[..., None]:
         tokenizer = self._engine.tokenizer
         thinks = turn.prompt is None and tokenizer.id_of(thoughts.CLOSE) is not None
-        splitter = thoughts.ThoughtSplitter(begun=tokenizer.decode(ids[-4:]).rstrip().endswith(thoughts.OPEN))
+        splitter = thoughts.ThoughtSplitter(begun=self._opens_thought(ids))
 
         def say(text: str, *, final: bool = False) -> None:
             fields = splitter.push(text, final=final) if thinks else {"content": text}
@@ -183,8 +187,9 @@ class NativeBackend:
 
     def _save(self, turn: Turn, prompt: _Prompt, generation: Generation) -> Outcome:
         result = generation.result()
-        if prompt.chat and prompt.messages:
-            notes = {"cache": turn.cache_report(result.prompt_tokens, result.reuse)}
+        if prompt.chat and prompt.messages and turn.is_allowed():
+            notes: Message = {"cache": turn.cache_report(result.prompt_tokens, result.reuse)}
+            notes |= {thoughts.BEGUN: True} if self._opens_thought(prompt.ids) else {}
             warning = prompt.chat.record(prompt.messages, generation, notes).warning
         else:
             _, warning = generation.conversation.save(generation.ids)

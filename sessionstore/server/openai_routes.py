@@ -41,7 +41,7 @@ async def chat_completions(request: Request, services: Served, user: User) -> Re
         message | {"role": "system"} if message["role"] == "developer" else message
         for message in fields["messages"]
     ]
-    return services.answer(user, options, fields, messages=messages)
+    return services.answer(request, user, options, fields, messages=messages)
 
 
 @router.post("/completions")
@@ -52,4 +52,4 @@ async def completions(request: Request, services: Served, user: User) -> Respons
         if len(prompt) > 1:
             raise unsupported("prompt", "a list of several; send one a request")
         prompt = prompt[0]
-    return services.answer(user, options, fields, prompt=prompt)
+    return services.answer(request, user, options, fields, prompt=prompt)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from sessionstore import Geometry, Store, tokens
 from sessionstore.engine.conversation import Conversation
 
-MAX_BUSY = 8
+_MAX_BUSY = 8
+_MAX_BUSY_FOR_A_USER = 6  # so that someone else's short message never waits for a long prefill to end
 _MAX_RESIDENTS = 256
 
 
@@ -37,7 +38,8 @@ class Residents:
         """This conversation as it was left, or an empty one, with room for `rows`. None while there is no room."""
         busy = [resident for resident in self._residents if resident.busy]
         free_rows = self._budget_rows - sum(resident.rows for resident in busy)
-        if len(busy) >= MAX_BUSY or rows > free_rows:
+        own = sum(resident.conversation.user == user for resident in busy)
+        if len(busy) >= _MAX_BUSY or own >= _MAX_BUSY_FOR_A_USER or rows > free_rows:
             return None
         taken = self._closest(user, geometry, ids, free_rows)
         if taken is None:

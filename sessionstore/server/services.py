@@ -1,6 +1,7 @@
 """What routes work with, and who is asking."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -23,13 +24,21 @@ class Services:
     metrics: Metrics
     turns: Turns
 
-    def answer(self, user: str, options: Options, fields: dict[str, Any], **subject: Any) -> Answer:
+    def answer(
+        self, request: Request, user: str, options: Options, fields: dict[str, Any], **subject: Any
+    ) -> Answer:
         """Start a turn on `messages`, a `prompt` or a `session`."""
         for name in ("n", "best_of", "n_cmpl"):
             if fields.get(name, 1) != 1:
                 raise unsupported(name, "a request gets one reply")
         turn = Turn(
-            user, options.sampling(), fields, thinking=options.thinking(), save=options.save, **subject
+            user,
+            options.sampling(),
+            fields,
+            thinking=options.thinking(),
+            save=options.save,
+            is_allowed=partial(self.gate.still_admits, request.headers),
+            **subject,
         )
         self.turns.start(turn)
         return Answer(turn, options, self.backend.name)

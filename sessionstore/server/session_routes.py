@@ -71,7 +71,7 @@ def _whole(session: Session) -> dict[str, Any]:
     messages = []
     for message in session.messages:
         is_reply = message["role"] == "assistant" and isinstance(message.get("content"), str)
-        messages.append(message | thoughts.split(message["content"]) if is_reply else message)
+        messages.append(message | thoughts.split(message) if is_reply else message)
     return _summary(session) | {"messages": messages}
 
 
@@ -91,7 +91,7 @@ async def continue_session(request: Request, services: Served, _: Kept, user: Us
     if not new.content.strip():
         raise InvalidInput("the message is empty")
     return services.answer(
-        user, new, fields, session=SessionTurn(name, new.content, new.system, new.keep, new.revision)
+        request, user, new, fields, session=SessionTurn(name, new.content, new.system, new.keep, new.revision)
     )
 
 

@@ -1,6 +1,10 @@
 """Tell a model's thinking from its answer, while the text comes in pieces."""
 
+from sessionstore.results import Message
+
 OPEN, CLOSE = "<think>", "</think>"
+BEGUN = "begins_in_thought"
+"""Marks a stored reply whose template opened the thought."""
 
 
 class ThoughtSplitter:
@@ -44,7 +48,8 @@ class ThoughtSplitter:
         return text
 
 
-def split(reply: str) -> dict[str, str]:
+def split(message: Message) -> dict[str, str]:
     """Of a whole stored reply."""
-    begun = CLOSE in reply and OPEN not in reply
+    reply = message["content"]
+    begun = message.get(BEGUN, CLOSE in reply and OPEN not in reply)
     return {"content": ""} | ThoughtSplitter(begun=begun).push(reply, final=True)

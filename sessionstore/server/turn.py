@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from sessionstore import Geometry, SessionConflict, checks
+from sessionstore import Geometry, Reason, SessionConflict, checks
 from sessionstore.engine import Reuse, Sampling
 from sessionstore.results import Message
 
@@ -41,6 +41,10 @@ class Outcome:
     extra: dict[str, Any] = field(default_factory=dict)
     """Further fields of the answer."""
 
+    @classmethod
+    def never_ran(cls, prompt_tokens: int) -> "Outcome":
+        return cls("cancelled", prompt_tokens, 0, Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran"))
+
 
 Event = Accepted | Prefill | Delta | Outcome | Exception
 
@@ -67,6 +71,15 @@ class SessionTurn:
         )
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """Where a turn may store state."""
+
+    geometry: Geometry
+    ids: list[int]
+    had_session: bool
+
+
 @dataclass(eq=False)
 class Turn:
     """It has one of `messages`, `prompt` and `session`."""
@@ -80,6 +93,9 @@ class Turn:
     session: SessionTurn | None = None
     thinking: bool | None = None
     save: bool = True
+    is_allowed: Callable[[], bool] = lambda: True
+    """Whether its key is still valid."""
+    footprint: Footprint | None = None
 
     def __post_init__(self) -> None:
         self.events: asyncio.Queue[Event] = asyncio.Queue()

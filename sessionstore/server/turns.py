@@ -5,7 +5,8 @@ import contextlib
 import logging
 from weakref import WeakValueDictionary
 
-from sessionstore import StoreError
+from sessionstore import SessionNotFound, Store, StoreError
+from sessionstore.engine.conversation import erase_unclaimed
 from sessionstore.server.errors import Refusal, refusal_of
 from sessionstore.server.metrics import Metrics
 from sessionstore.server.turn import Accepted, Backend, Outcome, Turn
@@ -19,7 +20,8 @@ _ERASURE_CHECK_SECONDS = 1
 
 
 class Turns:
-    def __init__(self, backend: Backend, metrics: Metrics) -> None:
+    def __init__(self, backend: Backend, store: Store | None, metrics: Metrics) -> None:
+        self._store = store
         self._backend = backend
         self._metrics = metrics
         self._running: dict[Turn, asyncio.Task[None]] = {}
@@ -50,10 +52,14 @@ class Turns:
             if turn.user == user and turn.session and turn.session.name == name:
                 turn.cancelled.set()
 
-    async def watch_erasures(self) -> None:
+    async def watch_store(self) -> None:
+        """For what other processes do: deletes, and keys taken away."""
         while True:
             await asyncio.sleep(_ERASURE_CHECK_SECONDS)
             try:
+                for turn in self._running:
+                    if not turn.is_allowed():
+                        turn.cancelled.set()
                 await self._backend.forget_erased()
             except StoreError as error:
                 log.info("could not look for deletes: %s", error)
@@ -74,7 +80,12 @@ class Turns:
             if lock and lock.locked():
                 turn.emit(Accepted())  # its checks must wait for the turn before it
             async with lock or contextlib.nullcontext():
-                last = await self._backend.run(turn)
+                try:
+                    last = await self._backend.run(turn)
+                finally:
+                    await asyncio.to_thread(self._erase_if_unwanted, turn)
+            if not turn.is_allowed():
+                raise Refusal(401, "invalid_api_key", "this key is no longer valid")
             self._metrics.record(turn, last)
             if last.finish_reason == "cancelled" and self._closing:
                 last = _shutting_down()
@@ -83,6 +94,20 @@ class Turns:
             self._metrics.requests.labels("error").inc()
         del self._running[turn]
         turn.emit(last)
+
+    def _erase_if_unwanted(self, turn: Turn) -> None:
+        """A turn stores its history as it goes, also if its session or its user was erased meanwhile."""
+        if self._store is None or (footprint := turn.footprint) is None:
+            return
+        with contextlib.suppress(StoreError):
+            try:
+                if turn.session and footprint.had_session:
+                    self._store.session(turn.session.name, user=turn.user)
+                is_wanted = turn.is_allowed()
+            except SessionNotFound:
+                is_wanted = False
+            if not is_wanted:
+                erase_unclaimed(self._store, footprint.geometry, footprint.ids, turn.user)
 
 
 def _shutting_down() -> Refusal:

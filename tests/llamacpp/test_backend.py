@@ -249,3 +249,15 @@ def test_a_server_that_cannot_start_says_why(tmp_path, store):
     assert "did not start" in refusal(*serve, tmp_path / "bad.gguf")
     assert "no file" in refusal(*serve, tmp_path / "none.gguf")
     assert "not on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
+
+
+def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(tmp_path, store):
+    with serving(store, tiny.llama(tmp_path / "m.gguf"), "-np 2") as server:
+        assert server.call("GET", "/health")["context"] == 4096
+        assert text_of(server.say("s", "One", grammar='root ::= "a\u2028b"', max_tokens=20)) == "a\u2028b"
+        server.say("s", "Two", system="Be brief")
+        for keep in range(6):
+            fork = server.call("POST", "/v1/sessions/s/fork", {"name": str(keep), "keep": keep}, status=201)
+            assert len(fork["messages"]) == keep
+        llama_of(server).kill()
+        assert all(server.call("DELETE", f"/v1/sessions/{name}")["deleted"] for name in "012345s")

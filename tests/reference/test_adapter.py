@@ -75,7 +75,7 @@ def test_damage_is_computed_again(store):
     first = generate(model, IDS, store=store, session="s", **GREEDY)
     flip(file_at(store, "s", 0))
     assert torch.equal(generate(model, IDS, store=store, **GREEDY), first) and model.fed[5] == 75
-    assert first_fed(model, store) == 1
+    assert first_fed(model, store, cache_implementation="dynamic") == 1
 
 
 def test_the_identity_follows_the_weights_in_memory_and_is_not_computed_again(store, monkeypatch):

@@ -148,6 +148,11 @@ def test_thinking_comes_as_reasoning_content(tmp_path, store, cached_kernels):
             server.chat("Hi", max_tokens=20, **fields)["choices"][0]["message"]
             for fields in ({}, {"reasoning_effort": "none"})
         )
+        server.say("s", "Hi", max_tokens=20)
+        assert (
+            server.call("GET", "/v1/sessions/s")["messages"][1]["reasoning_content"]
+            == on["reasoning_content"]
+        )
     assert on["reasoning_content"] and not on["content"]
     assert off["content"] and "reasoning_content" not in off
 

@@ -115,3 +115,13 @@ def test_a_reply_stands_without_its_state_but_a_lost_transcript_is_told(server, 
     limit_files_to(resource.RLIM_INFINITY)
     server.say("s", "Three")
     assert [message["content"] for message in store.session("s").messages[::2]] == ["One", "Three"]
+
+
+def test_one_users_many_pastes_leave_a_seat_for_another(server, keys):
+    with contextlib.ExitStack() as streams:
+        for first in range(10):
+            streams.enter_context(
+                server.stream(COMPLETIONS, prompt=LONG[first:], max_tokens=1, key=keys["ada"])
+            )
+        server.chat("Hi", key=keys["bob"])
+        assert server.call("GET", "/health")["queue"] == 10

@@ -3,7 +3,7 @@ from urllib.parse import quote
 from sessionstore import Store
 from sessionstore.keyring import Keyring
 from tests.support.commands import refusal, report, run
-from tests.support.server import Server, cached, text_of
+from tests.support.server import Server, cached, piece_of, text_of
 from tests.support.state import holders
 
 DATA_ROUTES = [
@@ -101,6 +101,7 @@ def test_a_gateways_end_users_are_apart(server, keys, store):
     assert [cached(answer) > 0 for answer in answers] == [False, False, True]
     assert cached(server.chat("Hi", key=keys["bob"], headers={"X-Sessionstore-User": "ada"})) == 0
     assert {part.user for part in store.stats().usage} == {"ada", "bob", "web/ada", "web/bob"}
+    assert "web/NAME" in refusal("users", "quota", "web", "1G", "--store", store.path)
     assert "end user of gateway" in refusal("users", "add", "web/ada", "--store", store.path)
 
 
@@ -156,3 +157,32 @@ def test_a_session_that_is_deleted_during_its_turn_stays_erased(server, store):
         store.delete("s")
         assert list(chunks)[-1]["error"]["code"] == "session_conflict"
     assert not store.sessions() and not holders(store.path, secret)
+
+
+def test_a_deleted_session_stays_erased_when_its_client_leaves_during_the_prefill(server, store):
+    server.say("s", "hush " * 30)
+    secret = store.session("s").tokens[20:60]
+    with server.stream("/v1/sessions/s/messages", content="x" * 100_000) as chunks:
+        next(chunk for chunk in chunks if "prompt_progress" in chunk)
+        store.delete("s")
+    server.wait_until_idle()
+    assert not holders(store.path, secret)
+
+
+def test_removing_a_user_ends_their_running_reply_and_keeps_none_of_it(server, keys, store):
+    with server.stream("/v1/sessions/s/messages", content="Go", key=keys["ada"]) as chunks:
+        next(filter(piece_of, chunks))
+        run("users", "rm", "ada", "--erase", "--yes", "--store", store.path)
+        assert list(chunks)[-1]["error"]["code"] == "invalid_api_key"
+    assert store.stats().sessions == store.stats().segments == 0
+
+
+def test_keep_counts_the_stored_messages_when_a_system_prompt_is_added(server, store):
+    first = server.say("s", "One")
+    server.say("s", "Two", system="Be brief", keep=2)
+    assert [message["content"] for message in store.session("s").messages[:4]] == [
+        "Be brief",
+        "One",
+        text_of(first),
+        "Two",
+    ]

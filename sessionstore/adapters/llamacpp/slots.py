@@ -18,7 +18,7 @@ class Slots:
     """The caller holds a slot from its restore to its save."""
 
     endpoint: Endpoint
-    in_memory: bool
+    in_memory: bool = False
 
     def erase(self, slot: int) -> None:
         self.endpoint.call(f"/slots/{slot}?action=erase", {})

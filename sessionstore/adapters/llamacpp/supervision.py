@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import os
 import secrets
@@ -44,6 +45,14 @@ class Supervised(Endpoint):
             raise InvalidInput(f"there is no file {model_file}")
         self._key, slot_dir = secrets.token_urlsafe(32), caches.folder() / "slots" if saves else None
         super().__init__(self._key, slot_dir, model_file, flags)
+        slots = [
+            count
+            for flag, count in itertools.pairwise(flags)
+            if flag in ("-np", "--parallel") and count.isdecimal()
+        ]
+        tokens = (context or _DEFAULT_CONTEXT) * int(
+            slots[-1] if slots else 1
+        )  # its slots divide the context
         # Small batches, since only between two can a prefill be stopped and saved.
         self._command = [
             program,
@@ -54,7 +63,7 @@ class Supervised(Endpoint):
             "-b",
             "256",
             "-c",
-            str(context or _DEFAULT_CONTEXT),
+            str(tokens),
         ]
         self._command += ["-t", str(threads)] if threads else []
         self._command += ["-ctk", _CACHE_TYPES[kv_type], "-ctv", _CACHE_TYPES[kv_type]] if kv_type else []

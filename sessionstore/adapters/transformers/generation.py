@@ -29,7 +29,11 @@ def generate(
         checks.name(session, "a session's name")
     cache = transfer.restore(model, ids, store=store, user=user)
     prompt = torch.tensor([ids], device=model.device)
-    options |= {"attention_mask": torch.ones_like(prompt), _cache_argument(model): cache}
+    options |= {
+        "attention_mask": torch.ones_like(prompt),
+        "cache_implementation": None,
+        _cache_argument(model): cache,
+    }
     output = model.generate(input_ids=prompt, **options)
     try:
         transfer.save(

@@ -18,6 +18,8 @@ _PLAIN: dict[str, tuple[object, ...]] = {
     "cache": (None,),
     "past_key_values": (None,),
     "assistant_model": (None,),
+    "assistant_early_exit": (None,),
+    "use_mtp": (None, False),
     "prompt_lookup_num_tokens": (None,),
     "prefill_chunk_size": (None,),
     "custom_generate": (None,),
