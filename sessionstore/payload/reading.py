@@ -1,6 +1,7 @@
 """Read one payload into the caller's arrays, checking its checksum and its place."""
 
 import errno
+import math
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,8 @@ def _queue_raw(stream: "_Stream", file: File, place: Place, rows: Rows, stop: in
     start = max(place.start, rows.start)
     rows_before, rows_after = start - place.start, place.start + file.rows - stop
     first, last = start - rows.start, stop - rows.start
+    if not rows_before and not rows_after and rows.are_contiguous:  # the usual case, with less Python a plane
+        return stream.read_all_into(list(rows.chunks(start, stop)))
     for index, (plane, view) in enumerate(zip(rows.geometry.planes, rows.views, strict=True)):
         width = plane.row_bytes
         if rows_before:
@@ -120,6 +123,13 @@ class _Stream:
         self._batch.append(view)
         self._waiting += len(view)
         if self._waiting >= BATCH_BYTES:
+            self.flush()
+
+    def read_all_into(self, views: disk.Buffers) -> None:
+        self.flush()
+        step = math.ceil(len(views) / math.ceil(sum(map(len, views)) / BATCH_BYTES))
+        for first in range(0, len(views), step):
+            self._batch = views[first : first + step]
             self.flush()
 
     def copy_into(self, target: NDArray[Any]) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sessionstore.geometry import Geometry
 
 # Bytes move in batches that still lie in a core's cache when the checksum reads them.
-BATCH_BYTES = 2**19
+BATCH_BYTES = 2**20
 
 
 def byte_view(array: NDArray[Any]) -> memoryview:
@@ -25,6 +25,7 @@ class Rows:
         self.stop = start + min(map(len, arrays))
         # None where an array is not contiguous; its rows pass through scratch.
         self.views = [byte_view(array) if array.flags.c_contiguous else None for array in arrays]
+        self.are_contiguous = all(view is not None for view in self.views)
 
     @classmethod
     def allocate(cls, geometry: Geometry, start: int, stop: int) -> "Rows":
