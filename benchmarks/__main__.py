@@ -21,6 +21,7 @@ SUITES = {
     "engine": "engine_speed",
     "store": "store_io",
     "footprint": "footprint",
+    "chat": "long_chat",
     "scale": "scale",
     "server": "serving",
     "adapters": "adapters",

@@ -12,8 +12,8 @@ OPENING = """\
 
 `make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
 [results.json](benchmarks/results.json). It needs Linux, a C++ compiler, 16 GiB of memory and 30 GB of disk.
-`make bench ARGS="engine scale"` runs some suites again; they are `engine`, `store`, `footprint`, `scale`,
-`server` and `adapters`.
+`make bench ARGS="engine scale"` runs some suites again; they are `engine`, `store`, `footprint`,
+`chat`, `scale`, `server` and `adapters`.
 `sessionstore bench` measures your own disk and model in a minute.
 
 Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and
@@ -103,13 +103,13 @@ def charts(suites, folder):
                 axes.annotate(
                     f"{taken:.2g} s",
                     (tokens, taken),
-                    (0, 7),
+                    (-6, 7),
                     textcoords="offset points",
                     ha="center",
                     color=colour,
                 )
         axes.set(
-            title="First token after a restart, SmolLM2-360M",
+            title="First token of a turn with 24 new tokens, SmolLM2-360M",
             xlabel="tokens of history",
             ylabel="seconds (log scale)",
             yscale="log",

@@ -1,11 +1,9 @@
-"""How costs grow with the store and with a conversation."""
+"""How costs grow with the store."""
 
-import contextlib
 import itertools
-import shutil
 from unittest import mock
 
-from benchmarks.measure import GEOMETRIES, command, in_process, in_turn, random_ids, random_state, seconds
+from benchmarks.measure import command, in_process, in_turn, random_ids, random_state, seconds
 from sessionstore import UNLIMITED, Geometry, Store
 
 TINY = Geometry.gqa("tiny", layers=1, kv_heads=1, head_dim=4)
@@ -29,7 +27,7 @@ def filled(folder, sessions):
     return folder
 
 
-def many_sessions(results, work):
+def run(results, work):
     few, some, many = (filled(work / str(count), count) for count in (100, 10_000, 100_000))
     fresh, known = itertools.count(10**6), itertools.cycle(range(100))
     rows = []
@@ -105,61 +103,3 @@ def many_sessions(results, work):
         ["command", "10,000 sessions", "100,000 sessions"],
         rows,
     )
-
-
-def long_conversation(results, work):
-    geometry, ids = GEOMETRIES["SmolLM2-135M"], random_ids(9000)
-    state = random_state(geometry, len(ids))
-    with contextlib.ExitStack() as stack:
-        stores = {name: stack.enter_context(Store(work / name)) for name in ("short", "turns", "once")}
-        messages = {name: [] for name in stores}
-
-        def turn(name, end):
-            messages[name] += [
-                {"role": role, "content": "word " * 16, "end": end} for role in ("user", "assistant")
-            ]
-            return seconds(
-                stores[name].save, geometry, ids[:end], state, session="s", messages=messages[name]
-            )
-
-        for number in range(1, 201):
-            turn("turns", 8192 * number // 200)
-        turn("once", 8192), turn("short", 256)
-        loads = in_turn(
-            9,
-            {
-                name: lambda name=name: seconds(stores[name].load, geometry, ids[:8192], into=state)
-                for name in ("once", "turns")
-            },
-        )
-        turns = in_turn(
-            15,
-            {
-                name: lambda name=name: turn(name, messages[name][-1]["end"] + 40)
-                for name in ("short", "turns")
-            },
-        )
-    results.at_most(
-        "loading 8,192 tokens saved in 200 turns against saved at once", loads["turns"] / loads["once"], 1.5
-    )
-    results.at_most(
-        "a 40-token turn after 8,192 tokens in 200 turns against after 256",
-        turns["turns"] / turns["short"],
-        2,
-    )
-    results.table(
-        "A long conversation",
-        "SmolLM2-135M's geometry, with two messages a turn.",
-        ["call", "the easy case", "8,192 tokens in 200 turns"],
-        [
-            ["a load; the easy case was saved at once", *loads.values()],
-            ["a turn; the easy case has 256 tokens", *turns.values()],
-        ],
-    )
-    for name in stores:
-        shutil.rmtree(work / name)
-
-
-def run(results, work):
-    long_conversation(results, work)
-    many_sessions(results, work)

@@ -168,7 +168,7 @@ def decoded(data: bytes) -> str:
         raise InvalidInput(
             f"the input is not {error.encoding.upper()} text at byte {error.start:,}"
         ) from None
-    return text.replace("\r\n", "\n").strip()
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 @contextlib.contextmanager

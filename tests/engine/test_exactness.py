@@ -1,7 +1,10 @@
 """A token's state and logits depend on the tokens up to it, and on nothing else."""
 
 import itertools
+import os
 import random
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -84,13 +87,27 @@ def test_with_a_real_model_a_hit_equals_a_miss(store, kv_type):
     assert hit.tokens == miss.tokens
 
 
-def test_the_sums_are_those_that_the_kernels_version_names():
-    """Stored state is trusted by this name. If this fails, a sum has changed, and so must the version."""
+def digest_of_all_families():
     digest = xxhash.xxh3_64()
     for family in FAMILIES:
         model = Engine.load(TINY / family).model
         digest.update(in_cuts(model, LONG, [])[0].tobytes())
-    assert (model.kernels.version, digest.hexdigest()) == ("numba-1", "aa9b6a18de95f3d2")
+    return f"{model.kernels.version} {digest.hexdigest()}"
+
+
+def test_the_sums_are_those_that_the_kernels_version_names():
+    """Stored state is trusted by this name. If this fails, a sum has changed, and so must the version."""
+    assert digest_of_all_families() == "numba-1 aa9b6a18de95f3d2"
+
+
+def test_another_cpus_tiles_give_the_same_bits(tmp_path):
+    program = (
+        "from sessionstore.engine.kernels.target import Target; Target.tile_vectors = (1, 2, 2, 2, 1, 2, 2, 2);"
+        f"import {__name__} as here; print(here.digest_of_all_families())"
+    )
+    environment = os.environ | {"SESSIONSTORE_CACHE": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=TINY.parents[2], env=environment, text=True)
+    assert printed.strip() == digest_of_all_families()
 
 
 def test_a_checkpoint_of_mixed_types_gives_the_same_bits(tmp_path):

@@ -13,6 +13,7 @@ import pytest
 import sessionstore
 from sessionstore import CatalogueDamaged, Store, disk, reserve
 from sessionstore.catalogue import schema
+from sessionstore.keyring import Keyring
 from tests.faults.seam import Observer, observed
 from tests.faults.volatile_disk import VolatileDisk, write_image
 from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
@@ -192,6 +193,19 @@ class Migrate(Scenario):
             assert is_new or not step
 
 
+class Keys(Scenario):
+    def steps(self, path):
+        with Store(path) as store:
+            store.quota("ada", 10**6)  # or SQLite's first commit would sync the folder anyway
+            keyring = Keyring(store)
+            for change in (lambda: keyring.add("ada"), lambda: keyring.remove("ada"), keyring.open_up):
+                change()
+                yield store
+
+    def check(self, root, step):
+        assert step in (0, 2) or (root / "board" / "store" / "keys-required").exists() == (step == 1)
+
+
 SCENARIOS = [
     FirstSaves,
     Delete,
@@ -203,6 +217,7 @@ SCENARIOS = [
     AdoptUnsynced,
     Backup,
     Migrate,
+    Keys,
 ]
 
 
