@@ -26,7 +26,7 @@ from tests.support.models import REAL
 from tests.support.server import Server, text_of
 
 USERS, TURNS_OF_A_CHAT = 16, 5
-TOKENS_ON_DISK, TOKENS_IN_MEMORY = 1500, 2500
+TOKENS_ON_DISK, TOKENS_IN_MEMORY = 2500, 5000
 WORDS = ["river", "city", "bread", "winter", "music", "garden", "story", "of", "the", "why", "how", "tell"]
 MOST_WAL_BYTES = 8 * 2**20
 
@@ -68,6 +68,7 @@ class Soak:
         """Even users have named sessions; odd ones resend their history."""
         messages, key, is_named = [], self.keys[user], user % 2 == 0
         while len(messages) < 2 * TURNS_OF_A_CHAT and not self.over.is_set():
+            self.over.wait(choose.choice([0, 0, 0, 3]))  # in bursts, so that some turns find their state in memory
             text = " ".join(choose.choices(WORDS, k=choose.randint(3, 20)))
             sampling = {
                 "max_tokens": choose.randint(1, 12),

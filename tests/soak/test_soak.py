@@ -8,4 +8,5 @@ def test_a_short_soak(store, tmp_path, cached_kernels):
     tokenizer = model / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("think>", "other>"))
     seen = Soak(store, model, seed=1).run(60, 4)
+    print(seen)
     assert all(seen[event] for event in ("kills", "evictions", "from disk", "from memory", "reason damaged"))
