@@ -24,6 +24,7 @@ SUITES = {
     "chat": "long_chat",
     "scale": "scale",
     "server": "serving",
+    "batching": "batching",
     "adapters": "adapters",
 }
 DOCS = Path(__file__).parents[1] / "docs"

@@ -44,8 +44,8 @@ def by_history(results, engine, ids, label):
 
     for length in LENGTHS:
         prompt = ids[: length + NEW]
-        engine.generate(prompt, max_tokens=0)
         without = Spread.of([cold(prompt) for _ in range(1 if length > HISTORY else 3)])
+        engine.store.save(engine.geometry, prompt, cold_engine.conversation("default").state)
         restored = Spread.of([first_token(engine, prompt, length) for _ in range(7)])
         rows.append([label, f"{length:,}", without, restored, f"{without / restored:.0f}×"])
         figures.append(

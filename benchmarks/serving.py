@@ -2,9 +2,8 @@
 
 import itertools
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measure import HISTORY, SMALL, Spread, in_turn, proc_number, seconds
+from benchmarks.measure import HISTORY, SMALL, Spread, in_turn, proc_number
 from sessionstore import UNLIMITED, Store, tokens
 from sessionstore.engine import Engine
 from sessionstore.engine.conversation import capacity_for
@@ -100,7 +99,6 @@ def run(results, work):
         with (
             Server(*options) as server,
             Server(*options, "--no-save") as unsaved,
-            ThreadPoolExecutor(4) as pool,
         ):
             ours, theirs, others = (itertools.cycle(USERS) for _ in range(3))
             first = in_turn(
@@ -114,24 +112,6 @@ def run(results, work):
                 [served(unsaved, next(others)) for _ in range(8)]
             )
 
-            def token_seconds(count):
-                def ask(user):
-                    prompt = engine.template.prompt(asking(user)).ids + engine.tokenizer.encode(
-                        "1, 2, 3, 4, 5, 6, 7,"
-                    )
-                    body = {"prompt": prompt, "max_tokens": 200, "temperature": 0}
-                    said.append(
-                        server.call("POST", "/v1/completions", body, key=keys[user])["usage"][
-                            "completion_tokens"
-                        ]
-                    )
-
-                said, users = [], [next(ours) for _ in range(count)]
-                return seconds(lambda: list(pool.map(ask, users))) / sum(said)
-
-            rates = in_turn(
-                5, {"one request": lambda: token_seconds(1), "four at once": lambda: token_seconds(4)}
-            )
             server.restart()
             resident = {}
             for turn in range(1, 501):
@@ -142,9 +122,6 @@ def run(results, work):
     ours, alone, without = first.values()
     results.at_least("server: first token against `--no-save`", without / ours, 20)
     results.at_most("server: first token against calling the engine directly", ours / alone, 1.2)
-    results.at_least(
-        "server: tokens a second, four at once against one", rates["one request"] / rates["four at once"], 2
-    )
     results.at_most("server: memory after 500 turns against after 50", resident[500] / resident[50], 1.1)
     results.table(
         "The server",
@@ -155,6 +132,5 @@ def run(results, work):
         ["measure", "time"],
         [
             *([f"first token: {name}", found] for name, found in first.items()),
-            *([f"a token, over replies of 200: {name}", found] for name, found in rates.items()),
         ],
     )

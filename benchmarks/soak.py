@@ -68,7 +68,9 @@ class Soak:
         """Even users have named sessions; odd ones resend their history."""
         messages, key, is_named = [], self.keys[user], user % 2 == 0
         while len(messages) < 2 * TURNS_OF_A_CHAT and not self.over.is_set():
-            self.over.wait(choose.choice([0, 0, 0, 3]))  # in bursts, so that some turns find their state in memory
+            self.over.wait(
+                choose.choice([0, 0, 0, 3])
+            )  # in bursts, so that some turns find their state in memory
             text = " ".join(choose.choices(WORDS, k=choose.randint(3, 20)))
             sampling = {
                 "max_tokens": choose.randint(1, 12),

@@ -95,6 +95,7 @@ def create_app(backend: Backend, store: Store | None, gate: Gate) -> FastAPI:
         asyncio.get_running_loop().set_default_executor(
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
+        await backend.health()  # so that the first request pays for no lazy import
         watcher = asyncio.create_task(services.turns.watch_store())
         yield
         watcher.cancel()

@@ -131,6 +131,8 @@ class LlamaBackend:
     async def health(self) -> dict[str, Any]:
         try:
             running = await asyncio.to_thread(self._current)
+            with reaching(self._endpoint.url):
+                answer_of(await self._client.get(f"{self._endpoint.url}/health"))
         except StoreError as error:
             return {"status": "down", "backend": "llama.cpp", "caching": False, "detail": str(error)}
         facts = {
