@@ -19,6 +19,7 @@ from benchmarks.measure import GEOMETRIES, Results
 
 SUITES = {
     "engine": "engine_speed",
+    "startup": "startup",
     "store": "store_io",
     "footprint": "footprint",
     "chat": "long_chat",

@@ -1,17 +1,11 @@
 """The bundled engine beside llama.cpp: same checkpoint, threads and prompt."""
 
-import os
-import signal
-import subprocess
-import sys
-import time
-
 import llama_cpp
 
 from benchmarks.keepers import load_slot, save_slot
 from benchmarks.measure import HISTORY, LARGER, MIB, NEW, SMALL, Spread, in_process, in_turn, seconds
 from sessionstore import Store
-from sessionstore.engine import Chat, Engine
+from sessionstore.engine import Engine
 from sessionstore.engine.memory import Slab
 from sessionstore.engine.models.batch import Chunk
 from tests.support.gguf_file import convert
@@ -155,43 +149,8 @@ def beside_llama(results, engine, ids, label, work):
     return rows
 
 
-def whole_command(engine, text):
-    """From starting the process to the first byte of its reply."""
-    Chat(engine, "resumed").say(text, max_tokens=1)
-
-    def once():
-        engine.store.fork("resumed", name := f"fork {time.time_ns()}")
-        words = [
-            "chat",
-            "--store",
-            engine.store.path,
-            "-s",
-            name,
-            f"{time.time_ns() % 10**5}: and what else does it say?",
-        ]
-        began = time.perf_counter()
-        with subprocess.Popen(
-            [os.path.dirname(sys.executable) + "/sessionstore", *words],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        ) as chat:
-            chat.stdout.read(1)
-            taken = time.perf_counter() - began
-            chat.send_signal(signal.SIGINT)
-            assert b"resumed 2," in chat.communicate()[1]
-        return taken
-
-    return in_turn(
-        7,
-        {
-            "chat": once,
-            "floor": lambda: in_process("import numpy, typer, llvmlite.binding, tokenizers, jinja2, apsw")[0],
-        },
-    ).values()
-
-
 def run(results, work):
-    history, llama, batches, commands = [], [], [], []
+    history, llama, batches = [], [], []
     for name in (SMALL, LARGER):
         label = name.split("/")[1].removesuffix("-Instruct")
         with Store(work / label) as store:
@@ -200,7 +159,6 @@ def run(results, work):
             history += by_history(results, engine, ids, label)
             llama += beside_llama(results, halved, ids, label, work)
             batches += [batching(results, each, ids, label) for each in (halved, engine)]
-            commands.append([label, *whole_command(engine, engine.tokenizer.decode(ids[: HISTORY - 24]))])
             needed = engine.model.resident_bytes + 2096 * engine.geometry.bytes_per_token
             results.at_most(
                 f"{label}: peak memory beyond 16-bit weights and state",
@@ -227,10 +185,4 @@ def run(results, work):
         "One step at 2,056 tokens.",
         ["model", "state", "one conversation", "four"],
         batches,
-    )
-    results.table(
-        "The whole command",
-        "`sessionstore chat` on a stored conversation of 2K tokens, from the start of the process to its first token.",
-        ["model", "first token", "only importing its libraries"],
-        commands,
     )

@@ -20,6 +20,8 @@ from sessionstore.adapters.llamacpp.endpoint import (
     Endpoint,
     Rejected,
     Unreachable,
+    answer_of,
+    reaching,
 )
 from sessionstore.adapters.llamacpp.slots import SlotCache, Slots
 from sessionstore.engine import Reuse, Sampling
