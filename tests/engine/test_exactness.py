@@ -106,7 +106,9 @@ def test_another_cpus_tiles_give_the_same_bits(tmp_path):
         f"import {__name__} as here; print(here.digest_of_all_families())"
     )
     environment = os.environ | {"SESSIONSTORE_CACHE": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=TINY.parents[2], env=environment, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=TINY.parents[2], env=environment, text=True
+    )
     assert printed.strip() == digest_of_all_families()
 
 
