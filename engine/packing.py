@@ -45,12 +45,12 @@ def pack(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -> None:
         except OSError as error:
             log.warning("reading the weights in place, which is slower: %s", error, extra={"notice": True})
     elif 2 * size < memory.available():
-        for matrix in matrices.values():
-            packed, done = aligned(_packed_bytes(matrix)), 0
+        for name, matrix in matrices.items():
+            packed, done = aligned(tensors[name].size), 0
             for block in _blocks(matrix, checkpoint):
                 packed[done : done + len(block)] = block
                 done += len(block)
-            matrix.packed = packed.view(_dtype(matrix)).reshape(_described(matrix)[1])
+            matrix.packed = packed.view(_dtype(matrix)).reshape(tensors[name].shape)
 
 
 def _dtype(matrix: Matrix) -> np.dtype[np.generic]:
@@ -62,10 +62,6 @@ def _described(matrix: Matrix) -> tuple[str, tuple[int, ...]]:
     heads, _, inputs = matrix.parts[0].shape
     name = next(name for name, held_as in WEIGHT_TYPES.items() if held_as == _dtype(matrix).name)
     return name, (heads * padded(matrix.outputs) // PANEL, inputs, PANEL)
-
-
-def _packed_bytes(matrix: Matrix) -> int:
-    return int(np.prod(_described(matrix)[1])) * _dtype(matrix).itemsize
 
 
 def _blocks(matrix: Matrix, checkpoint: Checkpoint) -> Iterator[memoryview]:
@@ -123,5 +119,4 @@ def _write(
             for block in _blocks(matrix, checkpoint):
                 digest.update(block)
                 offset = disk.write(descriptor, [block], offset)
-    with atomic.new_file(path.with_suffix(".digest"), overwrite=True) as descriptor:
-        disk.write(descriptor, [memoryview(digest.hexdigest().encode())], 0)
+    atomic.write(path.with_suffix(".digest"), digest.hexdigest().encode(), overwrite=True)

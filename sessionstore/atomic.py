@@ -25,6 +25,11 @@ def new_file(path: Path, *, overwrite: bool) -> Iterator[int]:
         disk.unlink(draft)
 
 
+def write(path: Path, data: bytes | bytearray, *, overwrite: bool) -> None:
+    with new_file(path, overwrite=overwrite) as descriptor:
+        disk.write(descriptor, [memoryview(data)], 0)
+
+
 def _refuse_existing(path: Path, overwrite: bool) -> None:
     if disk.is_folder(path):
         raise InvalidInput(f"{path} is a folder; give the name of a file")

@@ -65,6 +65,5 @@ def remembered_digest(path: Path, *, remember: bool) -> str:
     if remember and settled:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
-            with atomic.new_file(note, overwrite=True) as descriptor:
-                disk.write(descriptor, [memoryview(f"{stamp} {digest}".encode())], 0)
+            atomic.write(note, f"{stamp} {digest}".encode(), overwrite=True)
     return digest

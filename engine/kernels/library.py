@@ -17,7 +17,7 @@ import llvmlite
 import xxhash
 from llvmlite import binding
 
-from sessionstore import atomic, caches, disk
+from sessionstore import atomic, caches
 from sessionstore.engine.kernels.target import Target
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,7 @@ def load(target: Target, *, write_cache: bool) -> Entry:
         if write_cache:
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with atomic.new_file(path, overwrite=True) as descriptor:
-                    disk.write(descriptor, [memoryview(code + xxhash.xxh3_128_digest(code))], 0)
+                atomic.write(path, code + xxhash.xxh3_128_digest(code), overwrite=True)
     return _link(code, target)
 
 

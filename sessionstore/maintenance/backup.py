@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from sessionstore import atomic, disk
+from sessionstore import atomic
 from sessionstore.catalogue import connections, segments, sessions
 from sessionstore.errors import InvalidInput
 from sessionstore.folder import Folder
@@ -20,6 +20,5 @@ def write(folder: Folder, path: Path, *, overwrite: bool) -> int:
         copy.execute("VACUUM")
         count, image = sessions.count(copy), bytearray(copy.serialize("main"))
     image[18:20] = b"\2\2"  # WAL mode, so that the file also serves as a catalogue as it is
-    with atomic.new_file(path, overwrite=overwrite) as descriptor:
-        disk.write(descriptor, [memoryview(image)], 0)
+    atomic.write(path, image, overwrite=overwrite)
     return count

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from sessionstore import Geometry, Store, StoreError, caches, checks
-from sessionstore.adapters.llamacpp import scratch
+from sessionstore.adapters.llamacpp import prompts, scratch
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout, Uncuttable
 from sessionstore.adapters.llamacpp.slots import SlotCache, Slots
@@ -88,7 +88,7 @@ def probe(endpoint: Endpoint, facts: Facts, store: Store) -> SlotCache | str:
 
 
 def _try_out(slots: Slots) -> tuple[Layout, str]:
-    ids = slots.endpoint.call("/tokenize", {"content": _PROBE, "add_special": True})["tokens"]
+    ids = prompts.tokenize(slots.endpoint, _PROBE)
     layout, state = _computed(slots, ids)
     digests = {_digest(state), _digest(_computed(slots, ids)[1])}
     with slots.restoring(0, layout, ids[:_CUT]) as target:
