@@ -4,14 +4,15 @@ import dataclasses
 import datetime
 from typing import Any
 
-from sessionstore import InvalidInput, checks
+from sessionstore import InvalidInput
+from sessionstore.common import checks
+from sessionstore.common.foreign import IMPORTED_ROLE, is_unbound
 from sessionstore.engine.conversation import erase_unclaimed
 from sessionstore.engine.engine import Engine, Watcher
 from sessionstore.engine.errors import ContextFull
 from sessionstore.engine.generation import Generation, Result
 from sessionstore.engine.sampling import Sampling
 from sessionstore.engine.template import Prompt
-from sessionstore.foreign import IMPORTED_ROLE, is_unbound
 from sessionstore.results import DEFAULT_USER, Message
 
 _REPLY_ROOM = 256

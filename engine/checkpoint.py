@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sessionstore import caches, tensorfile
+from sessionstore.common import caches, tensorfile
 from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.errors import InvalidInput

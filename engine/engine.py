@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from sessionstore import Geometry, Session, SessionNotFound, Store, checks, tokens
+from sessionstore import Geometry, Session, SessionNotFound, Store, tokens
+from sessionstore.common import checks
+from sessionstore.common.foreign import IMPORTED_ROLE, Binding, is_bound_to
 from sessionstore.engine import binding, hub, memory
 from sessionstore.engine.conversation import Conversation
 from sessionstore.engine.errors import ContextFull, ModelError
@@ -18,7 +20,6 @@ from sessionstore.engine.sampling import Sampling
 from sessionstore.engine.textstream import TextStream
 from sessionstore.engine.tokenizer import Tokenizer, end_tokens
 from sessionstore.errors import InvalidInput
-from sessionstore.foreign import IMPORTED_ROLE, Binding, is_bound_to
 from sessionstore.geometry import State
 from sessionstore.results import DEFAULT_USER
 from sessionstore.tokens import Tokens

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from sessionstore import checks
+from sessionstore.common import checks
 from sessionstore.engine import hub, packing
 from sessionstore.engine.checkpoint import Checkpoint
 from sessionstore.engine.kernels import best_kernels

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from sessionstore import atomic, caches, disk, tensorfile
+from sessionstore import disk
+from sessionstore.common import atomic, caches, tensorfile
+from sessionstore.common.units import format_size
 from sessionstore.engine import memory
 from sessionstore.engine.checkpoint import WEIGHT_TYPES, Checkpoint, map_tensors
 from sessionstore.engine.kernels.compiled import Matrix, padded
@@ -18,7 +20,6 @@ from sessionstore.engine.kernels.reference import Stored, widen
 from sessionstore.engine.kernels.team import aligned
 from sessionstore.errors import InvalidInput
 from sessionstore.payload.rows import byte_view
-from sessionstore.units import format_size
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessionstore import checks
+from sessionstore.common import checks
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.errors import InvalidInput

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 import jinja2.ext
 import jinja2.sandbox
 
+from sessionstore.common.foreign import IMPORTED_ROLE
 from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.tokenizer import Tokenizer
 from sessionstore.errors import InvalidInput
-from sessionstore.foreign import IMPORTED_ROLE
 from sessionstore.results import Message
 
 # Unicode's noncharacters. One that the messages lack marks where the tokenizer must start afresh.

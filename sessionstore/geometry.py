@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from sessionstore import checks
+from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 from sessionstore.tokens import MAX_TOKENS
 

@@ -4,10 +4,11 @@ import hashlib
 import secrets
 import time
 
-from sessionstore import checks, disk
+from sessionstore import disk
 from sessionstore.catalogue import keys
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.keys import Holder
+from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 from sessionstore.store import Store
 

@@ -9,29 +9,30 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from sessionstore import (
-    checks,
-    disk,
+from sessionstore import disk
+from sessionstore import tokens as token_ids
+from sessionstore.catalogue import connections, geometries, ledger, sessions, views
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.segments import SHARED
+from sessionstore.common import checks
+from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
+from sessionstore.folder import reserve
+from sessionstore.folder.failures import explained
+from sessionstore.folder.opened import Folder, has_lost_catalogue
+from sessionstore.geometry import Geometry, checked_arrays
+from sessionstore.maintenance import backup, compaction, rebuilding, verification
+from sessionstore.operations import (
     editing,
     erasure,
     loading,
     prefix,
     pruning,
     reports,
-    reserve,
     retention,
     saving,
     upkeep,
 )
-from sessionstore import tokens as token_ids
-from sessionstore.catalogue import connections, geometries, ledger, sessions, views
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.segments import SHARED
-from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
-from sessionstore.failures import explained
-from sessionstore.folder import Folder, has_lost_catalogue
-from sessionstore.geometry import Geometry, checked_arrays
-from sessionstore.maintenance import backup, compaction, rebuilding, verification
+from sessionstore.operations.tree import Tally
 from sessionstore.payload.rows import Rows
 from sessionstore.results import (
     DEFAULT_USER,
@@ -53,7 +54,6 @@ from sessionstore.results import (
 )
 from sessionstore.tokens import Tokens
 from sessionstore.transcript import Transcript, metadata_text
-from sessionstore.tree import Tally
 
 Arrays = Mapping[str, NDArray[Any]]
 StrPath = str | os.PathLike[str]

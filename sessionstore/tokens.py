@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import checks
+from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]

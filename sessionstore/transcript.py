@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from sessionstore import checks
+from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 from sessionstore.results import Message
 

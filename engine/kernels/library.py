@@ -17,7 +17,7 @@ import llvmlite
 import xxhash
 from llvmlite import binding
 
-from sessionstore import atomic, caches
+from sessionstore.common import atomic, caches
 from sessionstore.engine.kernels.target import Target
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import typer
 from sessionstore import Store
 from sessionstore.cli import options, output, talk
 from sessionstore.cli.options import Json, KvType, StoreDir
+from sessionstore.common.units import format_size
 from sessionstore.results import Progress
-from sessionstore.units import format_size
 
 if TYPE_CHECKING:
     from sessionstore.engine import Engine

@@ -15,11 +15,11 @@ import typer
 
 from sessionstore import InvalidInput, SessionConflict
 from sessionstore.cli import output
+from sessionstore.common.units import plural
 from sessionstore.engine import Chat, ContextFull, Result, Sampling, Watcher
 from sessionstore.engine.generation import PREFILL_CHUNK
 from sessionstore.results import DEFAULT_USER
 from sessionstore.transcript import MAX_MESSAGE_BYTES
-from sessionstore.units import plural
 
 _LEAVE = ("/exit", "/quit", "/bye")
 

@@ -7,8 +7,8 @@ import typer
 from sessionstore import Removed, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User, Yes
+from sessionstore.common.units import format_limit, format_size, plural
 from sessionstore.results import DEFAULT_USER
-from sessionstore.units import format_limit, format_size, plural
 
 commands = typer.Typer()
 
@@ -39,7 +39,7 @@ def prune(
             )
     _report(removed, "would evict" if dry_run else "evicted", as_json)
     if cache:
-        from sessionstore import caches
+        from sessionstore.common import caches
 
         size = format_size(caches.size())
         if not dry_run:

@@ -12,9 +12,9 @@ import typer
 from sessionstore import SegmentInfo, Session, Stats
 from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User
+from sessionstore.common.units import format_age, format_limit, format_size, plural
 from sessionstore.geometry import describe
 from sessionstore.results import DEFAULT_USER
-from sessionstore.units import format_age, format_limit, format_size, plural
 
 commands = typer.Typer()
 
@@ -186,7 +186,7 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
     with options.existing_store(store) as opened:
         found = opened.stats()
     usage = sorted((part for part in found.usage if user in (None, part.user)), key=lambda part: -part.bytes)
-    from sessionstore import caches
+    from sessionstore.common import caches
 
     if as_json:
         return output.as_json(

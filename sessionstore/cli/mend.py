@@ -8,7 +8,7 @@ import typer
 from sessionstore import CatalogueDamaged, Problem, Report, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Force, Json, StoreDir
-from sessionstore.units import format_size, plural
+from sessionstore.common.units import format_size, plural
 
 commands = typer.Typer()
 

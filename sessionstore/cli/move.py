@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sessionstore import Store, StoreError, foreign
+from sessionstore import Store, StoreError
 from sessionstore.cli import options, output, talk
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
+from sessionstore.common import foreign
+from sessionstore.common.units import format_size, plural
 from sessionstore.geometry import describe
 from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER
-from sessionstore.units import format_size, plural
 
 if TYPE_CHECKING:
     from sessionstore.formats import Imported

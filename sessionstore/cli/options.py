@@ -9,7 +9,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from sessionstore import UNLIMITED, InvalidInput, Store, StoreError, units
+from sessionstore import UNLIMITED, InvalidInput, Store, StoreError
+from sessionstore.common import units
 from sessionstore.results import DEFAULT_USER, Limit
 
 Value = TypeVar("Value")

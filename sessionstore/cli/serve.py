@@ -14,9 +14,9 @@ from sessionstore import InvalidInput, Store
 from sessionstore.cli import options, output, talk
 from sessionstore.cli.options import KvType, StoreDir, User
 from sessionstore.cli.talk import Context, Threads
+from sessionstore.common.units import plural
 from sessionstore.results import DEFAULT_USER
 from sessionstore.transcript import MAX_MESSAGE_BYTES
-from sessionstore.units import plural
 
 if TYPE_CHECKING:
     from sessionstore.server.turn import Backend
@@ -72,14 +72,14 @@ class _Choice:
 
     def backend(self, store: Store | None, memory: int | None = None) -> "Backend":
         if not self.is_llama:
-            from sessionstore.server.native import NativeBackend
+            from sessionstore.server.native.backend import NativeBackend
 
             return NativeBackend(
                 talk.load_engine(self.model, store, self.context, self.kv_type, self.threads), memory
             )
         from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
         from sessionstore.adapters.llamacpp.supervision import Supervised
-        from sessionstore.server.llama import LlamaBackend
+        from sessionstore.server.llama.backend import LlamaBackend
 
         try:
             flags = shlex.split(self.llama_args)
@@ -127,7 +127,7 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page, with everyone's conversations kept warm."""
     from sessionstore.server import hosting
-    from sessionstore.server.access import Gate
+    from sessionstore.server.api.access import Gate
     from sessionstore.server.app import create_app
 
     choice = _Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args)

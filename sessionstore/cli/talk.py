@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sessionstore import SessionNotFound, Store, checks
+from sessionstore import SessionNotFound, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import StoreDir, User
+from sessionstore.common import checks
+from sessionstore.common.units import format_size
 from sessionstore.results import DEFAULT_USER
-from sessionstore.units import format_size
 
 if TYPE_CHECKING:
     from sessionstore.engine import Engine

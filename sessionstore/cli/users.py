@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sessionstore import InvalidInput, Store, checks
+from sessionstore import InvalidInput, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Json, StoreDir, Yes
-from sessionstore.units import format_age, format_limit, format_size
+from sessionstore.common import checks
+from sessionstore.common.units import format_age, format_limit, format_size
 
 if TYPE_CHECKING:
     from sessionstore.keyring import Keyring

@@ -6,7 +6,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from sessionstore import disk, tensorfile
+from sessionstore import disk
+from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, native
 from sessionstore.formats.source import Source

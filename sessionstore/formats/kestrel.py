@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import checks, tokens
+from sessionstore import tokens
+from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import UNNAMED, Chunks, Source, require_floats, write_at
 from sessionstore.geometry import Geometry

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sessionstore import tensorfile, tokens
+from sessionstore import tokens
+from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import Chunks, Source, write_at
 from sessionstore.geometry import Geometry

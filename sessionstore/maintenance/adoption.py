@@ -6,11 +6,12 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from sessionstore import disk, editing, prefix, tokens, tree
+from sessionstore import disk, tokens
 from sessionstore.catalogue import geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Written
-from sessionstore.folder import Folder
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import editing, prefix, tree
 from sessionstore.payload import layout, reading
 from sessionstore.payload.layout import Damage, File, Place
 from sessionstore.payload.rows import Rows

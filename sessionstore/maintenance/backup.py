@@ -3,10 +3,10 @@
 import contextlib
 from pathlib import Path
 
-from sessionstore import atomic
 from sessionstore.catalogue import connections, segments, sessions
+from sessionstore.common import atomic
 from sessionstore.errors import InvalidInput
-from sessionstore.folder import Folder
+from sessionstore.folder.opened import Folder
 
 
 def write(folder: Folder, path: Path, *, overwrite: bool) -> int:

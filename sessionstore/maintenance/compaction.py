@@ -5,11 +5,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sessionstore import reserve, rewriting, upkeep
 from sessionstore.catalogue import geometries, ledger, segments, tips
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
-from sessionstore.folder import Folder
+from sessionstore.folder import reserve
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import rewriting, upkeep
 from sessionstore.payload import layout
 from sessionstore.payload.layout import Damage
 from sessionstore.results import Compacted, Progress

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import apsw
 
-from sessionstore import disk, reserve, writer
+from sessionstore import disk
 from sessionstore.catalogue import connections, salvage, schema
 from sessionstore.catalogue.connections import Db
+from sessionstore.common.units import plural
 from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.folder import reserve, writer
 from sessionstore.payload.layout import read_bytes
 from sessionstore.results import Problem
-from sessionstore.units import plural
 
 _WAIT_SECONDS = 2.0
 

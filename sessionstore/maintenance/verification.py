@@ -4,16 +4,18 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sessionstore import disk, tokens, upkeep, writer
+from sessionstore import disk, tokens
 from sessionstore.catalogue import audit, geometries, ledger, segments, sessions
 from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.errors import CatalogueDamaged
-from sessionstore.folder import Folder
+from sessionstore.folder import writer
+from sessionstore.folder.opened import Folder
 from sessionstore.maintenance import adoption
+from sessionstore.operations import upkeep
+from sessionstore.operations.tree import Remover, Tally
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
 from sessionstore.results import Problem, Progress, Report
-from sessionstore.tree import Remover, Tally
 
 _BATCH = 64
 

@@ -16,11 +16,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sessionstore import Store, StoreError
-from sessionstore.server import openai_routes, session_routes
-from sessionstore.server.access import Gate
+from sessionstore.server.api import openai_routes, session_routes
+from sessionstore.server.api.access import Gate
+from sessionstore.server.api.services import Served, Services
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
-from sessionstore.server.services import Served, Services
 from sessionstore.server.turn import Backend
 from sessionstore.server.turns import Turns
 

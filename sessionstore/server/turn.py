@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from sessionstore import Geometry, Reason, SessionConflict, checks
+from sessionstore import Geometry, Reason, SessionConflict
+from sessionstore.common import checks
 from sessionstore.engine import Reuse, Sampling
 from sessionstore.results import Message
 

@@ -5,16 +5,8 @@ import contextlib
 
 import xxhash
 
-from sessionstore import (
-    Session,
-    SessionConflict,
-    SessionNotFound,
-    Store,
-    StoreError,
-    StoreFull,
-    checks,
-    tokens,
-)
+from sessionstore import Session, SessionConflict, SessionNotFound, Store, StoreError, StoreFull, tokens
+from sessionstore.common import checks
 from sessionstore.results import Progress
 from sessionstore.server.turn import Backend
 

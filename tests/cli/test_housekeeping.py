@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sessionstore import Store, units
+from sessionstore import Store
+from sessionstore.common import units
 from sessionstore.engine import Engine
 from tests.support.accounts import NOBODY, as_another_account
 from tests.support.commands import refusal, report, run

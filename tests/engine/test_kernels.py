@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from sessionstore import caches
+from sessionstore.common import caches
 from sessionstore.engine import Engine
 from sessionstore.engine.kernels import best_kernels, library, target, team
 from sessionstore.engine.kernels.reference import Kernels, top_k

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import sessionstore
-from sessionstore import CatalogueDamaged, Store, disk, reserve
+from sessionstore import CatalogueDamaged, Store, disk
 from sessionstore.catalogue import schema
+from sessionstore.folder import reserve
 from sessionstore.keyring import Keyring
 from tests.faults.seam import Observer, observed
 from tests.faults.volatile_disk import VolatileDisk, write_image

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sessionstore import caches
 from sessionstore.adapters.llamacpp import slotfile
+from sessionstore.common import caches
 from sessionstore.keyring import Keyring
 from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, run

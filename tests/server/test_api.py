@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from sessionstore.server import thoughts
-from sessionstore.server.answers import merge
+from sessionstore.server.api.answers import merge
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of
 from tests.support.state import payloads

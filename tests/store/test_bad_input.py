@@ -4,7 +4,8 @@ import sqlite3
 import numpy as np
 import pytest
 
-from sessionstore import InvalidInput, SessionNotFound, Store, StoreError, units
+from sessionstore import InvalidInput, SessionNotFound, Store, StoreError
+from sessionstore.common import units
 from tests.support.accounts import as_another_account
 from tests.support.state import GEOMETRY, ids, save, snapshot, state_of
 

@@ -1,4 +1,5 @@
-from sessionstore import Geometry, Store, upkeep
+from sessionstore import Geometry, Store
+from sessionstore.operations import upkeep
 from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
 
 SECRET_IDS = ids(12, 777_000)

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from sessionstore import Geometry, Store, StoreError, caches, checks
+from sessionstore import Geometry, Store, StoreError
 from sessionstore.adapters.llamacpp import prompts, scratch
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout, Uncuttable
 from sessionstore.adapters.llamacpp.slots import SlotCache, Slots
+from sessionstore.common import caches, checks
 from sessionstore.geometry import State
 
 log = logging.getLogger(__name__)

@@ -16,8 +16,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sessionstore import InvalidInput, StoreError, caches
+from sessionstore import InvalidInput, StoreError
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
+from sessionstore.common import caches
 
 log = logging.getLogger(__name__)
 

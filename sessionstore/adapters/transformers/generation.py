@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from sessionstore import InvalidInput, Store, StoreError, checks
+from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.adapters.transformers import refusals, transfer
+from sessionstore.common import checks
 from sessionstore.results import DEFAULT_USER
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache
 
-from sessionstore import Geometry, InvalidInput, Plane, Saved, Store, checks
+from sessionstore import Geometry, InvalidInput, Plane, Saved, Store
 from sessionstore.adapters.transformers import refusals
 from sessionstore.adapters.transformers.identity import identity_of
+from sessionstore.common import checks
 from sessionstore.geometry import numpy_dtype
 from sessionstore.results import DEFAULT_USER, Message
 

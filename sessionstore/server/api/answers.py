@@ -11,7 +11,7 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from sessionstore.server.bodies import Options
+from sessionstore.server.api.bodies import Options
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.turn import Accepted, Delta, Event, Outcome, Prefill, Turn
 

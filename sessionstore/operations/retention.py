@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from sessionstore.catalogue import ledger, segments, tips
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import ROOT, SHARED
-from sessionstore.prefix import Path
-from sessionstore.tree import Remover, Tally
-from sessionstore.units import format_size
+from sessionstore.common.units import format_size
+from sessionstore.operations.prefix import Path
+from sessionstore.operations.tree import Remover, Tally
 
 # Other writers wait for no more than this many evictions, and the WAL they need fits the reserve.
 _STEPS_PER_TRANSACTION = 64

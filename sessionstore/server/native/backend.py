@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from sessionstore import Geometry, InvalidInput, StoreError
+from sessionstore.common.units import format_size
 from sessionstore.engine import Chat, ContextFull, Engine, Sampling, Watcher
 from sessionstore.engine.chat import with_system
 from sessionstore.engine.conversation import Conversation, capacity_for
@@ -15,11 +16,10 @@ from sessionstore.engine.generation import Generation
 from sessionstore.results import DEFAULT_USER, Message
 from sessionstore.server import thoughts
 from sessionstore.server.errors import unsupported
-from sessionstore.server.residents import Resident, Residents
-from sessionstore.server.scheduler import Scheduler
+from sessionstore.server.native.residents import Resident, Residents
+from sessionstore.server.native.scheduler import Scheduler
 from sessionstore.server.seating import Seating
 from sessionstore.server.turn import Accepted, Delta, Footprint, Outcome, Turn
-from sessionstore.units import format_size
 
 _SHORTEST_CONTEXT = 64
 _CHARS_IN_A_TOKEN_AT_MOST = 64

@@ -2,16 +2,17 @@
 
 import logging
 
-from sessionstore import prefix, tokens
+from sessionstore import tokens
 from sessionstore.catalogue import geometries, ledger, segments, tips
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
-from sessionstore.folder import Folder
+from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry, difference
+from sessionstore.operations import prefix
+from sessionstore.operations.prefix import Path
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
 from sessionstore.payload.rows import Rows
-from sessionstore.prefix import Path
 from sessionstore.results import Hit, Reason
 
 log = logging.getLogger(__name__)

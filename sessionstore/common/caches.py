@@ -8,7 +8,8 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
-from sessionstore import atomic, disk
+from sessionstore import disk
+from sessionstore.common import atomic
 
 DIGESTS, WEIGHTS, KERNELS = "digests", "weights", "kernels"
 

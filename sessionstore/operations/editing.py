@@ -1,8 +1,10 @@
 """Cut, copy and pin sessions. None of this writes a payload."""
 
-from sessionstore import checks, prefix, tokens, tree
+from sessionstore import tokens
 from sessionstore.catalogue import ledger, sessions
 from sessionstore.catalogue.connections import Db
+from sessionstore.common import checks
+from sessionstore.operations import prefix, tree
 from sessionstore.transcript import Transcript
 
 

@@ -3,7 +3,7 @@
 from sessionstore import tokens
 from sessionstore.catalogue import geometries, segments
 from sessionstore.catalogue.segments import Segment
-from sessionstore.folder import Folder
+from sessionstore.folder.opened import Folder
 from sessionstore.payload import layout, reading
 from sessionstore.payload.layout import Damage, File, Place
 from sessionstore.payload.rows import Rows

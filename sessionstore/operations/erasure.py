@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from sessionstore import prefix
 from sessionstore.catalogue import geometries, ledger, segments, sessions, tips
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Segment
-from sessionstore.tree import Remover, Tally
+from sessionstore.operations import prefix
+from sessionstore.operations.tree import Remover, Tally
 
 _SESSIONS_PER_PAGE = 1000
 

@@ -4,14 +4,16 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from sessionstore import disk, retention, rewriting, writer
+from sessionstore import disk
 from sessionstore.catalogue import ledger, segments
 from sessionstore.catalogue.connections import Db
-from sessionstore.failures import DISK_ERRORS
-from sessionstore.folder import Folder
+from sessionstore.folder import writer
+from sessionstore.folder.failures import DISK_ERRORS
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import retention, rewriting
+from sessionstore.operations.retention import Goal, Spared
+from sessionstore.operations.tree import Remover, Tally
 from sessionstore.payload.layout import Damage
-from sessionstore.retention import Goal, Spared
-from sessionstore.tree import Remover, Tally
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from sessionstore import disk
+from sessionstore.common.units import format_size
 from sessionstore.errors import StoreFull
-from sessionstore.units import format_size
 
 FILE_NAME = "reserve"
 FILE_BYTES = 2**20

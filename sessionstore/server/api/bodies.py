@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sessionstore import checks
+from sessionstore.common import checks
 from sessionstore.engine import Sampling
 from sessionstore.server.errors import Refusal
 

@@ -4,15 +4,17 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sessionstore import prefix, reserve, retention, tokens, tree, upkeep
+from sessionstore import tokens
 from sessionstore.catalogue import geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment, Written
-from sessionstore.folder import Folder
+from sessionstore.folder import reserve
+from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry
+from sessionstore.operations import prefix, retention, tree, upkeep
+from sessionstore.operations.prefix import Path
 from sessionstore.payload import layout
 from sessionstore.payload.rows import Rows
-from sessionstore.prefix import Path
 from sessionstore.results import Saved
 from sessionstore.transcript import Transcript
 

@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from sessionstore import disk, reserve, tokens, writer
+from sessionstore import disk, tokens
 from sessionstore.catalogue import connections, ledger, schema
 from sessionstore.catalogue.connections import Catalogue
 from sessionstore.catalogue.segments import Written
 from sessionstore.errors import CatalogueDamaged, StoreError
-from sessionstore.failures import DISK_ERRORS
+from sessionstore.folder import reserve, writer
+from sessionstore.folder.failures import DISK_ERRORS
 from sessionstore.payload import layout, writing
 from sessionstore.payload.layout import Place
 from sessionstore.payload.rows import Rows

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from sessionstore import Store
-from sessionstore.server.access import Gate
-from sessionstore.server.answers import Answer
-from sessionstore.server.bodies import Options
+from sessionstore.server.api.access import Gate
+from sessionstore.server.api.answers import Answer
+from sessionstore.server.api.bodies import Options
 from sessionstore.server.errors import unsupported
 from sessionstore.server.metrics import Metrics
 from sessionstore.server.turn import Backend, Turn

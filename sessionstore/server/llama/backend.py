@@ -26,10 +26,10 @@ from sessionstore.adapters.llamacpp.endpoint import (
 from sessionstore.adapters.llamacpp.slots import SlotCache, Slots
 from sessionstore.engine import Reuse, Sampling
 from sessionstore.results import DEFAULT_USER, Message
-from sessionstore.server import llama_requests
 from sessionstore.server.errors import Refusal
-from sessionstore.server.llama_replies import Reply
-from sessionstore.server.llama_requests import LlamaRequest
+from sessionstore.server.llama import requests
+from sessionstore.server.llama.replies import Reply
+from sessionstore.server.llama.requests import LlamaRequest
 from sessionstore.server.seating import Seating
 from sessionstore.server.turn import Accepted, Footprint, Outcome, Turn
 
@@ -93,7 +93,7 @@ class LlamaBackend:
         with _as_refusals():
             running = await asyncio.to_thread(self._current)
             request = await asyncio.to_thread(
-                llama_requests.prepare, self._endpoint, self._store, turn, self.context
+                requests.prepare, self._endpoint, self._store, turn, self.context
             )
             turn.footprint = Footprint(running.geometry, request.ids, had_session=request.session is not None)
             turn.emit(Accepted())
@@ -268,7 +268,7 @@ class LlamaBackend:
         if self._store and turn.session and any(reply.message.values()) and turn.is_allowed():
             message = {"role": "assistant", "cache": turn.cache_report(prompt_tokens, reuse)} | reply.message
             ids = max(slot.ids, request.ids, key=len)
-            llama_requests.record(self._store, running.geometry, turn, request, ids, message)
+            requests.record(self._store, running.geometry, turn, request, ids, message)
         extra = {"timings": timings} if timings else {}
         return Outcome(
             reply.finish_reason, prompt_tokens, usage.get("completion_tokens", 0), reuse, warning, extra

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from sessionstore.server import bodies
-from sessionstore.server.bodies import Body, Options
+from sessionstore.server.api import bodies
+from sessionstore.server.api.bodies import Body, Options
+from sessionstore.server.api.services import Served, User
 from sessionstore.server.errors import unsupported
-from sessionstore.server.services import Served, User
 
 router = APIRouter(prefix="/v1")
 

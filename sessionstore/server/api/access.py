@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from sessionstore import Store, StoreError, checks
+from sessionstore import Store, StoreError
+from sessionstore.common import checks
 from sessionstore.keyring import Keyring, space_of
 from sessionstore.results import DEFAULT_USER
 from sessionstore.server.errors import Refusal

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from sessionstore import prefix, tokens
+from sessionstore import tokens
 from sessionstore.catalogue import geometries, ledger, segments, sessions, views
 from sessionstore.catalogue.connections import Catalogue, Db
 from sessionstore.geometry import Geometry
+from sessionstore.operations import prefix
 from sessionstore.results import SegmentInfo, Session, SessionSummary, Stats
 
 _COPIED = ("id", "name", "user", "length", "message_count", "revision", "last_use", "created_at", "used_at")

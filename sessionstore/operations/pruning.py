@@ -2,13 +2,13 @@
 
 import contextlib
 
-from sessionstore import retention, upkeep
 from sessionstore.catalogue import connections, ledger
 from sessionstore.catalogue.connections import Db
-from sessionstore.folder import Folder
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import retention, upkeep
+from sessionstore.operations.retention import Goal, Spared
+from sessionstore.operations.tree import Tally
 from sessionstore.results import Removed
-from sessionstore.retention import Goal, Spared
-from sessionstore.tree import Tally
 
 
 def prune(folder: Folder, *extra: Goal) -> Removed:

@@ -6,11 +6,13 @@ from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from sessionstore import InvalidInput, Session, SessionSummary, Store, checks
-from sessionstore.server import bodies, thoughts
-from sessionstore.server.bodies import Body, Count, Options
+from sessionstore import InvalidInput, Session, SessionSummary, Store
+from sessionstore.common import checks
+from sessionstore.server import thoughts
+from sessionstore.server.api import bodies
+from sessionstore.server.api.bodies import Body, Count, Options
+from sessionstore.server.api.services import Served, User
 from sessionstore.server.errors import Refusal
-from sessionstore.server.services import Served, User
 from sessionstore.server.turn import SessionTurn
 
 router = APIRouter(prefix="/v1")

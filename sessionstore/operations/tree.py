@@ -7,7 +7,7 @@ from sessionstore.catalogue import ledger, segments, tips
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.ledger import Moment
 from sessionstore.catalogue.segments import SHARED, Segment
-from sessionstore.prefix import Path
+from sessionstore.operations.prefix import Path
 from sessionstore.results import Removed
 
 log = logging.getLogger(__name__)

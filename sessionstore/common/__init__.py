@@ -1,0 +1,1 @@
+"""Small pieces that the store and the layers above it share."""

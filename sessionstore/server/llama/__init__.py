@@ -1,0 +1,1 @@
+"""Turns on llama.cpp's server."""
