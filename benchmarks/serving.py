@@ -41,7 +41,7 @@ def retokenising(results, engine):
                 [*asked, {"role": "assistant", "content": reply.text}, *asked]
             ).ids
             held = prompt + reply.tokens[:-1]
-            lost.append(len(held) - tokens.common_length(tokens.pack(held), tokens.pack(resent)))
+            lost.append(len(held) - tokens.common_length(held, resent))
         differing = [count for count in lost if count]
         rows.append(
             [str(temperature), f"{len(differing)} of 40", f"{sum(differing) / max(1, len(differing)):.0f}"]

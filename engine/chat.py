@@ -1,10 +1,11 @@
 """A named conversation of messages, kept in the store turn by turn."""
 
+import contextlib
 import dataclasses
 import datetime
 from typing import Any
 
-from sessionstore import InvalidInput
+from sessionstore import InvalidInput, SessionConflict, StoreError
 from sessionstore.common import checks
 from sessionstore.common.foreign import IMPORTED_ROLE, is_unbound
 from sessionstore.engine.conversation import erase_unclaimed
@@ -104,21 +105,25 @@ class Chat:
         result, ids = generation.result(), generation.ids
         if not result.tokens:
             _, warning = generation.conversation.save(ids)
-            if (
-                self.engine.store
-                and self.revision
-                and not self.engine.stored_session(self.session, self.user)
-            ):
-                erase_unclaimed(self.engine.store, self.geometry, ids, self.user)
+            if self.revision and not self.engine.stored_session(self.session, self.user):
+                self._erase_turn(ids)
             return dataclasses.replace(result, warning=warning)
         messages = [
             *messages,
             {"role": "assistant", "content": result.text, "end": len(ids), **(notes or {})},
         ]
         self._metadata |= self.engine.model.session_metadata
-        saved, warning = generation.conversation.save(
-            ids, session=self.session, messages=messages, metadata=self._metadata, if_revision=self.revision
-        )
+        try:
+            saved, warning = generation.conversation.save(
+                ids,
+                session=self.session,
+                messages=messages,
+                metadata=self._metadata,
+                if_revision=self.revision,
+            )
+        except SessionConflict:
+            self._erase_turn(ids)
+            raise
         self.messages, self._ids, self.revision = messages, ids, saved.revision or 0 if saved else 0
         return dataclasses.replace(result, warning=warning)
 
@@ -145,6 +150,11 @@ class Chat:
                 break
             successor.messages = system + plain[first:]
         return successor
+
+    def _erase_turn(self, ids: list[int]) -> None:
+        if self.engine.store:
+            with contextlib.suppress(StoreError):
+                erase_unclaimed(self.engine.store, self.geometry, ids, self.user)
 
     def _has_system(self) -> bool:
         return bool(self.messages) and self.messages[0]["role"] == "system"

@@ -1,6 +1,5 @@
 """One conversation's state in memory, and its traffic with the store."""
 
-import contextlib
 import logging
 import os
 import time
@@ -82,7 +81,7 @@ class Conversation:
         began = time.perf_counter()
         self.wait_for_save()
         wanted = prompt[:-1]
-        held = tokens.common_length(tokens.pack(self.ids), tokens.pack(wanted))
+        held = tokens.common_length(self.ids, wanted)
         if held == len(wanted):
             reason, detail = Reason.COMPLETE, "all but the last token were in memory"
         elif held < len(self.ids):
@@ -137,8 +136,6 @@ class Conversation:
             saved = self.store.save(self.geometry, ids, state, stop=len(self.ids), user=self.user, **session)
             return saved, saved.detail
         except SessionConflict:
-            with contextlib.suppress(StoreError):
-                erase_unclaimed(self.store, self.geometry, ids, self.user)
             raise
         except StoreError as error:
             log.warning("%s", error)

@@ -117,6 +117,9 @@ class Limits:
     quotas: dict[str, int]
     """Users whose own quota replaces `max_user_bytes`."""
 
+    def quota_of(self, user: str) -> int | None:
+        return self.quotas.get(user, self.max_user_bytes)
+
 
 @dataclass(frozen=True)
 class Removed:

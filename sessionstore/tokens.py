@@ -55,8 +55,9 @@ def cut(packed: bytes, start: int, stop: int) -> bytes:
     return packed[start * ID_BYTES : stop * ID_BYTES]
 
 
-def common_length(first: bytes, second: bytes) -> int:
-    """How many leading ids agree."""
+def common_length(first: bytes | Tokens, second: bytes | Tokens) -> int:
+    """How many leading ids agree, packed or not."""
+    first, second = (ids if isinstance(ids, bytes) else pack(ids) for ids in (first, second))
     length = min(count(first), count(second))
     differs = np.frombuffer(first, "<i4", length) != np.frombuffer(second, "<i4", length)
     return int(differs.argmax()) if differs.any() else length

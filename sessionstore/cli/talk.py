@@ -128,7 +128,7 @@ def _remembered(store: Store | None, name: str, user: str) -> dict[str, str]:
 def warn_of_small_limits(store: Store, user: str, context: int, bytes_per_token: int) -> None:
     limits, needed = store.limits(), context * bytes_per_token
     enough = f"{math.ceil(needed * 1.05 / 2**20)}MiB"  # files have headers too
-    quota = limits.quotas.get(user, limits.max_user_bytes)
+    quota = limits.quota_of(user)
     for limit, least, change in (
         (limits.max_bytes, needed, f"--max-bytes {enough}"),
         (quota, needed, f"--user {shlex.quote(user)} --max-user-bytes {enough}"),

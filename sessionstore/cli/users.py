@@ -59,9 +59,7 @@ def ls(store: StoreDir = None, as_json: Json = False) -> None:
         for part in stats.usage:
             is_end_user = holder.gateway and (part.user or "").startswith(space_of(holder.user, ""))
             sizes[holder.user] += part.bytes * (part.user == holder.user or is_end_user)
-    quotas = {
-        holder.user: stats.limits.quotas.get(holder.user, stats.limits.max_user_bytes) for holder in holders
-    }
+    quotas = {holder.user: stats.limits.quota_of(holder.user) for holder in holders}
     if as_json:
         return output.as_json(
             [output.fields_of(h) | {"bytes": sizes[h.user], "quota": quotas[h.user]} for h in holders]
@@ -109,9 +107,7 @@ def quota(
                 "or set everyone's default with `limits --max-user-bytes`"
             )
         limits = opened.quota(name, limit)
-    output.say(
-        output.one_line(f"quota of {name}: {format_limit(limits.quotas.get(name, limits.max_user_bytes))}")
-    )
+    output.say(output.one_line(f"quota of {name}: {format_limit(limits.quota_of(name))}"))
 
 
 @commands.command()

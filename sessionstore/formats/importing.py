@@ -124,7 +124,7 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
     rows = max(0, source.length - store.match(geometry, source.tokens, user=user))
     files = math.ceil(rows / layout.segment_tokens(geometry))
     size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
-    quota = limits.quotas.get(user, limits.max_user_bytes)
+    quota = limits.quota_of(user)
     for option, limit, needed in (
         ("--max-tokens", limits.max_tokens, source.length),
         ("--max-sessions", limits.max_sessions, len(pinned) + 1),

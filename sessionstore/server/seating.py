@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from sessionstore import tokens
 from sessionstore.server.turn import Turn
 
 Seat = TypeVar("Seat")
@@ -53,3 +54,9 @@ class Seating(Generic[Seat]):
             self._waiting.remove(first)
             self._seated[first.user] += 1
             first.seat.set_result(seat)
+
+
+def continued_tokens(held: list[int], prompt: bytes) -> int:
+    """How much of a seat's state a prompt reuses, or 0 if under half: another conversation is worth keeping."""
+    common = tokens.common_length(held, prompt)
+    return common if 2 * common >= len(held) else 0

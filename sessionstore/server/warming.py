@@ -31,7 +31,7 @@ def warm(
         first, second = [
             await backend.prompt_ids([message, {"role": "user", "content": text}]) for text in ("A", "?")
         ]
-        ids = first[: tokens.common_length(tokens.pack(first), tokens.pack(second))]
+        ids = first[: tokens.common_length(first, second)]
         await backend.share(ids, progress)
         return ids
 

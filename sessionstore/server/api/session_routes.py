@@ -156,7 +156,7 @@ def storage(store: Kept, user: User) -> dict[str, Any]:
         "user": user,
         "bytes": sum(part.bytes for part in own),
         "anonymous_bytes": sum(part.anonymous_bytes for part in own),
-        "quota": stats.limits.quotas.get(user, stats.limits.max_user_bytes),
+        "quota": stats.limits.quota_of(user),
         "store_limit": stats.limits.max_bytes,
     }
 

@@ -30,7 +30,7 @@ from sessionstore.server.errors import Refusal
 from sessionstore.server.llama import requests
 from sessionstore.server.llama.replies import Reply
 from sessionstore.server.llama.requests import LlamaRequest
-from sessionstore.server.seating import Seating
+from sessionstore.server.seating import Seating, continued_tokens
 from sessionstore.server.turn import Accepted, Footprint, Outcome, Turn
 
 log = logging.getLogger(__name__)
@@ -54,9 +54,17 @@ class _Running:
     """One process of llama-server with one model."""
 
     facts: probing.Facts
-    cache: SlotCache | None
-    why_no_cache: str
+    probed: SlotCache | str
+    """Its cache, or why it has none."""
     slots: list[_Slot]
+
+    @property
+    def cache(self) -> SlotCache | None:
+        return None if isinstance(self.probed, str) else self.probed
+
+    @property
+    def why_no_cache(self) -> str:
+        return self.probed if isinstance(self.probed, str) else ""
 
     @property
     def geometry(self) -> Geometry:
@@ -133,7 +141,7 @@ class LlamaBackend:
     async def health(self) -> dict[str, Any]:
         try:
             running = await asyncio.to_thread(self._current)
-            with reaching(self._endpoint.url):
+            with reaching(self._endpoint.url):  # through the client that relays replies, which this warms
                 answer_of(await self._client.get(f"{self._endpoint.url}/health"))
         except StoreError as error:
             return {"status": "down", "backend": "llama.cpp", "caching": False, "detail": str(error)}
@@ -153,7 +161,10 @@ class LlamaBackend:
         self._endpoint.close()
 
     def _current(self) -> _Running:
-        """Notices a restart, a swapped model and changed adapters."""
+        """Notices a restart, a swapped model and changed adapters.
+
+        A turn asks before it tokenises, after it has waited for a slot, and before it saves.
+        """
         with self._probing:
             if (facts := probing.facts_of(self._endpoint)) != self._running.facts:
                 self._running = self._probe(facts)
@@ -164,19 +175,14 @@ class LlamaBackend:
         slots = [_Slot(number) for number in range(facts.slots)]
         for slot in slots:  # nobody knows whose rows they hold
             self._erase(slot)
-        return (
-            _Running(facts, None, found, slots)
-            if isinstance(found, str)
-            else _Running(facts, found, "", slots)
-        )
+        return _Running(facts, found, slots)
 
     def _free_slot(self, user: str, ids: list[int]) -> _Slot | None:
         """The one that holds most of this prompt, else the one that was used longest ago."""
         slots, wanted = self._running.slots, tokens.pack(ids)
 
         def merit(slot: _Slot) -> int:
-            common = tokens.common_length(tokens.pack(slot.ids), wanted) if slot.user == user else 0
-            return common if 2 * common >= len(slot.ids) else 0
+            return continued_tokens(slot.ids, wanted) if slot.user == user else 0
 
         best = max((slot for slot in slots if not slot.busy), key=merit, default=None)
         if best:
@@ -209,7 +215,7 @@ class LlamaBackend:
         self._erase_if_deleted(running, slot)
         if slot.user is not None and (slot.user != user or request.bypass):
             self._erase(slot)
-        held = tokens.common_length(tokens.pack(slot.ids), tokens.pack(request.ids[:-1]))
+        held = tokens.common_length(slot.ids, request.ids[:-1])
         diverged = held < min(len(slot.ids), len(request.ids) - 1)
         reuse = Reuse(
             held,

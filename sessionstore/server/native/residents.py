@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sessionstore import Geometry, Store, tokens
 from sessionstore.engine.conversation import Conversation
+from sessionstore.server.seating import continued_tokens
 
 _MAX_BUSY = 8
 _MAX_BUSY_FOR_A_USER = 6  # so that someone else's short message never waits for a long prefill to end
@@ -72,7 +73,6 @@ class Residents:
             resident.may_be_erased = False
 
     def _closest(self, user: str, geometry: Geometry, ids: list[int], most_rows: int) -> Resident | None:
-        """Not one that shares less than half its tokens: that is another conversation, and worth keeping."""
         wanted, best, longest = tokens.pack(ids), None, 0
         for resident in self._residents:
             held = resident.conversation
@@ -81,8 +81,8 @@ class Residents:
                 and (held.user, held.geometry) == (user, geometry)
                 and resident.rows <= most_rows
             ):
-                common = tokens.common_length(tokens.pack(held.ids), wanted)
-                if common > longest and 2 * common >= len(held.ids):
+                common = continued_tokens(held.ids, wanted)
+                if common > longest:
                     best, longest = resident, common
         return best
 
