@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 from typing import Any
 
-from sessionstore import InvalidInput, SessionConflict, StoreError
+from sessionstore import Geometry, InvalidInput, Session, SessionConflict, StoreError
 from sessionstore.common import checks
 from sessionstore.common.foreign import IMPORTED_ROLE, is_unbound
 from sessionstore.engine.conversation import erase_unclaimed
@@ -27,6 +27,19 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     if first["role"] == IMPORTED_ROLE:
         raise InvalidInput("this session was imported, and its system prompt cannot be changed")
     return [{"role": "system", "content": system}] * bool(system) + messages[first["role"] == "system" :]
+
+
+def require_continuable(session: Session, geometry: Geometry | None) -> None:
+    """A turn replaces a session's ids, so they must not be the only record of something that it cannot read."""
+    if is_unbound(session.geometry):
+        raise InvalidInput(
+            f"session {session.name!r} is bound to no model; import its file with --model to chat"
+        )
+    if session.tokens and not session.messages and session.geometry != geometry:
+        raise InvalidInput(
+            f"session {session.name!r} has no messages, only the token ids of {session.model}; "
+            "go on with that model, or choose another session"
+        )
 
 
 class Chat:
@@ -59,18 +72,14 @@ class Chat:
 
     def reload(self) -> None:
         """Take up the session as the store has it now."""
+        self._erasures = self.engine.store.erasures() if self.engine.store else 0
         stored = self.engine.stored_session(self.session, self.user)
         self.geometry = self.engine.geometry_of(stored)
-        if stored and is_unbound(stored.geometry):
-            raise InvalidInput(
-                f"session {self.session!r} is bound to no model; import its file with --model to chat"
-            )
         if stored:
+            require_continuable(stored, self.geometry)
             self.messages, self._ids, self.revision = stored.messages, stored.tokens, stored.revision
             self._metadata |= stored.metadata
-            if (
-                stored.tokens and not stored.messages and stored.geometry == self.geometry
-            ):  # saved as ids alone
+            if stored.tokens and not stored.messages:
                 text = self.engine.tokenizer.decode(stored.tokens)
                 self.messages = [{"role": IMPORTED_ROLE, "content": text, "end": stored.length}]
         elif self.revision:
@@ -154,7 +163,7 @@ class Chat:
     def _erase_turn(self, ids: list[int]) -> None:
         if self.engine.store:
             with contextlib.suppress(StoreError):
-                erase_unclaimed(self.engine.store, self.geometry, ids, self.user)
+                erase_unclaimed(self.engine.store, self.geometry, ids, self.user, self._erasures)
 
     def _has_system(self) -> bool:
         return bool(self.messages) and self.messages[0]["role"] == "system"

@@ -33,8 +33,13 @@ def capacity_for(length: int) -> int:
     return length + max(_SPARE_ROWS, length // 8)
 
 
-def erase_unclaimed(store: Store, geometry: Geometry, ids: Sequence[int], user: str) -> None:
-    """For a session that was deleted during its turn, whose prefill may have stored its history again."""
+def erase_unclaimed(store: Store, geometry: Geometry, ids: Sequence[int], user: str, erasures: int) -> None:
+    """For a session that was deleted during its turn, whose prefill may have stored its history again.
+
+    `erasures` is the store's count from before the session was read. If it stands, nothing was deleted.
+    """
+    if store.erasures() == erasures:
+        return
     name = f"erased-{os.urandom(8).hex()}"
     store.save(geometry, ids, None, session=name, user=user)
     store.delete(name, user=user)

@@ -28,7 +28,7 @@ _SPARE_DISK_BYTES = 2**30  # the store needs room more than the kernels need spe
 
 
 def pack(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -> None:
-    """Set each matrix's `packed`, from the cache or else in memory. Where neither has room, it stays unset."""
+    """Set each matrix's `packed`, from the cache, or in memory if caches are off. Without room, it stays unset."""
     header, tensors = tensorfile.make_header(
         {name: _described(matrix) for name, matrix in matrices.items()}, {}
     )

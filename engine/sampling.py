@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +44,7 @@ class Sampling:
             value = getattr(self, name)
             if not isinstance(value, int | float | np.floating) or not low <= value <= high:
                 raise InvalidInput(f"{name} must be a number from {low} to {high}, not {value!r:.40}")
-        stops = self.stops
+        stops = self.stops if isinstance(self.stop, Iterable | None) else ("",)
         if len(stops) > MAX_STOPS or not all(
             isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in stops
         ):

@@ -19,10 +19,10 @@ from sessionstore import Store, StoreError
 from sessionstore.server.api import openai_routes, session_routes
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.services import Served, Services
+from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
 from sessionstore.server.turn import Backend
-from sessionstore.server.turns import Turns
 
 _PAGE = Path(__file__).parent / "page"
 _IO_THREADS = 16
@@ -47,7 +47,12 @@ async def page() -> Response:
 @router.get("/health")
 async def health(services: Served) -> Response:
     backend = services.backend
-    facts = {"status": "ok", "model": backend.name, "context": backend.context, "queue": len(services.turns)}
+    facts = {
+        "status": "ok",
+        "model": backend.name,
+        "context": backend.context,
+        "queue": len(services.dispatcher),
+    }
     facts |= {
         "saving": services.store is not None,
         "needs_key": services.gate.needs_key(),
@@ -88,7 +93,7 @@ class _Doorway:
 
 def create_app(backend: Backend, store: Store | None, gate: Gate) -> FastAPI:
     measures = Metrics(store)
-    services = Services(backend, store, gate, measures, Turns(backend, store, measures))
+    services = Services(backend, store, gate, measures, Dispatcher(backend, store, measures))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -96,7 +101,7 @@ def create_app(backend: Backend, store: Store | None, gate: Gate) -> FastAPI:
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
         await backend.health()  # so that the first request pays for no lazy import
-        watcher = asyncio.create_task(services.turns.watch_store())
+        watcher = asyncio.create_task(services.dispatcher.watch_store())
         yield
         watcher.cancel()
 

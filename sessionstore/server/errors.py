@@ -28,6 +28,7 @@ class Refusal(StoreError):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+        self.headers = _HEADERS.get(status, {})
 
     @property
     def body(self) -> dict[str, Any]:
@@ -36,7 +37,7 @@ class Refusal(StoreError):
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+        return JSONResponse(self.body, self.status, self.headers)
 
 
 def unsupported(param: str, why: str) -> Refusal:
@@ -47,7 +48,10 @@ def refusal_of(error: BaseException) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, "no_such_route", str(error.detail))
+        code = "method_not_allowed" if error.status_code == 405 else "no_such_route"
+        refusal = Refusal(error.status_code, code, str(error.detail))
+        refusal.headers = dict(error.headers or {})
+        return refusal
     for kind, status, code in _KNOWN:
         if isinstance(error, kind):
             return Refusal(status, code, str(error))

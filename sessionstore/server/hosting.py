@@ -39,7 +39,7 @@ def run(app: FastAPI, listener: socket.socket, announce: Callable[[str], object]
             announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await app.state.services.turns.finish()
+            await app.state.services.dispatcher.finish()
             await super().shutdown(sockets)
 
     # uvicorn raises the signal again once it has shut down, which would skip the caller's clean-up.

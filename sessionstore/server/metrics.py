@@ -42,6 +42,8 @@ class Metrics:
 
     def record(self, turn: Turn, outcome: Outcome) -> None:
         self.requests.labels(outcome.finish_reason).inc()
+        if not outcome.ran:
+            return
         self._lookups.labels(outcome.reuse.source).inc()
         self._prompt_tokens.inc(outcome.prompt_tokens)
         self._cached_tokens.inc(outcome.reuse.tokens)

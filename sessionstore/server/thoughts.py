@@ -48,6 +48,11 @@ class ThoughtSplitter:
         return text
 
 
+def mark(reply: str, *, begun: bool) -> Message:
+    """What to store beside a reply, so that `split` need not guess."""
+    return {BEGUN: begun} if begun or CLOSE in reply else {}
+
+
 def split(message: Message) -> dict[str, str]:
     """Of a whole stored reply."""
     reply = message["content"]

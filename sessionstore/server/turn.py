@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from sessionstore import Geometry, Reason, SessionConflict
 from sessionstore.common import checks
 from sessionstore.engine import Reuse, Sampling
+from sessionstore.engine.chat import with_system
 from sessionstore.results import Message
 
 
@@ -31,6 +32,22 @@ class Delta:
     logprobs: dict[str, Any] | None = None
 
 
+def merge(whole: dict[str, Any], delta: dict[str, Any]) -> None:
+    """Add a chunk's fields to a message: texts and lists grow, and tool calls grow by their index."""
+    for name, value in delta.items():
+        if name == "tool_calls":
+            calls = whole.setdefault(name, [])
+            for call in value:
+                calls += [{} for _ in range(call["index"] + 1 - len(calls))]
+                merge(calls[call["index"]], call)
+        elif isinstance(value, dict):
+            merge(whole.setdefault(name, {}), value)
+        elif isinstance(value, str | list) and name in whole and name not in ("id", "type"):
+            whole[name] = whole[name] + value
+        elif value is not None:
+            whole[name] = value
+
+
 @dataclass(frozen=True)
 class Outcome:
     finish_reason: str
@@ -41,10 +58,13 @@ class Outcome:
     """Why state was not saved."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Further fields of the answer."""
+    ran: bool = True
 
     @classmethod
     def never_ran(cls, prompt_tokens: int) -> "Outcome":
-        return cls("cancelled", prompt_tokens, 0, Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran"))
+        return cls(
+            "cancelled", prompt_tokens, 0, Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran"), ran=False
+        )
 
 
 Event = Accepted | Prefill | Delta | Outcome | Exception
@@ -60,16 +80,13 @@ class SessionTurn:
     revision: int | None = None
 
     def history(self, messages: list[Message], revision: int) -> list[Message]:
-        """Of the session as it is now, the messages that this turn follows."""
+        """Of the session as it is now, the messages that this turn follows, under its system prompt."""
         if self.revision not in (None, revision):
             raise SessionConflict(
                 f"session {self.name!r} has changed since revision {self.revision}; read it again"
             )
-        return (
-            messages
-            if self.keep is None
-            else messages[: checks.integer(self.keep, "keep", high=len(messages))]
-        )
+        keep = None if self.keep is None else checks.integer(self.keep, "keep", high=len(messages))
+        return with_system(messages[:keep], self.system)
 
 
 @dataclass(frozen=True)
@@ -102,6 +119,7 @@ class Turn:
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.cancelled = asyncio.Event()
         self.first_token_seconds: float | None = None
+        self._prefilled = 0
         self._began = time.perf_counter()
         self._loop = asyncio.get_running_loop()
 
@@ -109,16 +127,20 @@ class Turn:
         """From any thread."""
         if isinstance(event, Delta) and self.first_token_seconds is None:
             self.first_token_seconds = time.perf_counter() - self._began
+        if isinstance(event, Prefill):
+            self._prefilled = event.processed
         self._loop.call_soon_threadsafe(self.events.put_nowait, event)
 
     def cache_report(self, prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
         seconds = self.first_token_seconds
+        was_cut_off = seconds is None and self.cancelled.is_set()
+        reached = max(self._prefilled, reuse.tokens) if was_cut_off else prompt_tokens
         return {
             "source": reuse.source,
             "reason": str(reuse.reason),
             "detail": reuse.detail,
             "cached_tokens": reuse.tokens,
-            "computed_tokens": prompt_tokens - reuse.tokens,
+            "computed_tokens": reached - reuse.tokens,
             "first_token_ms": None if seconds is None else round(1000 * seconds, 1),
         }
 

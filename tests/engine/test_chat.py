@@ -1,8 +1,9 @@
 import pytest
 
-from sessionstore import SessionConflict
+from sessionstore import InvalidInput, SessionConflict
 from sessionstore.engine import Chat, ContextFull, Engine
 from tests.support.models import count_fed, script_reply, tiny_copy
+from tests.support.state import ids, save
 
 
 def turn(tiny, store, text, reply="ok", **options):
@@ -88,3 +89,21 @@ def test_a_full_conversation_goes_on_as_a_new_session_and_the_old_one_stays(tiny
     assert store.session("old").messages == before.messages
     with pytest.raises(ContextFull, match="this message alone"):
         chat.carry_over("newer", "x" * 400)
+
+
+def test_a_session_of_another_models_ids_alone_is_not_overwritten(tiny, store):
+    save(store, ids(30), "s")
+    with pytest.raises(InvalidInput, match="only the token ids"):
+        turn(tiny, store, "Hi")
+    assert store.session("s").tokens == ids(30)
+
+
+def test_a_conflict_erases_no_other_conversation(tiny, store):
+    engine = Engine.load(tiny, store=store)
+    other = engine.template.prompt([{"role": "user", "content": "Something else"}]).ids
+    engine.generate(other, max_tokens=1)
+    first, second = (Chat(engine, "s") for _ in range(2))
+    first.say("One", max_tokens=2)
+    with pytest.raises(SessionConflict):
+        second.say("Two", max_tokens=2)
+    assert store.match(engine.geometry, other) == len(other)

@@ -12,7 +12,7 @@ from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, run
 from tests.support.llama_server import llama_server
 from tests.support.server import Server, cached, piece_of, text_of
-from tests.support.state import file_at, flip, payloads
+from tests.support.state import file_at, flip, payloads, save
 
 STORY = "The river Po flows east through Turin. " * 30
 IDS = random.Random(0).choices(range(100, 40_000), k=3000)
@@ -261,3 +261,12 @@ def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(tmp_path, store
             assert len(fork["messages"]) == keep
         llama_of(server).kill()
         assert all(server.call("DELETE", f"/v1/sessions/{name}")["deleted"] for name in "012345s")
+
+
+def test_a_session_that_only_its_ids_record_is_left_as_it_is(gguf, store):
+    save(store, IDS[:30], "ids")
+    save(store, IDS[:30], "imported", messages=[{"role": "imported", "content": "Once"}])
+    with serving(store, gguf) as server:
+        for name in ("ids", "imported"):
+            assert " ids" in server.say(name, "Hi", status=400)["error"]["message"]
+            assert store.session(name).tokens == IDS[:30]

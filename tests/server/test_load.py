@@ -5,7 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from sessionstore.engine import Engine
-from sessionstore.server import turns
+from sessionstore.server import dispatcher
 from tests.support.server import Server, cached, piece_of, text_of
 
 COMPLETIONS = "/v1/completions"
@@ -72,7 +72,7 @@ def test_a_long_paste_stops_nobody_and_a_client_that_leaves_keeps_its_prefill(se
 
 def test_waiting_streams_are_kept_alive_and_the_queue_has_an_end(server, keys):
     with contextlib.ExitStack() as streams:
-        for _ in range(turns.MAX_TURNS_OF_A_USER):
+        for _ in range(dispatcher.MAX_TURNS_OF_A_USER):
             last = streams.enter_context(
                 server.stream("/v1/sessions/s/messages", content="Go", key=keys["ada"])
             )

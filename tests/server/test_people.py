@@ -2,9 +2,10 @@ from urllib.parse import quote
 
 from sessionstore import Store
 from sessionstore.keyring import Keyring
+from sessionstore.server import thoughts
 from tests.support.commands import refusal, report, run
 from tests.support.server import Server, cached, piece_of, text_of
-from tests.support.state import holders
+from tests.support.state import holders, ids, said, save
 
 DATA_ROUTES = [
     ("GET", "/v1/models"),
@@ -186,3 +187,46 @@ def test_keep_counts_the_stored_messages_when_a_system_prompt_is_added(server, s
         text_of(first),
         "Two",
     ]
+
+
+def test_a_fork_keeps_just_the_messages_asked_for_when_they_have_no_ends(server, store):
+    save(store, ids(30), "s", messages=said("one", "two", "three"))
+    fork = server.call("POST", "/v1/sessions/s/fork", {"name": "f", "keep": 2}, status=201)
+    assert fork["messages"] == said("one", "two")
+    server.call("POST", "/v1/sessions/s/fork", {"name": "f", "keep": 1}, status=409)
+
+
+def test_requests_that_would_lose_something_are_refused(server, store):
+    server.say("s", "One")
+    server.call("DELETE", "/v1/sessions/other?name=s", status=400)
+    server.say("s", "Two", max_tokens=0, status=400)
+    assert len(store.session("s").messages) == 2
+    wrong = server.http.get("/v1/chat/completions")
+    assert (wrong.json()["error"]["code"], wrong.headers["allow"]) == ("method_not_allowed", "POST")
+
+
+def test_the_first_key_ends_no_reply_and_a_new_key_erases_no_state(server, store):
+    with server.stream("/v1/completions", prompt="Go", max_tokens=1500, key="unused") as chunks:
+        next(filter(piece_of, chunks))
+        key = Keyring(store).add("ada")
+        assert list(chunks)[-1] == "data: [DONE]"
+    before = server.chat("An earlier conversation", key=key, stream_options={"include_usage": None})
+    with server.stream("/v1/chat/completions", messages=said("Go"), key=key) as chunks:
+        next(filter(piece_of, chunks))
+        key = Keyring(store).rotate("ada")
+        assert list(chunks)[-1]["error"]["code"] == "invalid_api_key"
+    server.restart()
+    assert cached(server.chat("An earlier conversation", key=key)) == before["usage"]["prompt_tokens"] - 1
+
+
+def test_a_stopped_prefill_reports_what_it_computed(server):
+    with server.stream("/v1/sessions/s/messages", content="x" * 100_000) as chunks:
+        next(chunk for chunk in chunks if "prompt_progress" in chunk)
+        server.call("POST", "/v1/sessions/s/stop", status=204)
+        (report,) = [chunk["cache"] for chunk in chunks if "cache" in chunk]
+    assert 0 < report["computed_tokens"] < 100_000
+
+
+def test_a_stored_reply_that_only_mentions_the_closing_marker_reads_back_whole():
+    reply = "Models end a thought with </think> and go on."
+    assert thoughts.split({"content": reply} | thoughts.mark(reply, begun=False)) == {"content": reply}

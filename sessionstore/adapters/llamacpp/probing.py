@@ -2,11 +2,11 @@
 
 import glob
 import logging
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -48,7 +48,7 @@ def facts_of(endpoint: Endpoint) -> Facts:
     starts, props = endpoint.describe()
     try:
         file = endpoint.model_file or Path(props["model_path"])
-        status = file.stat() if file.exists() else None
+        status = file.stat() if os.path.exists(file) else None  # False in a folder closed to us, too
         return Facts(
             starts,
             props.get("media_marker", ""),  # random in each process
@@ -100,21 +100,15 @@ def _try_out(slots: Slots) -> tuple[Layout, str]:
             {name: rows[:_CUT] for name, rows in state.items()}
         ):
             raise Uncuttable("rows do not come back from a slot as they went in")
-    if _complete(slots, ids)["timings"]["cache_n"] != _CUT:
+    if slots.compute(0, ids) != _CUT:
         raise Uncuttable("llama-server does not use a restored prefix")
     slots.erase(0)
     return layout, digests.pop() if len(digests) == 1 else "varies"
 
 
-def _complete(slots: Slots, ids: list[int]) -> Any:
-    return slots.endpoint.call(
-        "/completion", {"prompt": ids, "id_slot": 0, "n_predict": 1, "cache_prompt": True}
-    )
-
-
 def _computed(slots: Slots, ids: list[int]) -> tuple[Layout, State]:
     slots.erase(0)
-    _complete(slots, ids)
+    slots.compute(0, ids)
     with slots.saved(0, 0) as found:
         if found is None or found.ids[: len(ids)] != ids:
             raise Uncuttable("a saved slot lacks its prompt")
@@ -128,7 +122,7 @@ def _digest(state: State) -> str:
 def _identity(endpoint: Endpoint, facts: Facts, layout: Layout, rows_digest: str) -> str:
     """The probe's own rows are part of it, which catches a setting that nobody declared."""
     file = endpoint.model_file or Path(facts.model_path)
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise StoreError(f"the model's file {file} cannot be read from here; name it with --model")
     split = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", file.name)
     parts = sorted(file.parent.glob(f"{glob.escape(split[1])}-*{split[2]}")) if split else [file]

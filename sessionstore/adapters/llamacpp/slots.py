@@ -20,6 +20,11 @@ class Slots:
     endpoint: Endpoint
     in_memory: bool = False
 
+    def compute(self, slot: int, ids: list[int], *, reuse: bool = True) -> int:
+        """Fill a slot with these tokens' rows. Returns how many it had already."""
+        body = {"prompt": ids, "id_slot": slot, "n_predict": 1, "cache_prompt": reuse}
+        return int(self.endpoint.call("/completion", body)["timings"]["cache_n"])
+
     def erase(self, slot: int) -> None:
         self.endpoint.call(f"/slots/{slot}?action=erase", {})
 

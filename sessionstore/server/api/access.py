@@ -1,6 +1,7 @@
 """Decide who is asking. The key decides; nothing in a request's body can."""
 
 import ipaddress
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -37,14 +38,19 @@ class Gate:
                 "without keys, only this machine and the server's own page may ask; see `sessionstore users add`",
             )
 
-    def still_admits(self, headers: Headers) -> bool:
-        """For a request that was let in. One without a key came before keys were needed."""
-        try:
-            if "authorization" in headers:
-                self.user(headers)
-        except StoreError as error:  # a failing catalogue says nothing about the key
-            return not isinstance(error, Refusal)
-        return True
+    def recheck(self, headers: Headers) -> Callable[[], bool]:
+        """Tells whether a request that is let in now may go on later. One that needs no key always may."""
+        needed_key = self.needs_key()
+
+        def still_admitted() -> bool:
+            try:
+                if needed_key:
+                    self.user(headers)
+            except StoreError as error:  # a failing catalogue says nothing about the key
+                return not isinstance(error, Refusal)
+            return True
+
+        return still_admitted
 
     def user(self, headers: Headers, *, end_user_needed: bool = True) -> str:
         if not self.needs_key():

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from sessionstore.server.api.bodies import Options
 from sessionstore.server.errors import refusal_of
-from sessionstore.server.turn import Accepted, Delta, Event, Outcome, Prefill, Turn
+from sessionstore.server.turn import Accepted, Delta, Event, Outcome, Prefill, Turn, merge
 
 KEEP_ALIVE_SECONDS = 3.0
 
@@ -115,22 +115,6 @@ class Answer(Response):
     def _notes(self, outcome: Outcome) -> dict[str, Any]:
         report = self._turn.cache_report(outcome.prompt_tokens, outcome.reuse)
         return {"cache": report | {"warning": outcome.warning or None}} | outcome.extra
-
-
-def merge(whole: dict[str, Any], delta: dict[str, Any]) -> None:
-    """Add a chunk's fields to a message: texts and lists grow, and tool calls grow by their index."""
-    for name, value in delta.items():
-        if name == "tool_calls":
-            calls = whole.setdefault(name, [])
-            for call in value:
-                calls += [{} for _ in range(call["index"] + 1 - len(calls))]
-                merge(calls[call["index"]], call)
-        elif isinstance(value, dict):
-            merge(whole.setdefault(name, {}), value)
-        elif isinstance(value, str | list) and name in whole and name not in ("id", "type"):
-            whole[name] = whole[name] + value
-        elif value is not None:
-            whole[name] = value
 
 
 def _usage(outcome: Outcome) -> dict[str, Any]:

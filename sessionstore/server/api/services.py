@@ -1,7 +1,6 @@
 """What routes work with, and who is asking."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -10,10 +9,10 @@ from sessionstore import Store
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.answers import Answer
 from sessionstore.server.api.bodies import Options
+from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import unsupported
 from sessionstore.server.metrics import Metrics
 from sessionstore.server.turn import Backend, Turn
-from sessionstore.server.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Services:
     store: Store | None
     gate: Gate
     metrics: Metrics
-    turns: Turns
+    dispatcher: Dispatcher
 
     def answer(
         self, request: Request, user: str, options: Options, fields: dict[str, Any], **subject: Any
@@ -37,10 +36,10 @@ class Services:
             fields,
             thinking=options.thinking(),
             save=options.save,
-            is_allowed=partial(self.gate.still_admits, request.headers),
+            is_allowed=self.gate.recheck(request.headers),
             **subject,
         )
-        self.turns.start(turn)
+        self.dispatcher.start(turn)
         return Answer(turn, options, self.backend.name)
 
 

@@ -56,6 +56,8 @@ async def _store(services: Served, _: User) -> Store:
 
 async def _name(session: str, name: str | None = None) -> str:
     """`?name=` is for the names that a URL's path cannot hold: . and .."""
+    if name is not None and session != "-":
+        raise InvalidInput("name the session once: in the path, or as /v1/sessions/-?name=")
     return checks.name(
         unquote(session, errors="surrogateescape") if name is None else name, "a session's name"
     )
@@ -92,6 +94,8 @@ async def continue_session(request: Request, services: Served, _: Kept, user: Us
     new, fields = await bodies.read(request, NewMessage)
     if not new.content.strip():
         raise InvalidInput("the message is empty")
+    if new.sampling().max_tokens == 0:
+        raise InvalidInput("max_tokens must be at least 1, since a message is saved together with its reply")
     return services.answer(
         request, user, new, fields, session=SessionTurn(name, new.content, new.system, new.keep, new.revision)
     )
@@ -99,7 +103,7 @@ async def continue_session(request: Request, services: Served, _: Kept, user: Us
 
 @router.post("/sessions/{session}/stop", status_code=204)
 async def stop_reply(services: Served, user: User, name: Name) -> None:
-    services.turns.stop(user, name)
+    services.dispatcher.stop(user, name)
 
 
 @router.patch("/sessions/{session}")
@@ -115,29 +119,45 @@ async def change_session(
             (store.pin if change.pinned else store.unpin)(new_name, user=user)
         return store.session(new_name, user=user)
 
-    async with services.turns.session_lock(user, name):
+    async with services.dispatcher.session_lock(user, name):
         return _summary(await asyncio.to_thread(apply))
 
 
 @router.post("/sessions/{session}/fork", status_code=201)
 async def fork_session(request: Request, store: Kept, user: User, name: Name) -> dict[str, Any]:
     fork, _ = await bodies.read(request, Fork)
+    return _whole(await asyncio.to_thread(_forked, store, user, name, fork))
 
-    def apply() -> Session:
-        length = None
-        if fork.keep is not None:
-            source = store.session(name, user=user)
-            kept = source.messages[: checks.integer(fork.keep, "keep", high=len(source.messages))]
-            length = kept[-1].get("end", source.length) if kept else 0
-        return store.fork(name, fork.name, length=length, user=user)
 
-    return _whole(await asyncio.to_thread(apply))
+def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
+    if fork.keep is None:
+        return store.fork(name, fork.name, user=user)
+    source = store.session(name, user=user)
+    keep = checks.integer(fork.keep, "keep", high=len(source.messages))
+    ends: list[Any] = [0, *(message.get("end") for message in source.messages), source.length + 1]
+    if None not in ends and ends[keep] < ends[keep + 1]:
+        return store.fork(name, fork.name, length=ends[keep], user=user)
+    # No position parts these messages from the rest. The next turn makes their ids again.
+    kept = [
+        {key: value for key, value in message.items() if key != "end"} for message in source.messages[:keep]
+    ]
+    store.save(
+        source.geometry,
+        [],
+        None,
+        session=fork.name,
+        user=user,
+        messages=kept,
+        metadata=source.metadata,
+        if_revision=0,
+    )
+    return store.session(fork.name, user=user)
 
 
 @router.delete("/sessions/{session}")
 async def delete_session(services: Served, store: Kept, user: User, name: Name) -> dict[str, Any]:
-    services.turns.stop(user, name)
-    async with services.turns.session_lock(user, name):
+    services.dispatcher.stop(user, name)
+    async with services.dispatcher.session_lock(user, name):
         removed = await asyncio.to_thread(store.delete, name, user=user)
     await services.backend.forget_erased()
     return {

@@ -1,1 +1,1 @@
-"""Turns on the bundled engine."""
+"""Dispatcher on the bundled engine."""

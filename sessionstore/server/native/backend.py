@@ -10,7 +10,6 @@ from typing import Any
 from sessionstore import Geometry, InvalidInput, StoreError
 from sessionstore.common.units import format_size
 from sessionstore.engine import Chat, ContextFull, Engine, Sampling, Watcher
-from sessionstore.engine.chat import with_system
 from sessionstore.engine.conversation import Conversation, capacity_for
 from sessionstore.engine.generation import Generation
 from sessionstore.results import DEFAULT_USER, Message
@@ -146,9 +145,7 @@ class NativeBackend:
             raise ContextFull(f"the prompt is far longer than the context of {self.context:,} tokens")
         if turn.session:
             chat = Chat(engine, turn.session.name, user=turn.user, thinking=turn.thinking)
-            chat.messages = with_system(
-                turn.session.history(chat.messages, chat.revision), turn.session.system
-            )
+            chat.messages = turn.session.history(chat.messages, chat.revision)
             messages, ids = chat.prepare(turn.session.content, turn.sampling)
             return _Prompt(ids, chat.geometry, chat, messages)
         if turn.messages is not None:
@@ -189,7 +186,7 @@ class NativeBackend:
         result = generation.result()
         if prompt.chat and prompt.messages and turn.is_allowed():
             notes: Message = {"cache": turn.cache_report(result.prompt_tokens, result.reuse)}
-            notes |= {thoughts.BEGUN: True} if self._opens_thought(prompt.ids) else {}
+            notes |= thoughts.mark(result.text, begun=self._opens_thought(prompt.ids))
             warning = prompt.chat.record(prompt.messages, generation, notes).warning
         else:
             _, warning = generation.conversation.save(generation.ids)

@@ -88,7 +88,7 @@ function freeName(text) {
   }
 }
 
-async function send(content, keep = current.messages.length) {
+async function send(content, keep) {
   const name = (current.name ??= freeName(content));
   reply = { name, history: [...current.messages.slice(0, keep), { role: "user", content }], message: {} };
   draw();

@@ -7,8 +7,7 @@ from typing import Any
 import httpx
 
 from sessionstore.adapters.llamacpp.endpoint import Rejected, Unreachable, answer_of, reaching
-from sessionstore.server.api.answers import merge
-from sessionstore.server.turn import Delta, Prefill, Turn
+from sessionstore.server.turn import Delta, Prefill, Turn, merge
 
 
 @dataclass

@@ -19,7 +19,7 @@ _GRACE_SECONDS = 10
 _ERASURE_CHECK_SECONDS = 1
 
 
-class Turns:
+class Dispatcher:
     def __init__(self, backend: Backend, store: Store | None, metrics: Metrics) -> None:
         self._store = store
         self._backend = backend
@@ -80,10 +80,11 @@ class Turns:
             if lock and lock.locked():
                 turn.emit(Accepted())  # its checks must wait for the turn before it
             async with lock or contextlib.nullcontext():
+                erasures = self._erasures()
                 try:
                     last = await self._backend.run(turn)
                 finally:
-                    await asyncio.to_thread(self._erase_if_unwanted, turn)
+                    await asyncio.to_thread(self._erase_if_unwanted, turn, erasures)
             if not turn.is_allowed():
                 raise Refusal(401, "invalid_api_key", "this key is no longer valid")
             self._metrics.record(turn, last)
@@ -95,7 +96,13 @@ class Turns:
         del self._running[turn]
         turn.emit(last)
 
-    def _erase_if_unwanted(self, turn: Turn) -> None:
+    def _erasures(self) -> int:
+        """-1 if it cannot be told, which passes for a delete later."""
+        with contextlib.suppress(StoreError):
+            return self._store.erasures() if self._store else 0
+        return -1
+
+    def _erase_if_unwanted(self, turn: Turn, erasures: int) -> None:
         """A turn stores its history as it goes, also if its session or its user was erased meanwhile."""
         if self._store is None or (footprint := turn.footprint) is None:
             return
@@ -107,7 +114,7 @@ class Turns:
             except SessionNotFound:
                 is_wanted = False
             if not is_wanted:
-                erase_unclaimed(self._store, footprint.geometry, footprint.ids, turn.user)
+                erase_unclaimed(self._store, footprint.geometry, footprint.ids, turn.user, erasures)
 
 
 def _shutting_down() -> Refusal:

@@ -1,15 +1,15 @@
-"""Turn one of our requests into llama-server's, and back into a session. What we do not know passes through."""
+"""Turn one of our requests into llama-server's. What we do not know passes through."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from sessionstore import Geometry, InvalidInput, Session, SessionNotFound, Store, tokens
+from sessionstore import InvalidInput, Session, Store, tokens
 from sessionstore.adapters.llamacpp import prompts
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.engine import ContextFull
-from sessionstore.engine.chat import with_system
 from sessionstore.results import Message
 from sessionstore.server.errors import unsupported
+from sessionstore.server.llamacpp import sessions
 from sessionstore.server.turn import Turn
 
 # Ours alone, or ways around the slot and the limit that we choose.
@@ -49,14 +49,16 @@ def prepare(endpoint: Endpoint, store: Store | None, turn: Turn, context: int) -
         "n_cache_reuse": 0,
     }
     bypass = "the request chooses its own LoRA adapters" if "lora" in body else ""
-    session, messages = _history(store, turn)
+    session, messages = sessions.history(store, turn)
     if turn.prompt is None:
         thinking = session.metadata.get("thinking") if session and turn.thinking is None else turn.thinking
         if thinking is not None:
             body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | {
                 "enable_thinking": thinking
             }
-        bypass = "the request holds media" if _has_media(messages) else bypass
+        if media := _media(messages):
+            _refuse_remote(media)
+            bypass = "the request holds media"
         sent = [
             {key: value for key, value in message.items() if key not in ("end", "cache")}
             for message in messages
@@ -81,55 +83,21 @@ def prepare(endpoint: Endpoint, store: Store | None, turn: Turn, context: int) -
     return LlamaRequest(path, body, ids, bypass, messages, session)
 
 
-def _history(store: Store | None, turn: Turn) -> tuple[Session | None, list[Message]]:
-    if store is None or turn.session is None:
-        return None, turn.messages or []
-    try:
-        session = store.session(turn.session.name, user=turn.user)
-        messages, revision = session.messages, session.revision
-    except SessionNotFound:
-        session, messages, revision = None, [], 0
-    messages = with_system(turn.session.history(messages, revision), turn.session.system)
-    return session, [*messages, {"role": "user", "content": turn.session.content}]
-
-
-def record(
-    store: Store, geometry: Geometry, turn: Turn, request: LlamaRequest, ids: list[int], reply: Message
-) -> None:
-    """Save a session's turn. llama-server does not say where messages end, so the ends only keep their order."""
-    assert turn.session is not None
-    messages, latest = [reply | {"end": len(ids)}], min(len(request.ids), len(ids) - 1)
-    for message in reversed(request.messages):
-        end = max(0, min(message.get("end", latest), latest))
-        messages.insert(0, message | {"end": end})
-        latest = end - 1
-    old, thinking = request.session, {} if turn.thinking is None else {"thinking": turn.thinking}
-    metadata, revision = (old.metadata if old else {}) | thinking, old.revision if old else 0
-    store.save(
-        geometry,
-        ids,
-        None,
-        session=turn.session.name,
-        user=turn.user,
-        messages=messages,
-        metadata=metadata,
-        if_revision=revision,
-    )
-
-
-def _has_media(messages: list[Message]) -> bool:
-    media = [
+def _media(messages: list[Message]) -> list[dict[str, Any]]:
+    return [
         part
         for m in messages
         if isinstance(m.get("content"), list)
         for part in m["content"]
         if part.get("type") != "text"
     ]
+
+
+def _refuse_remote(media: list[dict[str, Any]]) -> None:
+    """llama-server would fetch any address on the user's behalf."""
     for source in (value for part in media for value in part.values() if isinstance(value, dict)):
-        # llama-server would fetch any address on the user's behalf.
         if (
             not str(source.get("url", "data:")).startswith("data:")
             or "://" in str(source.get("data", ""))[:16]
         ):
             raise unsupported("messages", "media must be in the request, as a data: URL")
-    return bool(media)

@@ -26,10 +26,11 @@ from sessionstore.adapters.llamacpp.endpoint import (
 from sessionstore.adapters.llamacpp.slots import SlotCache, Slots
 from sessionstore.engine import Reuse, Sampling
 from sessionstore.results import DEFAULT_USER, Message
+from sessionstore.server import thoughts
 from sessionstore.server.errors import Refusal
-from sessionstore.server.llama import requests
-from sessionstore.server.llama.replies import Reply
-from sessionstore.server.llama.requests import LlamaRequest
+from sessionstore.server.llamacpp import requests, sessions
+from sessionstore.server.llamacpp.replies import Reply
+from sessionstore.server.llamacpp.requests import LlamaRequest
 from sessionstore.server.seating import Seating, continued_tokens
 from sessionstore.server.turn import Accepted, Footprint, Outcome, Turn
 
@@ -126,9 +127,7 @@ class LlamaBackend:
     async def share(self, ids: list[int], on_prefill: Callable[[int, int], object]) -> None:
         assert self._running.cache is not None
         on_prefill(0, len(ids))
-        self._endpoint.call(
-            "/completion", {"prompt": ids, "id_slot": 0, "n_predict": 1, "cache_prompt": False}
-        )
+        Slots(self._endpoint).compute(0, ids, reuse=False)
         self._running.cache.keep(0, ids, len(ids), DEFAULT_USER, shared=True)
 
     async def forget_erased(self) -> None:
@@ -256,9 +255,7 @@ class LlamaBackend:
         warning = request.bypass or (running.why_no_cache if self._store else "")
         if request.bypass:
             # A slot drops its rows when its adapters change, so they change back before the next restore.
-            self._endpoint.call(
-                "/completion", {"prompt": request.ids[:1], "id_slot": slot.number, "n_predict": 1}
-            )
+            Slots(self._endpoint).compute(slot.number, request.ids[:1])
             self._erase(slot)
         elif running.cache and turn.save:
             try:
@@ -274,7 +271,9 @@ class LlamaBackend:
         if self._store and turn.session and any(reply.message.values()) and turn.is_allowed():
             message = {"role": "assistant", "cache": turn.cache_report(prompt_tokens, reuse)} | reply.message
             ids = max(slot.ids, request.ids, key=len)
-            requests.record(self._store, running.geometry, turn, request, ids, message)
+            message |= thoughts.mark(reply.message["content"], begun=False)
+            messages = sessions.with_ends(request.messages, len(request.ids), message, len(ids))
+            sessions.record(self._store, running.geometry, turn, request.session, ids, messages)
         extra = {"timings": timings} if timings else {}
         return Outcome(
             reply.finish_reason, prompt_tokens, usage.get("completion_tokens", 0), reuse, warning, extra

@@ -1,0 +1,1 @@
+"""Dispatcher on llama.cpp's server."""
