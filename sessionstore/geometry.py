@@ -169,7 +169,7 @@ class Geometry:
             raise InvalidInput(f"not the description of a geometry: {error}") from None
 
     def to_json(self) -> str:
-        """The labelled encoding that the fingerprint covers."""
+        """What the fingerprint covers: the identity and the planes, without the label."""
         planes = [{"name": plane.name, "dtype": plane.dtype, "shape": plane.shape} for plane in self.planes]
         return json.dumps({"model": self.model, "planes": planes}, separators=(",", ":"))
 

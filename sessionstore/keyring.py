@@ -4,16 +4,13 @@ import hashlib
 import secrets
 import time
 
-from sessionstore import disk
 from sessionstore.catalogue import keys
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.keys import Holder
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
+from sessionstore.folder import key_marker
 from sessionstore.store import Store
-
-# A file of its own, so that losing the catalogue cannot open the server to everyone.
-_MARKER = "keys-required"
 
 
 def space_of(gateway: str, end_user: str) -> str:
@@ -24,10 +21,9 @@ def space_of(gateway: str, end_user: str) -> str:
 class Keyring:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._marker = store.path / _MARKER
 
     def required(self) -> bool:
-        return disk.exists(self._marker) or bool(self.holders())
+        return key_marker.is_set(self._store.path) or bool(self.holders())
 
     def holders(self) -> list[Holder]:
         with self._store._reading() as db:
@@ -57,7 +53,7 @@ class Keyring:
     def remove(self, user: str) -> Holder:
         with self._store._writing() as db:
             holder = _existing(db, user)
-            self._require_keys()
+            key_marker.put(self._store.path)
             keys.delete(db, user)
         return holder
 
@@ -66,19 +62,13 @@ class Keyring:
         with self._store._writing() as db:
             if left := keys.holders(db):
                 raise InvalidInput(f"user {left[0].user!r} still has a key; remove every user first")
-            disk.unlink(self._marker)
-            disk.sync_folder(self._marker.parent)
+            key_marker.remove(self._store.path)
 
     def _issue(self, db: Db, holder: Holder) -> str:
-        self._require_keys()
+        key_marker.put(self._store.path)
         key = "sk-" + secrets.token_urlsafe(32)
         keys.put(db, holder, _digest(key))
         return key
-
-    def _require_keys(self) -> None:
-        if not disk.exists(self._marker):
-            disk.close(disk.create(self._marker))
-        disk.sync_folder(self._marker.parent)
 
 
 def _existing(db: Db, user: str) -> Holder:

@@ -42,7 +42,6 @@ from sessionstore.results import (
     Limit,
     Limits,
     Message,
-    Problem,
     Progress,
     Removed,
     Report,
@@ -203,7 +202,9 @@ class Store:
         """Keep the first `length` tokens, and the messages that end within them."""
         with self._writing() as db:
             editing.truncate(db, _session(db, name, user), checks.integer(length, "length"))
-            return reports.session(db, _session(db, name, user))
+            truncated = reports.session(db, _session(db, name, user))
+        self._keep_limits(user)
+        return truncated
 
     def fork(
         self, name: str, new_name: str, *, length: int | None = None, user: str = DEFAULT_USER
@@ -327,9 +328,7 @@ class Store:
                 return verification.verify(folder, repair=repair, progress=progress)
         except CatalogueDamaged as error:
             if not repair:
-                return Report(
-                    False, (Problem("catalogue", connections.FILE_NAME, str(error)),), False, 0, 0, 0
-                )
+                return verification.unreadable(error)
         self.close()
         try:
             return self.rebuild(self.path, progress=progress)

@@ -2,11 +2,11 @@
 
 import json
 
-import apsw
-
 from sessionstore import tokens
 from sessionstore.catalogue import sessions
 from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.salvage import UNREADABLE
+from sessionstore.common.checks import stored_json
 from sessionstore.transcript import Transcript
 
 _USAGE = "SELECT owner, geometry, count(*), sum(length), sum(size) FROM segments GROUP BY owner, geometry"
@@ -23,7 +23,7 @@ def corruption(db: Db) -> str | None:
             return f"a row of {broken[0][0]} refers to a missing row of {broken[0][2]}"
         if db.execute("SELECT count(*) FROM store").get != 1:
             return "its limits are missing"
-    except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError) as error:
+    except UNREADABLE as error:
         return str(error)
     return None
 
@@ -66,12 +66,12 @@ def keep_what_reads(db: Db, row: sessions.Row) -> None:
     db.execute("DELETE FROM messages WHERE session = ?", (row.id,))
     db.executemany(
         "INSERT INTO messages VALUES (?, ?, ?, ?)",
-        [(row.id, number, stop, json.dumps(message)) for number, (stop, message) in enumerate(kept)],
+        [(row.id, number, stop, stored_json(message)) for number, (stop, message) in enumerate(kept)],
     )
     digest = Transcript([message for _, message in kept], 0).digest
     db.execute(
         "UPDATE sessions SET message_count = ?, message_hash = ?, metadata = ?, revision = revision + 1 WHERE id = ?",
-        (len(kept), digest, json.dumps(_object(_raw_metadata(db, row.id)) or {}), row.id),
+        (len(kept), digest, stored_json(_object(_raw_metadata(db, row.id)) or {}), row.id),
     )
 
 

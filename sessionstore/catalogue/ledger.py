@@ -72,7 +72,7 @@ def owners(db: Db) -> list[str]:
     return [owner for (owner,) in db.execute("SELECT DISTINCT owner FROM usage")]
 
 
-def count(db: Db, amounts: Mapping[str, int]) -> None:
+def add_to_counters(db: Db, amounts: Mapping[str, int]) -> None:
     db.executemany(
         "INSERT INTO counters VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = value + ?2",
         [item for item in amounts.items() if item[1]],

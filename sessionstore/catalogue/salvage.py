@@ -16,7 +16,9 @@ UNREADABLE = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeE
 
 _MOST_FAILED_SEEKS = 4000
 _UNKNOWN = Geometry("unknown", [Plane("unknown", ())])
-_LIMITS = "max_bytes, max_sessions, max_tokens, max_user_bytes"
+_SETTINGS = (
+    "max_bytes, max_sessions, max_tokens, max_user_bytes, revision_floor, erasures_begun, erasures_done"
+)
 _SMALL_TABLES = ("quotas", "counters", "trash", "keys")
 
 
@@ -26,9 +28,9 @@ def copy_settings(source: Db, target: Db) -> bool:
         with contextlib.suppress(*UNREADABLE):
             for row in source.execute(f"SELECT * FROM {table}"):
                 _insert(target, table, row)
-    for row in _rows(source, "store", f"{_LIMITS}, revision_floor"):
+    for row in _rows(source, "store", _SETTINGS):
         with contextlib.suppress(apsw.ConstraintError):
-            target.execute(f"UPDATE store SET ({_LIMITS}, revision_floor) = (?, ?, ?, ?, ?)", row)
+            target.execute(f"UPDATE store SET ({_SETTINGS}) = (?, ?, ?, ?, ?, ?, ?)", row)
             return True
     return False
 

@@ -92,9 +92,9 @@ def pending_trims(db: Db) -> list[Segment]:
     return select(db, "file_rows > length")
 
 
-def longer_than(db: Db, max_tokens: int) -> list[Segment]:
-    """The segments in which position `max_tokens` is the first to pass that limit."""
-    return select(db, "?1 BETWEEN start AND start + length - 1", (max_tokens,))
+def reaching_past(db: Db, length: int) -> list[Segment]:
+    """The segments with rows beyond the first `length` tokens, each before its parent."""
+    return select(db, "start + length > ? ORDER BY start DESC", (length,))
 
 
 _CHAIN = f"""

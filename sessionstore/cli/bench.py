@@ -33,7 +33,7 @@ def bench(
     threads: talk.Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Measure in about a minute how much sooner a stored conversation resumes here. The store is not touched."""
+    """Measure in about a minute how much sooner a stored conversation resumes here. It works in a scratch folder."""
     path = options.store_path(store)
     on_same_disk = next(folder for folder in path.parents if folder.is_dir()) if not path.is_dir() else path
     with (

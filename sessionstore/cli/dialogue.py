@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import typer
 
@@ -30,7 +29,7 @@ def new_name() -> str:
 
 class Dialogue:
     def __init__(
-        self, chat: Chat, sampling: Sampling, store: Path | None, continue_as: str | None, *, is_named: bool
+        self, chat: Chat, sampling: Sampling, store: str | None, continue_as: str | None, *, is_named: bool
     ) -> None:
         self._chat = chat
         self._sampling = dataclasses.asdict(sampling)

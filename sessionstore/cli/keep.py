@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from sessionstore import Removed, Store
-from sessionstore.cli import options, output
+from sessionstore.cli import options, output, users
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User, Yes
 from sessionstore.common.units import format_limit, format_size, plural
 from sessionstore.results import DEFAULT_USER
@@ -167,7 +167,7 @@ def limits(
         if user is None:
             found = opened.limits(**given, max_user_bytes=max_user_bytes)
         else:
-            found = opened.quota(user, max_user_bytes)
+            found = users.set_quota(opened, user, max_user_bytes)
         if changing:
             _warn_of_pins(opened)
     if as_json:

@@ -182,7 +182,7 @@ def _drawn(segments: list[SegmentInfo]) -> Iterator[str]:
 
 @commands.command()
 def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -> None:
-    """Show sizes by user and model, and hits and misses with their reasons."""
+    """Show sizes by user and model, and the whole store's hits and misses with their reasons."""
     with options.existing_store(store) as opened:
         found = opened.stats()
     usage = sorted((part for part in found.usage if user in (None, part.user)), key=lambda part: -part.bytes)

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from sessionstore import CatalogueDamaged, Problem, Report, Store
+from sessionstore import CatalogueDamaged, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Force, Json, StoreDir
 from sessionstore.common.units import format_size, plural
+from sessionstore.maintenance import verification
 
 commands = typer.Typer()
 
@@ -37,8 +38,7 @@ def verify(
                 with options.existing_store(path) as opened:
                     report = opened.verify(repair=repair, progress=progress)
         except CatalogueDamaged as error:
-            unopened = Report(False, (Problem("catalogue", "catalogue.db", str(error)),), False, 0, 0, 0)
-            report = Store.rebuild(path, progress=progress) if repair else unopened
+            report = Store.rebuild(path, progress=progress) if repair else verification.unreadable(error)
     if as_json:
         output.as_json(report)
     else:

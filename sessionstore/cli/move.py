@@ -186,7 +186,7 @@ def inspect(
         raise StoreError(problem)
 
 
-def _model_facts(name: str, store: Path | None, context: int | None, kv_type: str) -> dict[str, int | str]:
+def _model_facts(name: str, store: str | None, context: int | None, kv_type: str) -> dict[str, int | str]:
     from sessionstore.engine import hub, model
 
     family = model.read_family(hub.canonical(name))

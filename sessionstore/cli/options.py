@@ -24,7 +24,9 @@ class StateType(enum.StrEnum):
     FLOAT16 = "float16"
 
 
-def store_path(given: Path | None) -> Path:
+def store_path(given: str | Path | None) -> Path:
+    if given == "":  # an unset shell variable must not choose some other store
+        raise typer.BadParameter("--store is empty; name a folder")
     if chosen := given or os.environ.get("SESSIONSTORE_DIR"):
         return Path(chosen).expanduser().absolute()
     import platformdirs
@@ -32,12 +34,12 @@ def store_path(given: Path | None) -> Path:
     return platformdirs.user_data_path("sessionstore")
 
 
-def existing_store(given: Path | None) -> Store:
+def existing_store(given: str | Path | None) -> Store:
     return Store(store_path(given), create=False)
 
 
 @contextlib.contextmanager
-def store_if_any(given: Path | None) -> Iterator[Store | None]:
+def store_if_any(given: str | Path | None) -> Iterator[Store | None]:
     """For commands to which no store is the same as an empty one."""
     path = store_path(given)
     with existing_store(path) if Store.exists(path) or path.is_file() else contextlib.nullcontext() as store:
@@ -78,9 +80,8 @@ def age_option(help: str) -> Any:
 
 def session_names(context: typer.Context, incomplete: str) -> list[str]:
     """For shell completion."""
-    given = context.params.get("store")
     try:
-        with existing_store(Path(given) if given else None) as store:
+        with existing_store(context.params.get("store") or None) as store:
             found = store.sessions(user=context.params.get("user") or DEFAULT_USER)
     except StoreError:
         return []
@@ -88,7 +89,7 @@ def session_names(context: typer.Context, incomplete: str) -> list[str]:
 
 
 StoreDir = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         "--store", metavar="DIR", help="The store's folder; else $SESSIONSTORE_DIR, else your data folder."
     ),

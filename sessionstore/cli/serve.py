@@ -79,7 +79,7 @@ class _Choice:
             )
         from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
         from sessionstore.adapters.llamacpp.supervision import Supervised
-        from sessionstore.server.llama.backend import LlamaBackend
+        from sessionstore.server.llamacpp.backend import LlamaBackend
 
         try:
             flags = shlex.split(self.llama_args)

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +11,7 @@ from sessionstore.cli import options, output
 from sessionstore.cli.options import Json, StoreDir, Yes
 from sessionstore.common import checks
 from sessionstore.common.units import format_age, format_limit, format_size
+from sessionstore.results import Limit, Limits
 
 if TYPE_CHECKING:
     from sessionstore.keyring import Keyring
@@ -21,7 +21,7 @@ commands = typer.Typer(name="users", help="Manage who may use the server. Change
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The user's name.")]
 
 
-def _opened(given: Path | None, *, create: bool = False) -> Store:
+def _opened(given: str | None, *, create: bool = False) -> Store:
     store = Store(options.store_path(given), create=create)
     output.note(f"store: {store.path}")
     return store
@@ -31,6 +31,15 @@ def _keyring(store: Store) -> "Keyring":
     from sessionstore.keyring import Keyring
 
     return Keyring(store)
+
+
+def set_quota(store: Store, name: str, limit: Limit) -> Limits:
+    if isinstance(limit, int) and any(h.gateway and h.user == name for h in _keyring(store).holders()):
+        raise InvalidInput(
+            f"{name!r} is a gateway, and holds no state itself; give an end user's name, {name}/NAME, "
+            "or set everyone's default with `limits --max-user-bytes`"
+        )
+    return store.quota(name, limit)
 
 
 @commands.command()
@@ -101,12 +110,7 @@ def quota(
     except InvalidInput as error:
         raise typer.BadParameter(str(error)) from None
     with _opened(store) as opened:
-        if any(holder.gateway and holder.user == name for holder in _keyring(opened).holders()):
-            raise InvalidInput(
-                f"{name!r} is a gateway, and holds no state itself; give an end user's name, {name}/NAME, "
-                "or set everyone's default with `limits --max-user-bytes`"
-            )
-        limits = opened.quota(name, limit)
+        limits = set_quota(opened, name, limit)
     output.say(output.one_line(f"quota of {name}: {format_limit(limits.quota_of(name))}"))
 
 

@@ -30,6 +30,11 @@ def write(path: Path, data: bytes | bytearray, *, overwrite: bool) -> None:
         disk.write(descriptor, [memoryview(data)], 0)
 
 
+def refuse_inside(store: Path, path: Path, what: str) -> None:
+    if path.parent.resolve().is_relative_to(store.resolve()):
+        raise InvalidInput(f"{path} lies inside the store; {what} belongs elsewhere")
+
+
 def _refuse_existing(path: Path, overwrite: bool) -> None:
     if disk.is_folder(path):
         raise InvalidInput(f"{path} is a folder; give the name of a file")

@@ -41,11 +41,16 @@ def seconds(value: object, what: str) -> float:
     return float(value)
 
 
+def stored_json(value: object) -> str:
+    """The one spelling of JSON in the catalogue, where messages are compared as text."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
+
 def json_text(value: object, what: str, *, max_bytes: int) -> str:
     """`value` as JSON that reads back equal."""
     _check_structure(value, what, MAX_JSON_DEPTH)
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text = stored_json(value)
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None

@@ -43,6 +43,8 @@ def parse_age(text: str) -> float:
     """Seconds, from text such as `7d`, `12 hours` or `1h 30m`."""
     part = _NUMBER + r"\s*([a-z]+)\s*"
     tidy = text.strip().lower()
+    if re.fullmatch(_NUMBER + r"\s*M", text.strip()):
+        raise InvalidInput(f"{text!r:.40} could be minutes or months; write min or mo")
     if tidy == "0":
         return 0.0
     parts = re.findall(part, tidy) if re.fullmatch(f"(?:{part})+", tidy) else []

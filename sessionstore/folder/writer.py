@@ -1,4 +1,4 @@
-"""Write payload files in such a way that a crash leaves nothing behind that cannot be found.
+"""Name payload files so that whatever a crash leaves behind can be found.
 
 A writer holds a locked, synced marker file, and its id starts the names of its payloads. A marker
 that nobody holds therefore names a dead writer's files, and a held one protects a live writer's.

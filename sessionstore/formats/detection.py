@@ -9,7 +9,7 @@ from pathlib import Path
 from sessionstore import disk
 from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.formats import colibri, kestrel, native
+from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Source
 from sessionstore.payload import layout
 
@@ -47,13 +47,13 @@ def _source(path: Path, descriptor: int) -> Source:
                 f"{path} is one segment of a store, not a session; use `sessionstore export` there"
             )
         contents = tensorfile.read_header(path, whole=False)
-        if (name := contents.metadata.get("format")) != native.SESSION_FORMAT:
+        if (name := contents.metadata.get("format")) != own.SESSION_FORMAT:
             raise UnknownFormat(
-                f"{path} is a safetensors file of format {name!r:.40}, not {native.SESSION_FORMAT}"
+                f"{path} is a safetensors file of format {name!r:.40}, not {own.SESSION_FORMAT}"
             )
-        return native.SessionFile(path, descriptor, contents)
+        return own.SessionFile(path, descriptor, contents)
     if opening.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
-        return native.TranscriptFile(path, descriptor)
+        return own.TranscriptFile(path, descriptor)
     raise UnknownFormat(
         f"{path}: magic {opening[:8]!r} is not that of Kestrel, Colibrì or an export of a session"
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from sessionstore import Session, Store
 from sessionstore.common import atomic, foreign
 from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.formats import colibri, kestrel, native
+from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Chunks, chunk_tokens
 from sessionstore.results import DEFAULT_USER, Progress
 
@@ -64,8 +64,7 @@ def export_session(
     if target.is_dir() or os.fspath(path).endswith("/"):
         plain = re.sub(r"[^\w.-]+", "_", found.name).strip(".")[:60] or "session"
         target /= kestrel.file_name(ids) if kind is Format.KESTREL else plain + _SUFFIXES[kind]
-    if target.parent.resolve().is_relative_to(store.path.resolve()):
-        raise InvalidInput(f"{target} lies inside the store; an export belongs elsewhere")
+    atomic.refuse_inside(store.path, target, "an export")
     chunks = _chunks(store, found, is_foreign and bool(notes.get("adjacent_pairs")), progress)
     try:
         with atomic.new_file(target, overwrite=overwrite) as file:
@@ -78,9 +77,9 @@ def export_session(
                     file, found.geometry, ids, chunks, vocabulary, notes.get("colibri_index_width", 0)
                 )
             elif kind is Format.SAFETENSORS:
-                native.write_session(file, found, chunks)
+                own.write_session(file, found, chunks)
             else:
-                native.write_transcript(file, found)
+                own.write_transcript(file, found)
     except OSError as error:
         raise StoreError(f"cannot write {target}: {error.strerror}") from error
     return Exported(
@@ -90,8 +89,9 @@ def export_session(
 
 def _format(given: Format | str | None, path: Path) -> Format:
     if given is None:
-        suffixes = [suffix.lower() for suffix in Path(f"x{path.name}").suffixes]
-        return next((kind for kind, suffix in _SUFFIXES.items() if suffix in suffixes), Format.SAFETENSORS)
+        kinds = {suffix: kind for kind, suffix in _SUFFIXES.items()}
+        last_first = Path(f"x{path.name.lower()}").suffixes[::-1]  # Colibrì numbers its files: .coli_kv.2
+        return next((kinds[suffix] for suffix in last_first if suffix in kinds), Format.SAFETENSORS)
     try:
         return Format(str(given).strip().lower())
     except ValueError:

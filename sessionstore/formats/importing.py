@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,11 +126,12 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
     files = math.ceil(rows / layout.segment_tokens(geometry))
     size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
     quota = limits.quota_of(user)
+    whose = f"--user {shlex.quote(user)} " if user in limits.quotas else ""
     for option, limit, needed in (
         ("--max-tokens", limits.max_tokens, source.length),
         ("--max-sessions", limits.max_sessions, len(pinned) + 1),
         ("--max-bytes", limits.max_bytes, size + (store.stats().pinned_bytes if pinned else 0)),
-        ("--max-user-bytes", quota, size + sum(s.cached_bytes for s in pinned if s.user == user)),
+        (f"{whose}--max-user-bytes", quota, size + sum(s.cached_bytes for s in pinned if s.user == user)),
     ):
         if limit is not None and needed > limit:
             raise StoreFull(

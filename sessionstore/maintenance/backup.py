@@ -5,14 +5,12 @@ from pathlib import Path
 
 from sessionstore.catalogue import connections, segments, sessions
 from sessionstore.common import atomic
-from sessionstore.errors import InvalidInput
 from sessionstore.folder.opened import Folder
 
 
 def write(folder: Folder, path: Path, *, overwrite: bool) -> int:
     """Returns the number of sessions."""
-    if path.parent.resolve().is_relative_to(folder.root.resolve()):
-        raise InvalidInput(f"{path} lies inside the store; a backup belongs elsewhere")
+    atomic.refuse_inside(folder.root, path, "a backup")
     with folder.catalogue.read() as db:
         copy = connections.copy_in_memory(db)
     with contextlib.closing(copy):

@@ -12,11 +12,11 @@ from pathlib import Path
 import apsw
 
 from sessionstore import disk
-from sessionstore.catalogue import connections, salvage, schema
+from sessionstore.catalogue import connections, keys, salvage, schema
 from sessionstore.catalogue.connections import Db
 from sessionstore.common.units import plural
 from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.folder import reserve, writer
+from sessionstore.folder import key_marker, reserve, writer
 from sessionstore.payload.layout import read_bytes
 from sessionstore.results import Problem
 
@@ -29,7 +29,8 @@ def replace_catalogue(root: Path, backup: Path | None) -> Problem:
     with disk.closing(disk.open_existing(root)) as lock:
         _lock_alone(root, lock)
         reserve.release_if_full(root)
-        if disk.size(path) or not disk.exists(rebuilt):
+        is_interrupted = disk.exists(rebuilt) and not disk.size(path)
+        if not is_interrupted:
             outcome = _build(path, backup)
             disk.rename(path.with_suffix(".draft"), rebuilt)
         else:
@@ -40,6 +41,8 @@ def replace_catalogue(root: Path, backup: Path | None) -> Problem:
         aside = _set_aside(path)
         disk.rename(rebuilt, path)
         disk.sync_folder(root)
+    if is_interrupted and backup:
+        return replace_catalogue(root, backup)
     if aside:
         outcome += f"; the old file is now {aside.name}, and holds their text until you remove it"
     return Problem("catalogue", path.name, f"rebuilt: {outcome}")
@@ -61,13 +64,22 @@ def _build(path: Path, backup: Path | None) -> str:
             sources.append(opened.enter_context(_backup(backup)))
         target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
         with connections.transaction(target):
-            has_limits = any(salvage.copy_settings(source, target) for source in sources)
             counts = [salvage.copy_sessions(source, target) for source in sources]
+            # A store in use keeps its settings: an old backup must not bring back a key that was taken away.
+            is_in_use = len(sources) > 1 and (key_marker.is_set(path.parent) or counts[0].total() > 0)
+            preferred = sources if is_in_use else sources[::-1]
+            settled_by = next((source for source in preferred if salvage.copy_settings(source, target)), None)
+            if keys.holders(target):
+                key_marker.put(path.parent)
         schema.finish_file(target, draft)
     outcome = f"{plural(sum(count['copied'] for count in counts), 'session')} salvaged"
     if lost := sum(count["lost"] for count in counts):
         outcome += f", at least {lost:,} unreadable"
-    return outcome + ("" if has_limits else "; the limits are lost, so set them again")
+    if settled_by is None:
+        outcome += "; the limits are lost, so set them again"
+    elif backup and settled_by is not sources[-1]:
+        outcome += "; this store is in use, so it keeps its own limits and keys"
+    return outcome
 
 
 @contextlib.contextmanager
@@ -102,6 +114,8 @@ def _backup(path: Path) -> Iterator[Db]:
         db = apsw.Connection(
             f"{path.as_uri()}?immutable=1", flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
         )
+        if db.pragma("application_id") != schema.APPLICATION_ID:
+            raise InvalidInput(f"{path} is not a backup; `sessionstore backup` writes one")
         schema.refuse_unless_ours(db, path)
     except (apsw.CantOpenError, *salvage.UNREADABLE) as error:
         raise InvalidInput(f"{path} is not a backup that can be read: {error}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sessionstore import disk, tokens
-from sessionstore.catalogue import audit, geometries, ledger, segments, sessions
+from sessionstore.catalogue import audit, connections, geometries, ledger, segments, sessions
 from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.errors import CatalogueDamaged
 from sessionstore.folder import writer
@@ -27,6 +27,10 @@ class _Findings:
     wrongly_marked: list[Segment] = field(default_factory=list)
     bad_sessions: list[int] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
+
+
+def unreadable(error: CatalogueDamaged) -> Report:
+    return Report(False, (Problem("catalogue", connections.FILE_NAME, str(error)),), False, 0, 0, 0)
 
 
 def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report:

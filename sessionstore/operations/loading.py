@@ -105,7 +105,9 @@ def _why_no_longer(db: Db, geometry: Geometry, ids: bytes, user: str, path: Path
 
 def _record_use(db: Db, path: Path, user: str, start: int, reason: Reason) -> None:
     loaded = max(0, path.length - start)
-    ledger.count(db, {"hits" if loaded else "misses": 1, f"reason:{reason}": 1, "tokens_loaded": loaded})
+    ledger.add_to_counters(
+        db, {"hits" if loaded else "misses": 1, f"reason:{reason}": 1, "tokens_loaded": loaded}
+    )
     if path.segments:
         now = ledger.tick(db)
         segments.touch(db, path.last_id, now)

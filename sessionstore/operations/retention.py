@@ -106,7 +106,7 @@ def cut_to_max_tokens(db: Db, tally: Tally) -> None:
         return
     pinned = segments.pinned(db)
     remover = Remover(db, "max_tokens", tally, is_eviction=True)
-    for segment in segments.longer_than(db, max_tokens):
+    for segment in segments.reaching_past(db, max_tokens):
         if segment.id not in pinned:
             remover.from_position(segment, max_tokens)
 

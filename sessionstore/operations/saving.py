@@ -201,6 +201,8 @@ def _commit(
     new_tokens, size = sum(w.file.rows for w in used), sum(w.file.size for w in used)
     reused = min(path.length, offer.stop) - new_tokens if offer.rows else 0
     amounts = {"tokens_written": new_tokens, "bytes_written": size}
-    ledger.count(db, amounts | {"bytes_not_rewritten": max(0, reused) * offer.geometry.bytes_per_token})
+    ledger.add_to_counters(
+        db, amounts | {"bytes_not_rewritten": max(0, reused) * offer.geometry.bytes_per_token}
+    )
     saved = Saved(path.length, new_tokens, size, revision, detail if path.length < offer.stop else "")
     return saved, retention.Spared(path.last_id, tip)

@@ -38,7 +38,7 @@ class Remover:
         self.tally.segments += 1
         self._record(segment, segment.start, segment.size * segment.length // segment.file_rows)
         if self.is_eviction:
-            ledger.count(self.db, {f"evicted:{self.cause}": 1})
+            ledger.add_to_counters(self.db, {f"evicted:{self.cause}": 1})
 
     def from_position(self, segment: Segment, position: int) -> None:
         """The segment's rows from `position` on, and all that hangs from them."""

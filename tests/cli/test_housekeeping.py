@@ -192,3 +192,10 @@ def test_root_leaves_nothing_in_another_accounts_store_that_its_owner_cannot_ope
         run("verify", "--repair", "--store", path)
         assert {file.stat().st_uid for file in path.rglob("*")} == {NOBODY}
         assert as_another_account(lambda: all(file.read_bytes() for file in path.rglob("*.safetensors")))
+
+
+def test_what_could_be_misread_is_refused(at):
+    assert "name a folder" in run("limits", "--max-tokens", 5, "--store", "", status=2).stderr
+    assert "minutes or months" in run("prune", "--older-than", "6M", *at, status=2).stderr
+    run("users", "add", "webui", "--gateway", *at)
+    assert "is a gateway" in refusal("limits", "--user", "webui", "--max-user-bytes", "1G", *at)

@@ -81,8 +81,8 @@ def test_compaction_by_another_process_during_a_load_costs_no_token(store, monke
 
 def test_a_live_writers_uncommitted_file_is_left_alone_and_a_dead_ones_is_reclaimed(store):
     script = (
-        "import sys; from sessionstore import Store, folder; from tests.support.state import *\n"
-        "folder.Staging.commit = lambda _: (print(flush=True), input())\n"
+        "import sys; from sessionstore import Store; from tests.support.state import *\n"
+        "from sessionstore.folder.opened import Staging; Staging.commit = lambda _: (print(flush=True), input())\n"
         "save(Store(sys.argv[1]), ids(9))"
     )
     with subprocess.Popen(

@@ -178,3 +178,14 @@ def test_inspect_needs_only_a_config(tmp_path):
     facts = report("inspect", tmp_path, "--context", "8k")
     assert facts["before_index_rows"] == 179_712 and facts["against_expanded"].startswith("56.9× smaller")
     assert (facts["session_size"], facts["sessions_that_fit"]) == (8192 * facts["bytes_per_token"], 2)
+
+
+def test_an_export_whose_messages_outlast_its_ids_imports_again(store, tmp_path):
+    save(store, ids(20), "a", messages=[{"role": "user", "content": "hi", "end": end} for end in (5, 20)])
+    save(store, ids(10), "a")
+    assert export_session(store, "a", tmp_path / "b.kv.json").format == "json"
+    session, _ = imported(store, tmp_path / "b.kv.json")
+    assert [(message["content"], message.get("end")) for message in session.messages] == [
+        ("hi", 5),
+        ("hi", None),
+    ]

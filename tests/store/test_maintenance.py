@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import sqlite3
 import threading
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from sessionstore import CatalogueDamaged, InvalidInput, Store, StoreError
+from sessionstore.keyring import Keyring
 from tests.support.state import (
     GEOMETRY,
     file_at,
@@ -237,3 +239,47 @@ def test_every_bit_pattern_survives_compression(store):
     assert store.compact(older_than=0).compressed_segments == 1
     loaded = store.load(GEOMETRY, ids(256)).state
     assert all(loaded[name].tobytes() == rows.tobytes() for name, rows in state.items())
+
+
+def test_a_backups_settings_enter_an_unused_store_but_not_one_in_use(store, tmp_path):
+    save(store, ids(5), "a")
+    store.limits(max_tokens=77)
+    key = Keyring(store).add("ada")
+    store.backup(tmp_path / "backup.db")
+    Keyring(store).remove("ada")
+    store.close()
+    Store(tmp_path / "unused").close()
+
+    Store.rebuild(tmp_path / "unused", backup=tmp_path / "backup.db")
+    with Store(tmp_path / "unused") as restored:
+        assert restored.limits().max_tokens == 77 and Keyring(restored).holder_of(key).user == "ada"
+    assert (tmp_path / "unused" / "keys-required").exists()
+
+    assert "keeps its own" in Store.rebuild(store.path, backup=tmp_path / "backup.db").problems[0].detail
+    with Store(store.path) as in_use:
+        assert Keyring(in_use).holder_of(key) is None
+
+
+def test_a_backup_is_read_even_when_an_earlier_rebuild_was_cut_off(store, tmp_path):
+    save(store, ids(5), "a")
+    store.backup(tmp_path / "backup.db")
+    store.delete("a")
+    save(store, ids(5), "b")
+    store.close()
+    (store.path / "catalogue.db").rename(store.path / "catalogue.rebuilt")
+    assert Store.rebuild(store.path, backup=tmp_path / "backup.db").sessions == 2
+    with Store(store.path) as rebuilt:
+        assert rebuilt.erasures() == 1
+    (tmp_path / "empty").touch()
+    with pytest.raises(InvalidInput, match="not a backup"):
+        Store.rebuild(store.path, backup=tmp_path / "empty")
+
+
+def test_a_repaired_sessions_messages_keep_their_positions(store):
+    for count in (1, 2, 3):
+        save(store, ids(10 * count), "a", messages=said(*"äöü"[:count]))
+    with contextlib.closing(sqlite3.connect(store.path / "catalogue.db")) as db, db:
+        db.execute("UPDATE sessions SET metadata = '{'")
+    assert store.verify(repair=True).repaired
+    store.truncate("a", 20)
+    assert store.truncate("a", 10).messages == said("ä")

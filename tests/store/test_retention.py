@@ -142,3 +142,19 @@ def test_a_chain_deeper_than_any_recursion_is_walked_and_deleted(store, monkeypa
         save(store, ids(1300), "deep", Geometry.gqa(model="deep", layers=1, kv_heads=1, head_dim=1))
     assert store.session("deep").cached_tokens == 1300 and store.verify().ok
     assert store.delete("deep").segments == 1300
+
+
+def test_a_token_limit_cuts_a_branch_that_leaves_a_pinned_session_beyond_it(store):
+    save(store, ids(100), "pinned")
+    save(store, ids(80) + ids(400, 5000), "branch")
+    store.pin("pinned")
+    store.limits(max_tokens=50)
+    assert store.stats().tokens == 100 and store.verify().ok
+
+
+def test_truncating_a_session_that_regains_state_keeps_the_session_limit(store):
+    save(store, ids(100), "old")
+    save(store, ids(50) + ids(9, 5000), "new")
+    store.limits(max_sessions=1)
+    store.truncate("old", 60)
+    assert store.stats().tokens == 50

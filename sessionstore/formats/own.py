@@ -15,7 +15,7 @@ from sessionstore.formats.source import Chunks, Source, write_at
 from sessionstore.geometry import Geometry
 from sessionstore.payload.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOKENS_TENSOR
 from sessionstore.payload.rows import BATCH_BYTES, byte_view
-from sessionstore.results import Session
+from sessionstore.results import Message, Session
 from sessionstore.transcript import Transcript, metadata_text
 
 SESSION_FORMAT = "sessionstore-session-1"
@@ -27,10 +27,15 @@ def _record(session: Session) -> dict[str, Any]:
     return {
         "name": session.name,
         "model": session.model,
-        "messages": session.messages,
+        "messages": [_within(message, len(session.tokens)) for message in session.messages],
         "metadata": session.metadata,
         "geometry": json.loads(session.geometry.to_json()),
     }
+
+
+def _within(message: Message, length: int) -> Message:
+    """A save of fewer ids, or a repair, leaves messages whose `end` no longer names a position."""
+    return {key: value for key, value in message.items() if key != "end" or value <= length}
 
 
 def _tensor_shapes(geometry: Geometry, count: int, rows: int) -> dict[str, tuple[str, tuple[int, ...]]]:
