@@ -4,10 +4,8 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from sessionstore import disk, tokens
 from sessionstore.catalogue import connections, ledger, schema
@@ -16,18 +14,12 @@ from sessionstore.catalogue.segments import Written
 from sessionstore.errors import CatalogueDamaged, StoreError
 from sessionstore.folder import reserve, writer
 from sessionstore.folder.failures import DISK_ERRORS
+from sessionstore.folder.threads import Threads
 from sessionstore.payload import layout, writing
 from sessionstore.payload.layout import Place
 from sessionstore.payload.rows import Rows
 
 log = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-# Two threads hide the checksum and the wait for the disk; four fill the memory bus of a board.
-_THREADS = min(4, max(2, os.cpu_count() or 2))
-_SMALLEST_THREADED_BYTES = 2**20
 
 
 class Folder:
@@ -48,38 +40,8 @@ class Folder:
             self.catalogue = Catalogue(schema.open_file(path), path)
             opened.callback(self.catalogue.close)
             self.writer = opened.enter_context(contextlib.closing(writer.Writer(root)))
-            self._threads = opened.enter_context(ThreadPoolExecutor(_THREADS - 1, "sessionstore-io"))
+            self.threads = opened.enter_context(contextlib.closing(Threads()))
             self.close = opened.pop_all().close
-
-    def each(self, job: Callable[[Item], Result], items: Sequence[Item], *, size: int) -> list[Result]:
-        """Run `job` on every item, on several threads if `size` bytes of I/O pay for them.
-
-        No job is still running when this returns or raises: they work on the caller's arrays.
-        """
-        if len(items) < 2 or size < _SMALLEST_THREADED_BYTES:
-            return [job(item) for item in items]
-        waiting = list(enumerate(items))[::-1]
-        results: dict[int, Result] = {}
-
-        def work() -> None:
-            try:
-                while True:
-                    try:
-                        index, item = waiting.pop()
-                    except IndexError:
-                        return
-                    results[index] = job(item)
-            finally:
-                waiting.clear()
-
-        helpers = [self._threads.submit(work) for _ in range(min(_THREADS, len(items)) - 1)]
-        try:
-            work()
-        finally:
-            errors = [helper.exception() for helper in helpers if not helper.cancel()]
-        for error in filter(None, errors):
-            raise error
-        return [results[index] for index in range(len(items))]
 
     @contextlib.contextmanager
     def staging(self) -> Iterator["Staging"]:
@@ -133,7 +95,7 @@ class Staging:
             )
 
         size = sum(stop - start for start, stop in spans) * rows.geometry.bytes_per_token
-        written = self._folder.each(write_one, range(len(spans)), size=size)
+        written = self._folder.threads.each(write_one, range(len(spans)), size=size)
         disk.sync_folder((root / paths[0]).parent)
         return written
 

@@ -116,7 +116,7 @@ def _check_files(
     for first in range(0, len(placed), _BATCH):
         batch = placed[first : first + _BATCH]
         size = sum(segment.size for segment, _ in batch)
-        for (segment, _), damage in zip(batch, folder.each(damage_of, batch, size=size), strict=True):
+        for (segment, _), damage in zip(batch, folder.threads.each(damage_of, batch, size=size), strict=True):
             if not (damage or segment.damaged):
                 continue
             with folder.catalogue.read() as db:

@@ -80,7 +80,7 @@ def _read(folder: Folder, path: Path, ids: bytes, rows: Rows) -> list[tuple[Segm
         return None
 
     size = sum(segment.size for segment, _ in wanted)
-    return [failure for failure in folder.each(read_one, range(len(wanted)), size=size) if failure]
+    return [failure for failure in folder.threads.each(read_one, range(len(wanted)), size=size) if failure]
 
 
 def _why_no_longer(db: Db, geometry: Geometry, ids: bytes, user: str, path: Path) -> tuple[Reason, str]:

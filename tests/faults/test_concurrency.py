@@ -1,10 +1,15 @@
+import contextlib
 import random
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import pytest
+
 from sessionstore import Store
+from sessionstore.folder.threads import Threads
 from sessionstore.payload import reading
 from tests.support.state import ids, load, payload_bytes, payloads, save
 
@@ -94,3 +99,21 @@ def test_a_live_writers_uncommitted_file_is_left_alone_and_a_dead_ones_is_reclai
         writer.kill()
     Store(store.path).close()
     assert payloads(store.path) == []
+
+
+def test_jobs_that_wait_for_the_disk_get_four_threads_and_a_failure_leaves_none_running():
+    together, running = threading.Barrier(4, timeout=60), set()
+
+    def job(number):
+        running.add(number)
+        try:
+            together.wait() if 8 <= number < 12 else time.sleep(0.01)
+            return 1 / (number - 14)
+        finally:
+            running.remove(number)
+
+    with contextlib.closing(Threads()) as threads:
+        assert threads.each(job, range(12), size=2**30) == [1 / (number - 14) for number in range(12)]
+        with pytest.raises(ZeroDivisionError):
+            threads.each(job, range(12, 40), size=2**30)
+        assert not running

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from sessionstore import Geometry, Plane, Store
-from sessionstore.folder.opened import Folder
+from sessionstore.folder.threads import Threads
 from tests.support.state import GEOMETRY, file_at, flip, ids, load, payload_bytes, payloads, save, state_of
 
 GEOMETRIES = [
@@ -55,7 +55,7 @@ def test_a_branch_inside_a_segment_never_gets_its_parents_tail(store, monkeypatc
     def in_order(_self, job, items, *, size):
         return [job(item) for item in list(items)[::order]][::order]
 
-    monkeypatch.setattr(Folder, "each", in_order)
+    monkeypatch.setattr(Threads, "each", in_order)
     trunk, branch = ids(200), ids(70) + ids(50, 1000)
     twig = branch[:90] + ids(5, 2000)
     assert [save(store, tokens).new_tokens for tokens in (trunk, branch, twig)] == [200, 50, 5]
