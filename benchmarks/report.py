@@ -22,6 +22,12 @@ every ratio comes from one run. No board was measured.
 {machines}
 """
 
+COSTS = """\
+A plain file skips work that the store does. A load looks the ids up, records the use, and checksums every byte; a save
+also syncs its folder and commits. The fixed part of that outweighs reading a short state from the page cache.
+A state of one file is read on one thread. A cold load opens many files, and read-ahead starts anew in each.
+"""
+
 
 def cell(value):
     if not isinstance(value, dict):
@@ -72,7 +78,7 @@ def page(suites, geometries):
     parts += [
         "![First token against history length](benchmarks/first-token.png)\n![Saving one turn](benchmarks/turn.png)\n"
     ]
-    parts += [f"## Targets\n\n{table(['measure', 'measured', 'target', 'outcome'], targets)}\n"]
+    parts += [f"## Targets\n\n{table(['measure', 'measured', 'target', 'outcome'], targets)}\n", COSTS]
     tables = [found for suite in suites.values() for found in suite["tables"]]
     if "engine" in suites:
         tables.append(boards(suites["engine"]["figures"]["first token"]["SmolLM2-135M"][2], geometries))
@@ -115,7 +121,7 @@ def charts(suites, folder):
             yscale="log",
         )
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.margins(y=0.15)
+        axes.margins(x=0.09, y=0.15)
         axes.legend(frameon=False, loc="center right")
         figure.savefig(folder / "first-token.png")
     if "store" in suites:
