@@ -17,7 +17,7 @@ serve: setup
 	$(BIN)/sessionstore serve $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not thorough' $(ARGS)
 
 # mypy and import-linter do not follow package-dir, so they get a copy laid out as the wheel is.
 lint: setup

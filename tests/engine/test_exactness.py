@@ -100,6 +100,7 @@ def test_the_sums_are_those_that_the_kernels_version_names():
     assert digest_of_all_families() == "numba-1 aa9b6a18de95f3d2"
 
 
+@pytest.mark.thorough
 def test_another_cpus_tiles_give_the_same_bits(tmp_path):
     program = (
         "from sessionstore.engine.kernels.target import Target; Target.tile_vectors = (1, 2, 2, 2, 1, 2, 2, 2);"

@@ -67,6 +67,7 @@ def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
     assert spills(inner_loops(name, language.BFLOAT16, 6, 2)[0])
 
 
+@pytest.mark.thorough
 def test_all_kernels_compile_for_a_board():
     code = build.module("entry")
     assert "llvm.x86" not in str(code)

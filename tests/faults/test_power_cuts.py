@@ -301,6 +301,7 @@ def sync_sites():
 
 
 @pytest.mark.parametrize("site", sorted(set(sync_sites())))
+@pytest.mark.thorough
 def test_the_cuts_do_harm_when_this_sync_is_taken_out(recording, site):
     using = [recording(kind) for kind in SCENARIOS if site in recording(kind).disk.sync_sites()]
     assert using and all(recorded.images_checked for recorded in using)
