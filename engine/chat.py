@@ -15,6 +15,7 @@ from sessionstore.engine.generation import Generation, Result
 from sessionstore.engine.sampling import Sampling
 from sessionstore.engine.template import Prompt
 from sessionstore.results import DEFAULT_USER, Message
+from sessionstore.transcript import without_end
 
 _REPLY_ROOM = 256
 
@@ -144,7 +145,7 @@ class Chat:
         successor = Chat(self.engine, session, user=self.user, thinking=self._metadata.get("thinking"))
         if successor.revision:
             raise InvalidInput(f"session {session!r} already exists; choose another name")
-        plain = [{key: value for key, value in message.items() if key != "end"} for message in self.messages]
+        plain = [without_end(message) for message in self.messages]
         system, question = plain[: self._has_system()], {"role": "user", "content": text}
         room = self._reply_room(Sampling(**sampling))
         successor.messages = system

@@ -44,9 +44,10 @@ class Sampling:
             value = getattr(self, name)
             if not isinstance(value, int | float | np.floating) or not low <= value <= high:
                 raise InvalidInput(f"{name} must be a number from {low} to {high}, not {value!r:.40}")
-        stops = self.stops if isinstance(self.stop, Iterable | None) else ("",)
-        if len(stops) > MAX_STOPS or not all(
-            isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in stops
+        if (
+            not isinstance(self.stop, Iterable | None)
+            or len(stops := self.stops) > MAX_STOPS
+            or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in stops)
         ):
             raise InvalidInput(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARS:,} characters")
 

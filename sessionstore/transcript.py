@@ -60,6 +60,11 @@ class Transcript:
         return stop, checks.json_text(message, what, max_bytes=MAX_MESSAGE_BYTES)
 
 
+def without_end(message: Message) -> Message:
+    """For a message that leaves the ids in which its `end` was a position."""
+    return {key: value for key, value in message.items() if key != "end"}
+
+
 def metadata_text(metadata: object) -> str:
     if not isinstance(metadata, dict):
         raise InvalidInput(f"metadata must be a JSON object, not {type(metadata).__name__}")

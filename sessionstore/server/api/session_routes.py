@@ -14,6 +14,7 @@ from sessionstore.server.api.bodies import Body, Count, Options
 from sessionstore.server.api.services import Served, User
 from sessionstore.server.errors import Refusal
 from sessionstore.server.turn import SessionTurn
+from sessionstore.transcript import without_end
 
 router = APIRouter(prefix="/v1")
 
@@ -138,9 +139,7 @@ def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
     if None not in ends and ends[keep] < ends[keep + 1]:
         return store.fork(name, fork.name, length=ends[keep], user=user)
     # No position parts these messages from the rest. The next turn makes their ids again.
-    kept = [
-        {key: value for key, value in message.items() if key != "end"} for message in source.messages[:keep]
-    ]
+    kept = [without_end(message) for message in source.messages[:keep]]
     store.save(
         source.geometry,
         [],

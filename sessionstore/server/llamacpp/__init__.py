@@ -1,1 +1,1 @@
-"""Dispatcher on llama.cpp's server."""
+"""Turns on llama.cpp's server."""

@@ -17,7 +17,9 @@ def history(store: Store | None, turn: Turn) -> tuple[Session | None, list[Messa
         session = None
     if session:
         require_continuable(session, None)
-    messages = turn.session.history(*((session.messages, session.revision) if session else ([], 0)))
+        messages = turn.session.history(session.messages, session.revision)
+    else:
+        messages = turn.session.history([], 0)
     if any(message["role"] == IMPORTED_ROLE for message in messages):
         raise InvalidInput(
             f"session {turn.session.name!r} begins with imported ids, which only the bundled engine can go on from"

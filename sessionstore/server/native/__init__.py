@@ -1,1 +1,1 @@
-"""Dispatcher on the bundled engine."""
+"""Turns on the bundled engine."""
