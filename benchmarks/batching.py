@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.measure import HISTORY, SMALL, in_turn, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.engine.conversation import capacity_for
+from sessionstore.engine.memory import capacity_for
 from sessionstore.keyring import Keyring
 from tests.support.models import prose
 from tests.support.server import Server
@@ -19,7 +19,7 @@ def token_seconds(store, kv_type):
     counting = engine.tokenizer.encode("\n1, 2, 3, 4, 5, 6, 7,")  # so that no reply ends early
     prompt = engine.tokenizer.encode(prose())[: HISTORY - len(counting)] + counting
     engine.generate(prompt, max_tokens=0)
-    state = engine.conversation("default").state
+    state = engine.slots.in_use[0].state
     for user in USERS:
         store.save(engine.geometry, prompt, state, user=user)
     keys = itertools.cycle([Keyring(store).add(user) for user in USERS])

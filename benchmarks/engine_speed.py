@@ -6,10 +6,10 @@ from benchmarks.keepers import load_slot, save_slot
 from benchmarks.measure import HISTORY, LARGER, MIB, NEW, SMALL, Spread, in_process, in_turn, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.engine.memory import Slab
+from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
 from tests.support.gguf_file import convert
-from tests.support.models import prose
+from tests.support.models import prompt_ids, prose
 
 LENGTHS = (256, 1024, HISTORY, 4096, 8100)
 STEPS = 16
@@ -22,7 +22,7 @@ Engine.load(sys.argv[1], store=Store(sys.argv[2])).generate(range(100, 2180), ma
 
 def first_token(engine, prompt, stored):
     """As after a restart: nothing in memory, and exactly `stored` tokens in the store."""
-    engine.conversation("default").clear()
+    engine.slots.clear()
     engine.store.discard(engine.geometry, prompt, start=stored)
     result = engine.generate(prompt, max_tokens=1)
     assert result.cached_tokens == stored
@@ -33,13 +33,13 @@ def by_history(results, engine, ids, label):
     cold_engine, rows, figures = Engine.load(engine.model.name), [], []
 
     def cold(prompt):
-        cold_engine.conversation("default").clear()
+        cold_engine.slots.clear()
         return cold_engine.generate(prompt, max_tokens=1).first_token_seconds
 
     for length in LENGTHS:
         prompt = ids[: length + NEW]
         without = Spread.of([cold(prompt) for _ in range(1 if length > HISTORY else 3)])
-        engine.store.save(engine.geometry, prompt, cold_engine.conversation("default").state)
+        engine.store.save(engine.geometry, prompt, cold_engine.slots.in_use[0].state)
         restored = Spread.of([first_token(engine, prompt, length) for _ in range(7)])
         rows.append([label, f"{length:,}", without, restored, f"{without / restored:.0f}×"])
         figures.append(
@@ -74,7 +74,7 @@ def decode_seconds(engine, states, token):
 
 
 def batching(results, engine, ids, label):
-    states = [Slab(engine.geometry, HISTORY + STEPS).state for _ in range(4)]
+    states = [KvCache(engine.geometry, HISTORY + STEPS).state for _ in range(4)]
     for state in states:
         assert engine.store.load(engine.geometry, ids[:HISTORY], into=state).length == HISTORY
     found = in_turn(
@@ -98,12 +98,12 @@ def beside_llama(results, engine, ids, label, work):
         flash_attn=True,
         verbose=False,
     )
-    question = engine.template.prompt([{"role": "user", "content": "Name three rivers in Italy."}]).ids
+    question = prompt_ids(engine, [{"role": "user", "content": "Name three rivers in Italy."}])
     ours = engine.generate(question, max_tokens=16).tokens
     assert [token for _, token in zip(ours, llama.generate(question, temp=0), strict=False)] == ours, (
         "the greedy replies differ"
     )
-    state = Slab(engine.geometry, HISTORY + STEPS).state
+    state = KvCache(engine.geometry, HISTORY + STEPS).state
 
     def our_prefill():
         return seconds(

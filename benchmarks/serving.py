@@ -6,9 +6,9 @@ import time
 from benchmarks.measure import HISTORY, SMALL, Spread, in_turn, proc_number
 from sessionstore import UNLIMITED, Store, tokens
 from sessionstore.engine import Engine
-from sessionstore.engine.conversation import capacity_for
+from sessionstore.engine.memory import capacity_for
 from sessionstore.keyring import Keyring
-from tests.support.models import prose
+from tests.support.models import prompt_ids, prose
 from tests.support.server import Server, piece_of
 
 USERS = [f"user {number}" for number in range(16)]
@@ -35,11 +35,9 @@ def retokenising(results, engine):
         lost = []
         for seed in range(40):
             asked = [{"role": "user", "content": QUESTIONS[seed % 4]}]
-            prompt = engine.template.prompt(asked).ids
+            prompt = prompt_ids(engine, asked)
             reply = engine.generate(prompt, max_tokens=100, temperature=temperature, seed=seed)
-            resent = engine.template.prompt(
-                [*asked, {"role": "assistant", "content": reply.text}, *asked]
-            ).ids
+            resent = prompt_ids(engine, [*asked, {"role": "assistant", "content": reply.text}, *asked])
             held = prompt + reply.tokens[:-1]
             lost.append(len(held) - tokens.common_length(held, resent))
         differing = [count for count in lost if count]
@@ -72,7 +70,7 @@ def run(results, work):
 
         def direct(user):
             began = time.perf_counter()
-            prompt = engine.template.prompt(asking(user)).ids
+            prompt = prompt_ids(engine, asking(user))
             return (
                 time.perf_counter()
                 - began

@@ -22,7 +22,7 @@ import psutil
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.keyring import Keyring
-from tests.support.models import REAL
+from tests.support.models import REAL, prompt_ids
 from tests.support.server import Server, text_of
 
 USERS, TURNS_OF_A_CHAT = 16, 5
@@ -34,6 +34,7 @@ MOST_WAL_BYTES = 8 * 2**20
 class Soak:
     def __init__(self, store, model, seed):
         self.store, self.seed, self.over = store, seed, threading.Event()
+        self.checking = threading.Lock()
         self.keys = [Keyring(store).add(str(user)) for user in range(USERS)]
         row_bytes = Engine.load(model, store=store).geometry.bytes_per_token
         store.limits(max_bytes=TOKENS_ON_DISK * row_bytes)
@@ -48,8 +49,8 @@ class Soak:
                 time.sleep(0.1)
 
     def check_reply(self, prompt, sampling, answer):
-        with self.cold.lock:
-            self.cold.conversation("default").clear()
+        with self.checking:
+            self.cold.slots.clear()
             assert self.cold.generate(prompt, **sampling).text == text_of(answer), (
                 "a reply differs from a cold run's"
             )
@@ -87,9 +88,7 @@ class Soak:
             else:
                 answer = self.insist(partial(self.server.chat, asked, key=key, **sampling))
             messages = [*asked, {"role": "assistant", "content": text_of(answer)}]
-            ids = (
-                self.stored(name, user, messages).tokens if is_named else self.cold.template.prompt(asked).ids
-            )
+            ids = self.stored(name, user, messages).tokens if is_named else prompt_ids(self.cold, asked)
             self.check_reply(ids[: answer["usage"]["prompt_tokens"]], sampling, answer)
         return messages if is_named else []
 

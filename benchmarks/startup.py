@@ -29,6 +29,7 @@ def whole_command(engine, text):
         began = time.perf_counter()
         with subprocess.Popen(
             [os.path.dirname(sys.executable) + "/sessionstore", *words],
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         ) as chat:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sessionstore.common import foreign
+from sessionstore import foreign
 from sessionstore.engine.model import Model
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.errors import InvalidInput

@@ -1,25 +1,30 @@
-"""Generate replies, reusing state from memory and from the store."""
+"""The bundled engine: a model, its tokenizer and its memory, as a back end for turns."""
 
-import dataclasses
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from sessionstore import Geometry, Session, SessionNotFound, Store, tokens
+from sessionstore import Geometry, InvalidInput, Session, Store, tokens
+from sessionstore.chat import turn
+from sessionstore.chat.events import Delta, Emit, Event, Prefill
+from sessionstore.chat.history import History
+from sessionstore.chat.pool import SlotPool
+from sessionstore.chat.prompts import Prompt, Span, require_tokenisable
+from sessionstore.chat.requests import Reply, Request, Result, SessionOptions, Unsupported
+from sessionstore.chat.sampling import Sampling
 from sessionstore.common import checks
-from sessionstore.common.foreign import IMPORTED_ROLE, Binding, is_bound_to
-from sessionstore.engine import binding, hub, memory
-from sessionstore.engine.conversation import Conversation
-from sessionstore.engine.errors import ContextFull, ModelError
-from sessionstore.engine.generation import Generation, Result
+from sessionstore.common.units import format_size
+from sessionstore.engine import binding, hub, memory, sampling
+from sessionstore.engine.errors import ModelError
+from sessionstore.engine.generation import EngineGeneration
+from sessionstore.engine.memory import EngineSlot
 from sessionstore.engine.model import Model
-from sessionstore.engine.sampling import Sampling
-from sessionstore.engine.textstream import TextStream
+from sessionstore.engine.scheduler import Scheduler
 from sessionstore.engine.tokenizer import Tokenizer, end_tokens
-from sessionstore.errors import InvalidInput
+from sessionstore.foreign import IMPORTED_ROLE, Binding, is_bound_to
 from sessionstore.geometry import State
 from sessionstore.results import DEFAULT_USER
 from sessionstore.tokens import Tokens
@@ -28,7 +33,14 @@ if TYPE_CHECKING:
     from sessionstore.engine.template import ChatTemplate
 
 _SHORTEST_DEFAULT_CONTEXT = 512
+_SHORTEST_SERVED_CONTEXT = 64
 _WORKING_BYTES = 400 * 2**20
+_SERVED_SLOTS = 256
+_MAX_RUNNING = 8
+_MAX_RUNNING_A_USER = (
+    6  # This leaves a place for someone else's short message beside one user's long prefills.
+)
+_SERVED_PREFILL_CHUNK = 128  # A new request waits for the pass that is under way.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,20 +58,22 @@ class Watcher:
 class Engine:
     """A model and, optionally, a store. Calls from several threads take turns."""
 
+    kind = "engine"
+
     def __init__(self, model: Model, store: Store | None, context: int | None) -> None:
         self.model = model
         self.store = store
+        self.name = self.geometry.label
+        self.caches = store is not None
+        self.session_metadata = model.session_metadata
         folder = model.checkpoint.folder
         self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         self._end_tokens = end_tokens(folder, model.family.config.values, self._tokenizer)
         if context is None:
-            context = min(
-                model.family.context,
-                max(_SHORTEST_DEFAULT_CONTEXT, self.state_memory // self.geometry.bytes_per_token),
-            )
+            context = min(model.family.context, max(_SHORTEST_DEFAULT_CONTEXT, self._rows_that_fit))
         self.context = checks.integer(context, "the context of this model", low=2, high=model.family.context)
-        self.lock = threading.RLock()
-        self._conversation: Conversation | None = None
+        self.slots = SlotPool([EngineSlot(self.geometry)], store, max_rows=self.context)
+        self.scheduler = Scheduler(model)
 
     @classmethod
     def load(
@@ -76,20 +90,33 @@ class Engine:
         `context` defaults to what the model allows and memory holds, and `threads` to the big cores.
         `kv_type="float16"` halves the state.
         """
-        return cls(
-            Model(hub.canonical(model), kv_type=kv_type, threads=threads, write_caches=store is not None),
-            store,
-            context,
+        saves = store is not None
+        loaded = Model(
+            hub.canonical(model), kv_type=kv_type, threads=threads, write_caches=saves, keep_kernels=saves
+        )
+        return cls(loaded, store, context)
+
+    def serve_many(self, memory_bytes: int | None) -> None:
+        """Keep many conversations in memory instead of one, and make their replies together."""
+        self.template  # noqa: B018 - A model that cannot chat is refused now, not at the first request.
+        row_bytes = self.geometry.bytes_per_token
+        rows = max(self.context, self._rows_that_fit) if memory_bytes is None else memory_bytes // row_bytes
+        if rows < min(_SHORTEST_SERVED_CONTEXT, self.context):
+            least = format_size(_SHORTEST_SERVED_CONTEXT * row_bytes)
+            raise InvalidInput(f"--memory must be at least {least} for this model")
+        self.context = min(self.context, rows)
+        self.scheduler = Scheduler(self.model, _SERVED_PREFILL_CHUNK)
+        self.slots = SlotPool(
+            [EngineSlot(self.geometry) for _ in range(_SERVED_SLOTS)],
+            self.store,
+            max_rows=rows,
+            max_running=_MAX_RUNNING,
+            max_running_a_user=_MAX_RUNNING_A_USER,
         )
 
     @property
     def geometry(self) -> Geometry:
         return self.model.geometry
-
-    @cached_property
-    def state_memory(self) -> int:
-        """The bytes that are free for state, beside the weights."""
-        return max(0, memory.available() - self.model.resident_bytes - _WORKING_BYTES)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -105,6 +132,15 @@ class Engine:
 
         return ChatTemplate(self.model.checkpoint.folder, self.tokenizer)
 
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        return sampling.recommended(self.model.checkpoint.folder)
+
+    @cached_property
+    def _rows_that_fit(self) -> int:
+        free = memory.available() - self.model.resident_bytes - _WORKING_BYTES
+        return max(0, free) // self.geometry.bytes_per_token
+
     def generate(
         self,
         token_ids: Tokens,
@@ -115,22 +151,24 @@ class Engine:
         **sampling: Any,
     ) -> Result:
         """Continue `token_ids`, and save the state. Other options are the fields of `Sampling`."""
-        if session is not None:
-            checks.name(session, "a session's name")
-        with self.lock:
-            stored = self.stored_session(session, user)
-            generation = self.begin(
-                self.conversation(user, self.geometry_of(stored)), token_ids, Sampling(**sampling)
-            )
-            result = self.run(generation, watcher)
-            named = {
-                "session": session,
-                "metadata": (stored.metadata if stored else {}) | self.model.session_metadata,
-            }
-            # A prefill that was cut off leaves the session as it was.
-            options = {} if session is None or generation.prefilling else named
-            _, warning = generation.conversation.save(generation.ids, **options)
-        return dataclasses.replace(result, warning=warning)
+        request = Request(
+            sampling=Sampling(**sampling),
+            user=user,
+            prompt=tokens.unpack(tokens.pack(token_ids)),
+            session=None if session is None else SessionOptions(session),
+        )
+        return self.run_watched(request, watcher or Watcher()).result
+
+    def run_watched(self, request: Request, watcher: Watcher) -> Reply:
+        def tell(event: Event) -> None:
+            if isinstance(event, Delta) and watcher.on_text:
+                watcher.on_text(event.text)
+            elif isinstance(event, Prefill) and watcher.on_prefill:
+                watcher.on_prefill(event.processed - event.cached, event.total - event.cached)
+
+        return turn.run(
+            self, replace(request, splits_thinking=False, cancel=watcher.cancel or request.cancel), tell
+        )
 
     def bind(
         self, tokens: list[int], first_rows: State, *, vocabulary: int | None, tolerance: float
@@ -140,11 +178,13 @@ class Engine:
         if vocabulary not in (None, known) or max(tokens) >= known:
             theirs = f"{vocabulary:,}" if vocabulary else f"at least {max(tokens) + 1:,}"
             raise InvalidInput(f"the file's vocabulary is {theirs}, but the model's is {known:,}")
-        with self.lock:
-            adjacent, error = binding.compare(self.model, tokens, first_rows, tolerance)
-        text = self._tokenizer.decode(tokens) if self._tokenizer else ""
-        message = {"role": IMPORTED_ROLE, "content": text, "end": len(tokens)}
-        return Binding(self.geometry, adjacent, error, [message], self.model.session_metadata)
+        adjacent, error = binding.compare(self.model, tokens, first_rows, tolerance)
+        message = {
+            "role": IMPORTED_ROLE,
+            "content": self.decode(tokens) if self._tokenizer else "",
+            "end": len(tokens),
+        }
+        return Binding(self.geometry, adjacent, error, [message], self.session_metadata)
 
     def geometry_of(self, session: Session | None) -> Geometry:
         """A session that was imported for this model keeps its own geometry while its state lasts."""
@@ -152,56 +192,51 @@ class Engine:
             return session.geometry
         return self.geometry
 
-    def stored_session(self, name: str | None, user: str) -> Session | None:
-        try:
-            return self.store.session(name, user=user) if self.store and name is not None else None
-        except SessionNotFound:
-            return None
+    # The rest is what `chat.backend.Backend` asks for.
 
-    def conversation(self, user: str, geometry: Geometry | None = None) -> Conversation:
-        """The one conversation that stays in memory. Another user starts from nothing."""
-        geometry, held = geometry or self.geometry, self._conversation
-        if held is None or held.user != user or held.geometry != geometry:
-            held = self._conversation = Conversation(geometry, checks.name(user, "a user's name"), self.store)
-        return held
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids)
 
-    def check_prompt(self, token_ids: Tokens, room: int = 1) -> list[int]:
-        prompt = tokens.unpack(tokens.pack(token_ids))
-        if not prompt:
-            raise InvalidInput("the prompt is empty; give at least one token")
-        if max(prompt) >= self.model.family.vocabulary:
-            raise InvalidInput(
-                f"token id {max(prompt):,} is outside the vocabulary of {self.model.family.vocabulary:,}"
+    def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+        for option in request.required_options:
+            raise Unsupported(option, "the bundled engine cannot honour it; llama.cpp as the back end may")
+        family = self.model.family
+        spans: list[Span] = []
+        if request.prompt is None:
+            # The ids of another model's tokenizer may not even be ids of this one.
+            known_ids = history.ids if max(history.ids, default=0) < family.vocabulary else []
+            ids, spans = self.template.prompt(
+                history.messages,
+                stored=known_ids,
+                thinking=history.thinking,
+                now=history.started,
+                context=self.context,
             )
-        if not self.model.family.media_tokens.isdisjoint(prompt):
+        elif isinstance(request.prompt, str):
+            require_tokenisable([request.prompt], self.context, self.tokenizer.encode)
+            ids = self.tokenizer.encode(request.prompt, add_special_tokens=True)
+        else:
+            ids = tokens.unpack(tokens.pack(request.prompt))
+        if max(ids, default=0) >= family.vocabulary:
+            raise InvalidInput(f"token id {max(ids):,} is outside the vocabulary of {family.vocabulary:,}")
+        if not family.media_tokens.isdisjoint(ids):
             raise InvalidInput(
                 "the prompt holds an image or a video; the engine runs only this model's text part"
             )
-        if len(prompt) + room > self.context:
-            raise ContextFull(
-                f"{len(prompt):,} tokens, and {room:,} for the reply, do not fit the context of {self.context:,}"
-            )
-        return prompt
+        return Prompt(ids, self.geometry_of(stored), spans)
 
-    def begin(self, conversation: Conversation, token_ids: Tokens, sampling: Sampling) -> Generation:
-        """Check the prompt and restore what can be restored."""
-        prompt = self.check_prompt(token_ids, room=0 if sampling.max_tokens == 0 else 1)
-        text = TextStream(self.tokenizer, sampling.stops) if self._tokenizer or sampling.stops else None
-        return Generation(conversation, prompt, sampling, text, self._end_tokens, self.context)
+    def start(self, request: Request, prompt: Prompt, emit: Emit) -> EngineGeneration:
+        tokenizer = self.tokenizer if request.sampling.stops else self._tokenizer
+        return EngineGeneration(request, prompt, emit, self, tokenizer, self._end_tokens)
 
-    def run(self, generation: Generation, watcher: Watcher | None) -> Result:
-        watcher = watcher or Watcher()
-        while generation.finish_reason is None:
-            if watcher.on_prefill and generation.prefilling:
-                reused = generation.reuse.tokens
-                watcher.on_prefill(
-                    len(generation.conversation.ids) - reused, generation.prompt_length - reused
-                )
-            if watcher.cancel and watcher.cancel.is_set():
-                text = generation.finish("cancelled")
-            else:
-                chunk = generation.next_chunk()
-                text = generation.advance(chunk, next(iter(self.model.forward([chunk])), None))
-            if text and watcher.on_text:
-                watcher.on_text(text)
-        return generation.result()
+    def health(self) -> dict[str, Any]:
+        row_bytes, slots = self.geometry.bytes_per_token, self.slots
+        used = {
+            "conversations": len(slots.in_use),
+            "bytes": slots.rows * row_bytes,
+            "limit": slots.max_rows * row_bytes,
+        }
+        return {"kernels": self.model.kernels.version, "memory": used}
+
+    def close(self) -> None:
+        self.slots.clear()

@@ -7,5 +7,8 @@ class ModelError(StoreError):
     """A model that cannot be found, read or computed right."""
 
 
-class ContextFull(StoreError):
-    """The prompt, with room for the reply, does not fit the context."""
+class NotFinite(ModelError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the model's output is not finite; its weights are damaged, or float16 state overflowed"
+        )

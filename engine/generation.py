@@ -1,122 +1,182 @@
-"""One reply in the making, as steps that a loop or a scheduler drives."""
+"""One reply on the bundled engine, as steps that the scheduler takes."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 
-from sessionstore.engine.conversation import Conversation, Reuse
+import numpy as np
+
+from sessionstore import Reason
+from sessionstore.chat import thinking
+from sessionstore.chat.events import Emit, Event, Prefill, TextDelta
+from sessionstore.chat.generation import Generation, Rows
+from sessionstore.chat.prompts import Prompt
+from sessionstore.chat.requests import NEVER_RAN, Finish, Request, Reuse
+from sessionstore.chat.slots import discard_bad_rows
+from sessionstore.engine.errors import NotFinite
 from sessionstore.engine.kernels.reference import Floats
+from sessionstore.engine.memory import EngineSlot, capacity_for
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.engine.sampling import Sampler, Sampling
+from sessionstore.engine.sampling import Sampler
 from sessionstore.engine.textstream import TextStream
+from sessionstore.engine.tokenizer import Tokenizer
+from sessionstore.geometry import finite_rows
 
-Finish = Literal["stop", "length", "cancelled"]
+if TYPE_CHECKING:
+    from sessionstore.engine.engine import Engine
 
-PREFILL_CHUNK = 256
 _SAVE_EVERY = 512
+_prefill_saver = ThreadPoolExecutor(1, "sessionstore-prefill")
 
 
-@dataclass(frozen=True)
-class Result:
-    tokens: list[int]
-    """The reply's ids, with the end token if the model gave one."""
-    text: str
-    finish_reason: Finish
-    prompt_tokens: int
-    cached_tokens: int
-    computed_tokens: int
-    """Prompt tokens that entered the model."""
-    prompt_logits: Floats | None = field(repr=False, compare=False)
-    """After the last prompt token; None if the prefill was cancelled."""
-    reuse: Reuse
-    first_token_seconds: float | None
-    warning: str = ""
-    """Why some of the state was not saved."""
-
-
-class Generation:
+class EngineGeneration(Generation[EngineSlot]):
     def __init__(
         self,
-        conversation: Conversation,
-        prompt: Sequence[int],
-        sampling: Sampling,
-        text: TextStream | None,
+        request: Request,
+        prompt: Prompt,
+        emit: Emit,
+        engine: "Engine",
+        tokenizer: Tokenizer | None,
         end_tokens: frozenset[int],
-        context: int,
     ) -> None:
-        self._began = time.perf_counter()
-        self.conversation = conversation
-        self.ids = list(prompt)
-        """The prompt, then the reply so far."""
-        self.prompt_length = len(prompt)
-        self.finish_reason: Finish | None = None
-        self._longest = (
-            context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens)
-        )
-        self._sampler = Sampler(sampling)
-        self._text = text
-        self._pieces: list[str] = []
-        self._end_tokens = end_tokens
-        self._prompt_logits: Floats | None = None
-        self._first_token_seconds: float | None = None
-        self.reuse = conversation.resume(prompt)
-        self._saved_to = self.reuse.tokens
+        super().__init__(request, prompt, emit)
+        self.user = request.user
+        self.outbox: deque[Event | Exception] = deque()
+        self._engine, self._end_tokens, most = engine, end_tokens, request.sampling.max_tokens
+        self._longest = engine.context if most is None else min(engine.context, len(prompt.ids) + most)
+        self._sampler = Sampler(request.sampling, prompt.ids)
+        self._text = TextStream(tokenizer, request.sampling.stops) if tokenizer else None
+        self._written: list[str] = []
+        self._begins_in_thought = False
+        self._splitter = None
+        if tokenizer and request.prompt is None:
+            self._begins_in_thought = tokenizer.decode(prompt.ids[-4:]).rstrip().endswith(thinking.OPEN)
+            if request.splits_thinking and tokenizer.id_of(thinking.CLOSE) is not None:
+                self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought)
+        self._saving: Future[None] | None = None
 
     @property
-    def prefilling(self) -> bool:
-        return len(self.conversation.ids) < self.prompt_length
+    def rows_needed(self) -> int:
+        return min(capacity_for(len(self.ids)), self._engine.context)
 
-    def move_to(self, conversation: Conversation) -> None:
-        """Go on in other memory. Whatever cannot be restored into it is computed again."""
-        self.conversation = conversation
-        conversation.resume(self.ids)
+    def run(self, slot: EngineSlot, save_early: Callable[[Rows], None]) -> None:
+        self._slot, self._save_early = slot, save_early
+        slot.reserve()
+        reuse = slot.restore(self._engine.store, self.ids)
+        if self.reuse is NEVER_RAN:
+            self.reuse = reuse
+            self.emit(Prefill(len(self.ids), reuse.tokens, reuse.tokens))
+        self._restored = self._saved_to = reuse.tokens
+        while self.can_go_on or self._grow():
+            try:
+                self._decode()
+            except NotFinite:
+                if not self._discard_bad_rows():
+                    raise
 
-    def next_chunk(self, most: int = PREFILL_CHUNK) -> Chunk:
-        start = len(self.conversation.ids)
+    @contextlib.contextmanager
+    def rows(self, slot: EngineSlot) -> Iterator[Rows]:
+        yield Rows(slot.state, 0, len(slot.ids))
+
+    def transcript(self) -> tuple[list[int], dict[str, Any]]:
+        """The reply is stored as it was written, so that its ids still spell it in the next turn."""
+        text = "".join(self._written)
+        return self.ids, {"role": "assistant", "content": text} | thinking.mark(
+            text, begun=self._begins_in_thought
+        )
+
+    def finish(self, reason: Finish) -> None:
+        self._end(reason)
+        while self.outbox and not isinstance(event := self.outbox.popleft(), Exception):
+            self.emit(event)
+
+    def _decode(self) -> None:
+        try:
+            with contextlib.closing(self._engine.scheduler.run(self)) as events:
+                for event in events:
+                    self.emit(event)
+        finally:
+            if self._saving:  # The slot's memory may move, or pass to someone else, after this.
+                self._saving.result()
+
+    def _grow(self) -> bool:
+        if self.finish_reason or self.request.cancel.is_set():
+            return False
+        if not self._engine.slots.grow(self._slot, self.rows_needed):
+            return False
+        self._slot.reserve()
+        return True
+
+    def _discard_bad_rows(self) -> bool:
+        """Prepare to compute reused rows again. False if there were none, so that the model itself is at fault."""
+        slot, restored = self._slot, self._restored
+        first_bad = finite_rows(slot.state.values(), restored or len(slot.ids))
+        if first_bad == restored:  # They are finite, but may be so large that they overflow.
+            first_bad = 0
+        detail = discard_bad_rows(self._engine.store, slot.geometry, self.ids, first_bad, self.user)
+        del slot.ids[first_bad:]
+        self._restored = self._saved_to = first_bad
+        self.reuse = Reuse(first_bad, self.reuse.source if first_bad else "none", 0, Reason.DAMAGED, detail)
+        return restored > 0
+
+    # The rest is what the scheduler calls, on whichever thread is stepping.
+
+    @property
+    def can_go_on(self) -> bool:
+        return (
+            not self.finish_reason and not self.request.cancel.is_set() and len(self.ids) <= self._slot.rows
+        )
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.ids) - len(self._slot.ids)
+
+    def next_chunk(self, most: int) -> Chunk:
+        start = len(self._slot.ids)
         stop = min(len(self.ids), start + most)
-        self.conversation.reserve(stop)
-        return Chunk(self.ids[start:stop], start, self.conversation.state, wants_logits=stop == len(self.ids))
+        return Chunk(self.ids[start:stop], start, self._slot.state, wants_logits=stop == len(self.ids))
 
-    def advance(self, chunk: Chunk, logits: Floats | None) -> str:
-        """Take the outcome of a forward pass over `chunk`. Returns any new text."""
-        self.conversation.ids += chunk.tokens
+    def advance(self, chunk: Chunk, logits: Floats | None) -> None:
+        """Take the outcome of a pass over `chunk`."""
+        self._slot.ids += chunk.tokens
         if logits is None:
-            if chunk.stop - self._saved_to >= _SAVE_EVERY:
-                self._saved_to = chunk.stop
-                self.conversation.save_meanwhile()
-            return ""
-        if self._prompt_logits is None:
-            self._prompt_logits = logits.copy()
-            self._first_token_seconds = time.perf_counter() - self._began
+            if chunk.stop < len(self.prompt.ids):
+                self.outbox.append(Prefill(len(self.prompt.ids), self.reuse.tokens, chunk.stop))
+                self._save_prefill(chunk.stop)
+            return
+        if not np.isfinite(logits.max()):
+            raise NotFinite
+        if self.prompt_logits is None:
+            self.prompt_logits = logits.copy()
+            self.note_first_token()
         if len(self.ids) >= self._longest:
-            return self.finish("length")
+            return self._end("length")
         token = self._sampler.choose(logits)
         self.ids.append(token)
+        self.completion_tokens += 1
         if token in self._end_tokens:
-            return self.finish("stop")
-        piece = self._text.push(token) if self._text else ""
-        self._pieces.append(piece)
+            return self._end("stop")
+        if self._text:
+            self._write(self._text.push(token))
         if self._text and self._text.stopped:
-            return piece + self.finish("stop")
-        return piece + (self.finish("length") if len(self.ids) >= self._longest else "")
+            self._end("stop")
+        elif len(self.ids) >= self._longest:
+            self._end("length")
 
-    def finish(self, reason: Finish) -> str:
-        """End the reply here. Returns the text that was still held back."""
+    def _save_prefill(self, stop: int) -> None:
+        if stop - self._saved_to >= _SAVE_EVERY and (self._saving is None or self._saving.done()):
+            self._saved_to = stop
+            self._saving = _prefill_saver.submit(self._save_early, Rows(self._slot.state, 0, stop))
+
+    def _end(self, reason: Finish) -> None:
+        self._write(self._text.finish() if self._text else "", final=True)
         self.finish_reason = reason
-        self._pieces.append(self._text.finish() if self._text else "")
-        return self._pieces[-1]
 
-    def result(self) -> Result:
-        assert self.finish_reason is not None
-        return Result(
-            tokens=self.ids[self.prompt_length :],
-            text="".join(self._pieces),
-            finish_reason=self.finish_reason,
-            prompt_tokens=self.prompt_length,
-            cached_tokens=self.reuse.tokens,
-            computed_tokens=min(len(self.conversation.ids), self.prompt_length) - self.reuse.tokens,
-            prompt_logits=self._prompt_logits,
-            reuse=self.reuse,
-            first_token_seconds=self._first_token_seconds,
-        )
+    def _write(self, text: str, *, final: bool = False) -> None:
+        self._written.append(text)
+        if self._splitter:
+            self.outbox += self._splitter.push(text, final=final)
+        elif text:
+            self.outbox.append(TextDelta(text))

@@ -36,7 +36,10 @@ def label_of(name: str) -> str:
 
 
 class Model:
-    def __init__(self, name: str, *, kv_type: str, threads: int | None, write_caches: bool) -> None:
+    def __init__(
+        self, name: str, *, kv_type: str, threads: int | None, write_caches: bool, keep_kernels: bool = True
+    ) -> None:
+        """`write_caches` keeps digests and packed weights for the next run, and `keep_kernels` the compiled code."""
         if kv_type not in KV_TYPES:
             raise InvalidInput(f"kv_type must be {' or '.join(KV_TYPES)}, not {kv_type!r:.40}")
         self.name = name
@@ -48,7 +51,7 @@ class Model:
         )
         self.family = read_family(name)
         self.checkpoint = Checkpoint(hub.locate(name), write_caches=write_caches)
-        self.kernels = best_kernels(self.threads, write_cache=write_caches)
+        self.kernels = best_kernels(self.threads, write_cache=keep_kernels)
         self._decoder = Decoder(self.family, Weights(self.checkpoint, self.kernels))
         if isinstance(self.kernels, CompiledKernels):
             packing.pack(self.kernels.matrices, self.checkpoint)

@@ -1,33 +1,30 @@
 """Turn messages into token ids with the checkpoint's own chat template."""
 
-import bisect
 import datetime
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jinja2.ext
 import jinja2.sandbox
 
-from sessionstore.common.foreign import IMPORTED_ROLE
+from sessionstore.chat.messages import Media, Message, ToolCall
+from sessionstore.chat.prompts import Span, locate, require_tokenisable, texts_in
+from sessionstore.chat.requests import Unsupported
 from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.tokenizer import Tokenizer
 from sessionstore.errors import InvalidInput
-from sessionstore.results import Message
+from sessionstore.foreign import IMPORTED_ROLE
+from sessionstore.tokens import MAX_TOKENS
 
-# Unicode's noncharacters. One that the messages lack marks where the tokenizer must start afresh.
+Fields = dict[str, str]
+
+# These are Unicode's noncharacters. One that the messages lack marks where the tokenizer must start afresh.
 _BREAKS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
-_THINK_END = "</think>"
-_LONGEST_CLOSING = 32  # characters with which a template ends a reply
-
-
-class Prompt(NamedTuple):
-    ids: list[int]
-    ends: list[int]
-    """The position where each message ends."""
+_LONGEST_CLOSING = 32  # A template ends a reply with at most this many characters.
 
 
 class ChatTemplate:
@@ -54,48 +51,41 @@ class ChatTemplate:
         stored: Sequence[int] = (),
         thinking: bool | None = None,
         now: datetime.datetime | None = None,
-    ) -> Prompt:
-        """The ids that ask for the next reply.
+        context: int = MAX_TOKENS,
+    ) -> tuple[list[int], list[Span]]:
+        """The ids that ask for the next reply, and where each message lies in them.
 
         Sampled ids often differ from the ids of their own text. So as many messages as still read the
-        same keep their `stored` ids, and only the rest is tokenised. `now` is the date that a template
-        may print; a session keeps its first, or midnight would change the whole prefix.
+        same keep their `stored` ids, and only the rest is tokenised. `now` is the date that a template may print.
         """
-        plain = [_plain(message) for message in messages]
-        mark = next(
-            (
-                mark
-                for mark in _BREAKS
-                if not any(mark in text for message in plain for text in message.values())
-            ),
-            None,
-        )
+        plain, now = [_fields(message) for message in messages], now or datetime.datetime.now()
+        texts = texts_in(plain)
+        require_tokenisable(texts, context, self._tokenizer.encode)
+        mark = next((mark for mark in _BREAKS if not any(mark in text for text in texts)), None)
         if mark is None:
             raise InvalidInput("the messages use all of Unicode's noncharacters; remove them")
         guarded = [self._guarded(message, mark) for message in plain]
         if plain and plain[0]["role"] == IMPORTED_ROLE:
-            guarded[0] = plain[0]  # its control tokens are real ones
-            marked = self._after_import(guarded, mark, thinking, now or datetime.datetime.now())
+            guarded[0] = plain[0]  # Its control tokens are real ones.
+            marked = self._after_import(guarded, mark, thinking, now)
         else:
-            marked = self._render(guarded, thinking, now or datetime.datetime.now())
+            marked = self._render(guarded, thinking, now)
         text = marked.replace(mark, "")
 
-        ends, chars = self._unchanged(messages, stored, text)
-        kept = list(stored[: ends[-1]]) if ends else []
+        spans, chars = self._unchanged(messages, stored, text)
+        kept = list(stored[: spans[-1].end]) if spans else []
         rest = marked[_marked_position(marked, mark, chars) :]
-        ids, token_ends = self._encode(rest, mark)
-        if (
-            kept
-            and self._tokenizer.decode(kept[-1:] + ids) != self._tokenizer.decode(kept[-1:]) + text[chars:]
-        ):
-            return self.prompt(
-                messages, thinking=thinking, now=now
-            )  # this tokenizer cannot start in mid-text
-        for char in self._message_ends(guarded[len(ends) :], rest):
-            ends.append(len(kept) + bisect.bisect_right(token_ends, char))
-        return Prompt(kept + ids, ends)
+        ids, token_ends = self._encode(rest, mark, kept[-1:])
+        decode = self._tokenizer.decode
+        if kept and decode(kept[-1:] + ids) != decode(kept[-1:]) + text[chars:]:
+            # This tokenizer changes the text where it joins the stored ids, so they cannot be used.
+            return self.prompt(messages, thinking=thinking, now=now)
+        contents = [message["content"] for message in guarded[len(spans) :]]
+        for start, end in locate(contents, rest, token_ends, self._tokenizer.special):
+            spans.append(Span(len(kept) + start, len(kept) + end))
+        return kept + ids, spans
 
-    def _guarded(self, message: Message, mark: str) -> Message:
+    def _guarded(self, message: Fields, mark: str) -> Fields:
         """Break up text that looks like a control token, so that it stays text."""
         pattern = self._tokenizer.special if message["role"] == "assistant" else self._tokenizer.added
         return {
@@ -103,7 +93,7 @@ class ChatTemplate:
             for key, text in message.items()
         }
 
-    def _render(self, messages: list[Message], thinking: bool | None, now: datetime.datetime) -> str:
+    def _render(self, messages: list[Fields], thinking: bool | None, now: datetime.datetime) -> str:
         variables: dict[str, Any] = {**self._tokenizer.named_tokens(), "strftime_now": now.strftime}
         if thinking is not None:
             variables |= {"enable_thinking": thinking, "thinking": thinking}  # Qwen and GLM; DeepSeek
@@ -113,7 +103,7 @@ class ChatTemplate:
             raise InvalidInput(f"the model's chat template cannot render these messages: {error}") from None
 
     def _after_import(
-        self, messages: list[Message], mark: str, thinking: bool | None, now: datetime.datetime
+        self, messages: list[Fields], mark: str, thinking: bool | None, now: datetime.datetime
     ) -> str:
         """Imported text is rendered already. The rest follows it as it would follow a reply."""
         stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": mark * 2}]
@@ -126,75 +116,42 @@ class ChatTemplate:
 
     def _unchanged(
         self, messages: Sequence[Message], stored: Sequence[int], text: str
-    ) -> tuple[list[int], int]:
-        """The ends of the leading messages whose stored ids spell the start of `text`, and how much of it."""
-        ends: list[int] = []
+    ) -> tuple[list[Span], int]:
+        """The leading messages whose stored ids spell the start of `text`, and how many characters they spell."""
+        spans: list[Span] = []
         chars = previous = 0
         for message in messages:
-            end = message.get("end")
-            if not isinstance(end, int) or not previous <= end <= len(stored):
+            if message.end is None or not previous <= message.end <= len(stored):
                 break
-            # With the id before it, since some tokenizers drop a space at the start.
-            context = stored[max(0, previous - 1) : previous]
-            piece = self._tokenizer.decode([*context, *stored[previous:end]])[
-                len(self._tokenizer.decode(context)) :
-            ]
+            # Some tokenizers drop a space at the start, so the id before the message is decoded with it.
+            before = stored[max(0, previous - 1) : previous]
+            piece = self._tokenizer.decode([*before, *stored[previous : message.end]])
+            piece = piece[len(self._tokenizer.decode(before)) :]
             if not piece or not text.startswith(piece, chars):
                 break
-            ends.append(end)
-            chars, previous = chars + len(piece), end
-        return ends, chars
+            spans.append(Span(message.start or previous, message.end))
+            chars, previous = chars + len(piece), message.end
+        return spans, chars
 
-    def _encode(self, marked: str, mark: str) -> tuple[list[int], list[int]]:
-        """Ids, and the character of `marked` where each ends."""
-        ids, ends, offset = [], [], 0
+    def _encode(self, marked: str, mark: str, before: list[int]) -> tuple[list[int], list[int]]:
+        """The ids that follow those `before`, and the character of `marked` where each ends."""
+        ids, ends, offset = list(before), [], 0
         for part in marked.split(mark):
-            encoding = self._tokenizer.encoding(part)
-            ids += encoding.ids
-            ends += [offset + end for _, end in encoding.offsets]
+            part_ids, part_ends = self._tokenizer.encode_after(ids[-1] if ids else None, part)
+            ids += part_ids
+            ends += [offset + end for end in part_ends]
             offset += len(part) + 1
-        return ids, ends
-
-    def _message_ends(self, messages: list[Message], marked: str) -> list[int]:
-        """Where each message's text ends, with the control token that closes it."""
-        ends, position = [], 0
-        for message in messages:
-            content = message["content"].rpartition(_THINK_END)[2].strip()
-            first = found = marked.find(content, position)
-            closing = None
-            while found >= 0 and not closing:  # a short message may also occur in the template's own words
-                after = found + len(content)
-                while after < len(marked) and marked[after].isspace():
-                    after += 1
-                closing = self._tokenizer.special.match(marked, after)
-                found = marked.find(content, found + max(1, len(content)))
-            if first >= 0:
-                position = closing.end() if closing else first + len(content)
-            ends.append(position)
-        return ends
+        return ids[len(before) :], ends
 
 
-def _plain(message: Message) -> Message:
-    """The text fields that templates read."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        for part in content:
-            if (
-                not isinstance(part, dict)
-                or part.get("type") != "text"
-                or not isinstance(part.get("text"), str)
-            ):
-                kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                raise InvalidInput(
-                    f"content of type {kind!r:.40} is not supported: the engine reads no images or audio, only text"
-                )
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str) or not isinstance(message.get("role"), str):
-        raise InvalidInput("a message needs a role and text as its content")
-    thoughts = message.get("reasoning_content")
-    return {"role": message["role"], "content": content} | (
-        {"reasoning_content": thoughts} if isinstance(thoughts, str) else {}
-    )
+def _fields(message: Message) -> Fields:
+    if message.find(ToolCall) or message.role == "tool":
+        raise Unsupported("messages", "the bundled engine reads no tool calls or results; llama.cpp does")
+    for media in message.find(Media):
+        raise InvalidInput(
+            f"content of type {media.kind!r:.40} is not supported: the engine reads no images or audio, only text"
+        )
+    return message.for_template()
 
 
 def _marked_position(marked: str, mark: str, chars: int) -> int:

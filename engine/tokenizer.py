@@ -11,6 +11,8 @@ from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.errors import InvalidInput
 
+_LONG_TEXT_CHARS = 2**16
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -28,6 +30,7 @@ class Tokenizer:
         """Control tokens, such as the end of a turn."""
         self.added = _any_of(token.content for token in added if token.content.strip())
         """Those, and markers that a model also writes inside its reply, such as <think>."""
+        self._marks_the_start = len(self.encode("\n")) > 1
 
     def named_tokens(self) -> dict[str, str]:
         """bos_token, eos_token and their kin, as templates know them."""
@@ -46,11 +49,29 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return list(self.encoding(text, add_special_tokens=add_special_tokens).ids)
 
+    def encode_after(self, previous: int | None, text: str) -> tuple[list[int], list[int]]:
+        """The ids of text that follows another token, and the character where each ends.
+
+        A tokenizer of TinyLlama's kind puts a ▁ before any text. So the text is encoded behind a lead, which
+        takes that ▁ and is then dropped: the control token that really comes before it, or else a newline.
+        """
+        lead = ""
+        if previous is not None and self._marks_the_start:
+            lead = token if self.special.fullmatch(token := self.decode([previous])) else "\n"
+        encoding = self.encoding(lead + text)
+        if any(start < len(lead) < end for start, end in encoding.offsets):
+            return self.encode_after(None, text)
+        ends = [end - len(lead) for _, end in encoding.offsets]
+        first = sum(end <= 0 for end in ends) if lead else 0
+        return encoding.ids[first:], ends[first:]
+
     def encoding(self, text: str, *, add_special_tokens: bool = False) -> Any:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidInput(f"the text is not valid Unicode at character {error.start:,}") from None
+        if len(text) > _LONG_TEXT_CHARS:  # Only the call for batches lets other threads run meanwhile.
+            return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = True) -> str:

@@ -25,6 +25,7 @@ from sessionstore.results import (
     Session,
     SessionSummary,
     Stats,
+    TurnStart,
     Usage,
 )
 from sessionstore.store import Store
@@ -52,6 +53,7 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreFull",
+    "TurnStart",
     "Usage",
 ]
 

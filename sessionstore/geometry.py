@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from sessionstore.common import checks
+from sessionstore.common.tensorfile import DTYPES
 from sessionstore.errors import InvalidInput
 from sessionstore.tokens import MAX_TOKENS
 
@@ -22,18 +23,6 @@ MAX_PLANES = 4096
 MAX_ROW_AXES = 8
 MAX_BYTES_PER_TOKEN = 32 * 2**20
 MAX_IDENTITY_CHARS = 16384
-
-# Each type's spelling in safetensors, and its size.
-DTYPES = {
-    "float64": ("F64", 8),
-    "float32": ("F32", 4),
-    "float16": ("F16", 2),
-    "bfloat16": ("BF16", 2),
-    "int32": ("I32", 4),
-    "int16": ("I16", 2),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-}
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -234,3 +223,11 @@ def checked_arrays(geometry: Geometry, state: Mapping[str, NDArray[Any]], what: 
         extra = next(name for name in state if all(name != plane.name for plane in geometry.planes))
         raise InvalidInput(f"{what} has plane {extra!r}, which the geometry does not")
     return arrays
+
+
+def finite_rows(planes: Iterable[NDArray[Any]], length: int) -> int:
+    """How many of the first `length` rows come before any NaN or infinity."""
+    for rows in planes:
+        is_finite = np.isfinite(rows[:length]).all(axis=tuple(range(1, rows.ndim)))
+        length = length if is_finite.all() else int(is_finite.argmin())
+    return length

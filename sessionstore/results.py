@@ -88,6 +88,18 @@ class Session(SessionSummary):
 
 
 @dataclass(frozen=True)
+class TurnStart:
+    """The store as a turn found it. A save that is given this belongs to that turn."""
+
+    session: Session | None
+    """None if the turn names no session, or one that does not exist yet."""
+    is_named: bool
+    continues: bool
+    erasures: int
+    clock: int
+
+
+@dataclass(frozen=True)
 class SegmentInfo:
     id: int
     parent: int | None

@@ -50,6 +50,7 @@ from sessionstore.results import (
     Session,
     SessionSummary,
     Stats,
+    TurnStart,
 )
 from sessionstore.tokens import Tokens
 from sessionstore.transcript import Transcript, metadata_text
@@ -105,6 +106,21 @@ class Store:
 
     # State
 
+    def begin_turn(
+        self, session: str | None = None, *, user: str = DEFAULT_USER, continues: bool = False
+    ) -> TurnStart:
+        """Read the session, if there is one, and return it in a value for the `turn=` of this turn's saves.
+
+        If the session or the user is deleted meanwhile, those saves raise SessionConflict and store nothing.
+        `continues` says that a prompt without a session is a later turn of some conversation.
+        """
+        checks.name(user, "a user's name")
+        with self._reading() as db:
+            row = None if session is None else sessions.find(db, user, _session_name(session))
+            totals, is_named = ledger.totals(db), session is not None
+            stored = reports.session(db, row) if row else None
+            return TurnStart(stored, is_named, continues or is_named, totals.erasures_begun, totals.clock)
+
     def save(
         self,
         geometry: Geometry,
@@ -119,11 +135,13 @@ class Store:
         stop: int | None = None,
         if_revision: int | None = None,
         shared: bool = False,
+        turn: TurnStart | None = None,
     ) -> Saved:
         """Store the rows that are missing, and move `session` to `tokens`. Durable on return.
 
         Row 0 of `state` is position `start`, and rows are taken up to position `stop` (default: all
         tokens). `state=None` records the session alone. `if_revision=0` means "must not exist yet".
+        `turn` comes from `begin_turn`.
         """
         ids = _request(geometry, tokens, user)
         length = token_ids.count(ids)
@@ -149,6 +167,7 @@ class Store:
             transcript=None if messages is None else Transcript(messages, length),
             metadata=None if metadata is None else metadata_text(metadata),
             if_revision=_optional(if_revision, "if_revision"),
+            turn=turn,
         )
         with self._doing("save to") as folder:
             return saving.save(folder, offer)

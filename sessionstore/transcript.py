@@ -60,9 +60,18 @@ class Transcript:
         return stop, checks.json_text(message, what, max_bytes=MAX_MESSAGE_BYTES)
 
 
-def without_end(message: Message) -> Message:
-    """For a message that leaves the ids in which its `end` was a position."""
-    return {key: value for key, value in message.items() if key != "end"}
+def positions(message: Message) -> tuple[int | None, int | None]:
+    """Where in the session's ids the message's own words begin, and where it ends, as far as it says."""
+    start, end = message.get("start"), message.get("end")
+    if type(end) is not int:
+        return None, None
+    return start if type(start) is int and 0 <= start <= end else None, end
+
+
+def without_positions(message: Message) -> Message:
+    """For a message that leaves the ids in which those were positions."""
+    own = ("end",) if positions(message)[0] is None else ("start", "end")
+    return {key: value for key, value in message.items() if key not in own}
 
 
 def metadata_text(metadata: object) -> str:

@@ -1,5 +1,6 @@
 """The store-wide records: limits, totals, the logical clock, counters, and files awaiting unlink."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -15,6 +16,7 @@ class Totals(NamedTuple):
     max_user_bytes: int | None
     bytes: int
     tips: int
+    clock: int
     tree_version: int
     erasures_begun: int
     erasures_done: int
@@ -85,6 +87,25 @@ def counters(db: Db) -> dict[str, int]:
 
 def begin_erasure(db: Db) -> None:
     db.execute("UPDATE store SET erasures_begun = erasures_begun + 1")
+
+
+def note_erased_user(db: Db, user: str, *, anonymous_only: bool) -> None:
+    """Call it after `begin_erasure`. Only a hash of the name stays."""
+    sql = """INSERT INTO erased_users SELECT ?1, iif(?2, 0, erasures_begun), erasures_begun FROM store WHERE true
+             ON CONFLICT DO UPDATE
+             SET everything = max(everything, excluded.everything), anonymous = excluded.anonymous"""
+    db.execute(sql, (_name_hash(user), anonymous_only))
+
+
+def last_erasure_of(db: Db, user: str, *, anonymous: bool) -> int:
+    """The count of deletes when the user was last erased. Erasing `NAME/` stands for all who begin with that."""
+    names = [user, *(user[: at + 1] for at, letter in enumerate(user) if letter == "/")]
+    sql = f"SELECT {'anonymous' if anonymous else 'everything'} FROM erased_users WHERE user_hash = ?"
+    return max(db.execute(sql, (_name_hash(name),)).get or 0 for name in names)
+
+
+def _name_hash(user: str) -> bytes:
+    return hashlib.sha256(user.encode()).digest()
 
 
 def end_erasures(db: Db, begun: int) -> None:

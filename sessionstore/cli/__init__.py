@@ -1,5 +1,6 @@
 """The `sessionstore` command. Exit 0 on success, 1 on a failure or a finding, 2 on wrong usage."""
 
+import importlib
 import io
 import logging
 import os
@@ -9,23 +10,40 @@ from typing import NoReturn
 
 import typer
 
-from sessionstore.cli import bench, keep, look, mend, move, output, quickstart, serve, talk, users
+from sessionstore.cli import output
 from sessionstore.errors import StoreError
 
-app = typer.Typer(
-    name="sessionstore",
-    help="Keep a language model's attention state on disk, so that conversations resume at once.",
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for group in (talk, serve, look, bench, keep, mend, move, users):
-    app.add_typer(group.commands)
+_COMMANDS_BY_MODULE = {
+    "chat": ["chat"],
+    "serve": ["serve", "warm"],
+    "listing": ["ls", "show", "tree", "stats"],
+    "bench": ["bench"],
+    "housekeeping": ["prune", "rm", "fork", "rename", "pin", "unpin", "limits"],
+    "maintenance": ["verify", "compact", "backup"],
+    "files": ["import", "export", "inspect"],
+    "users": ["users"],
+}
+
+
+def app_for(command: str | None = None) -> typer.Typer:
+    """The app with all commands, or with only the module that has this one, which starts sooner."""
+    modules = [module for module, names in _COMMANDS_BY_MODULE.items() if command in names]
+    app = typer.Typer(
+        name="sessionstore",
+        help="Keep a language model's attention state on disk, so that conversations resume at once.",
+        add_completion=not modules,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for module in modules or _COMMANDS_BY_MODULE:
+        app.add_typer(importlib.import_module(f"sessionstore.cli.{module}").commands)
+    return app
 
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        command = quickstart.command_for(app, arguments)
+        command = typer.main.get_command(app_for(arguments[0] if arguments else None))
         status = command(list(arguments) or ["--help"], prog_name="sessionstore", standalone_mode=False)
         sys.stdout.flush()
         return status if isinstance(status, int) else 0
@@ -35,7 +53,7 @@ def run(arguments: Sequence[str]) -> int:
     except (typer.Abort, KeyboardInterrupt):
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's exit flushes again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at its exit.
         return 1
     except (StoreError, OSError, MemoryError) as error:
         output.note(f"error: {str(error) or 'there is not enough memory'}")

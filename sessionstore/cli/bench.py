@@ -6,12 +6,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sessionstore import Store
-from sessionstore.cli import options, output, talk
+from sessionstore.cli import backends, options, output
 from sessionstore.cli.options import Json, KvType, StoreDir
 from sessionstore.common.units import format_size
 from sessionstore.results import Progress
@@ -28,9 +28,12 @@ _PREFILL_SECONDS, _PREFILL_STEP = 25, 64
 @commands.command()
 def bench(
     store: StoreDir = None,
-    model: talk.Model = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", metavar="MODEL", help="A Hugging Face name or a folder."),
+    ] = None,
     kv_type: KvType = None,
-    threads: talk.Threads = None,
+    threads: backends.Threads = None,
     as_json: Json = False,
 ) -> None:
     """Measure in about a minute how much sooner a stored conversation resumes here. It works in a scratch folder."""
@@ -41,7 +44,7 @@ def bench(
         Store(folder) as scratch,
         output.progress("computing a history") as progress,
     ):
-        engine = talk.load_engine(model, scratch, None, kv_type, threads)
+        engine = backends.Choice(model, kv_type=kv_type, threads=threads).engine(scratch)
         found = _measure(engine, scratch, progress)
     if as_json:
         return output.as_json(found)
@@ -62,7 +65,7 @@ def bench(
 
 
 def _measure(engine: "Engine", store: Store, progress: Progress) -> dict[str, float]:
-    from sessionstore.engine.memory import Slab
+    from sessionstore.engine.memory import KvCache
     from sessionstore.engine.models.batch import Chunk
 
     usable = [
@@ -72,7 +75,7 @@ def _measure(engine: "Engine", store: Store, progress: Progress) -> dict[str, fl
     ]
     ids = random.Random(0).choices(usable, k=_HISTORY + _NEW)
     most = max(1, min(_HISTORY, engine.context - _NEW - 1))
-    state = Slab(engine.geometry, most + _NEW).state
+    state = KvCache(engine.geometry, most + _NEW).state
 
     def feed(start: int, stop: int, *, logits: bool = False) -> float:
         return _seconds(lambda: engine.model.forward([Chunk(ids[start:stop], start, state, logits)]))

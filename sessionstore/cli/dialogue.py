@@ -1,8 +1,8 @@
 """A chat in a terminal or a pipe."""
 
 import contextlib
-import dataclasses
 import os
+import re
 import shlex
 import signal
 import sys
@@ -12,15 +12,26 @@ from collections.abc import Iterator
 
 import typer
 
-from sessionstore import InvalidInput, SessionConflict
-from sessionstore.cli import output
+from sessionstore import InvalidInput, SessionConflict, SessionNotFound
+from sessionstore.chat import thinking, turn
+from sessionstore.chat.backend import Backend
+from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta
+from sessionstore.chat.history import History
+from sessionstore.chat.messages import Message
+from sessionstore.chat.requests import ContextFull, Reply, Request, Result, SessionOptions
+from sessionstore.chat.sampling import Sampling
+from sessionstore.cli import output, reading
 from sessionstore.common.units import plural
-from sessionstore.engine import Chat, ContextFull, Result, Sampling, Watcher
-from sessionstore.engine.generation import PREFILL_CHUNK
 from sessionstore.results import DEFAULT_USER
-from sessionstore.transcript import MAX_MESSAGE_BYTES
 
 _LEAVE = ("/exit", "/quit", "/bye")
+_HELP = ("/help", "/?")
+_HELP_TEXT = (
+    "/help shows this, and /exit or Ctrl-D leaves. Ctrl-C stops a reply and keeps it.",
+    "Pasted lines make one message. To send a word that starts with a slash, put a second slash before it.",
+    "`sessionstore chat --help` lists the options, and `sessionstore ls` your sessions.",
+)
+_SHORTEST_PREFILL_WITH_A_BAR = 256
 
 
 def new_name() -> str:
@@ -29,108 +40,130 @@ def new_name() -> str:
 
 class Dialogue:
     def __init__(
-        self, chat: Chat, sampling: Sampling, store: str | None, continue_as: str | None, *, is_named: bool
+        self,
+        backend: Backend,
+        history: History,
+        user: str,
+        sampling: Sampling,
+        *,
+        continue_as: str | None,
+        store_option: str | None,
+        is_named: bool,
     ) -> None:
-        self._chat = chat
-        self._sampling = dataclasses.asdict(sampling)
-        self._store = store
-        self._continue_as = continue_as
-        self._name_is_known = is_named or chat.engine.store is None
+        self._backend, self._history, self._user, self._sampling = backend, history, user, sampling
+        self._continue_as, self._store_option = continue_as, store_option
+        self._known_name = history.name if is_named else None
         self._interactive = False
 
     def run(self, message: str | None) -> None:
         if message is not None:
-            self._turn(decoded(sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)) if message == "-" else message)
-        elif sys.stdin.isatty():
-            self._converse()
-        else:
-            while line := sys.stdin.buffer.readline(MAX_MESSAGE_BYTES + 1):
-                if text := decoded(line):
-                    self._turn(text)
+            return self._turn(message)
+        self._interactive = sys.stdin.isatty()
+        if self._interactive:
+            self._greet()
+        for text in _typed_lines() if self._interactive else reading.lines(sys.stdin.buffer):
+            if text.lower() in _LEAVE:
+                return
+            if text.lower() in _HELP:
+                for line in _HELP_TEXT:
+                    output.note(line)
+            elif self._interactive:
+                self._typed_turn(text)
+            elif text:
+                self._turn(text)
 
-    def _converse(self) -> None:
-        self._interactive = True
-        with contextlib.suppress(ImportError):
-            import readline
-
-            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
-        chat = self._chat
-        where = (
-            f"session {chat.session}, {plural(len(chat.messages), 'message')}"
-            if chat.engine.store
-            else "not saving"
+    def _greet(self) -> None:
+        history = self._history
+        where = f"session {history.name}, {plural(len(history.messages), 'message')}"
+        output.note(
+            f"{self._backend.name}, {where if self._backend.store else 'not saving'}. /help says more."
         )
-        output.note(f"{chat.geometry.label}, {where}. Ctrl-C stops a reply, Ctrl-D leaves.")
-        while (text := _ask()) is not None:
-            try:
-                if text:
-                    self._turn(text)
-            except SessionConflict as error:
-                output.note(f"this turn was not saved: {error}")
-                self._chat.reload()
-            except (ContextFull, InvalidInput) as error:
-                output.note(str(error))
+
+    def _typed_turn(self, text: str) -> None:
+        try:
+            if re.fullmatch(r"/[a-z]+", text, re.IGNORECASE):
+                output.note(f"there is no command {text}; see /help")
+            elif text:
+                self._turn(text[1:] if re.fullmatch(r"//\S+", text) else text)
+        except SessionConflict as error:
+            output.note(f"this turn was not saved: {error}")
+            self._reload()
+        except (ContextFull, InvalidInput) as error:
+            output.note(str(error))
+
+    def _reload(self) -> None:
+        backend, self._history = self._backend, History(self._history.name)
+        if backend.store:
+            with contextlib.suppress(SessionNotFound):
+                stored = backend.store.session(self._history.name, user=self._user)
+                self._history = History.of(stored, backend.geometry, backend.decode)
 
     def _turn(self, text: str) -> None:
+        before = self._history.name
         try:
-            result = self._reply(text)
+            reply = self._reply(text)
         except ContextFull as error:
-            self._chat = self._successor(text, error)
-            result = self._reply(text)
+            self._history = self._ask_to_carry_over(text, error)
+            reply = self._reply(text)
+        result, self._history = reply.result, reply.history
+        if reply.history.name != before:
+            output.note(
+                f"going on as {reply.history.name} since the context is full; {before} stays as it is"
+            )
         output.note(summary(result))
         if result.warning:
             output.note(f"not all state was saved: {result.warning}")
-        if (
-            result.finish_reason == "length"
-            and result.prompt_tokens + len(result.tokens) >= self._chat.engine.context
-        ):
+        if result.prompt_tokens + reply.completion_tokens >= self._backend.context - 1:
             output.note("the reply filled the context")
-        if result.tokens and not self._name_is_known:
-            self._name_is_known = True
+        if reply.history.revision and reply.history.name not in (self._known_name, self._continue_as):
+            self._known_name = reply.history.name
             output.note(f"resume with: {self._command()}")
         if result.finish_reason == "cancelled" and not self._interactive:
             raise typer.Exit(130)
 
-    def _reply(self, text: str) -> Result:
-        cancel, bar = threading.Event(), output.ProgressBar("reading the prompt")
-
-        def show_prefill(done: int, total: int) -> None:
-            if total > PREFILL_CHUNK:
-                bar.update(done, total)
-
-        def show(piece: str) -> None:
-            bar.close()
-            try:
-                print(output.safe(piece), end="", flush=True)
-            except BrokenPipeError:  # nobody is reading; keep the turn so far
-                cancel.set()
-
-        watcher = Watcher(on_text=show, on_prefill=show_prefill, cancel=cancel)
-        with _on_interrupt(cancel), contextlib.closing(bar):
-            result = self._chat.say(text, watcher=watcher, **self._sampling)
-        print(flush=True)
-        return result
-
-    def _successor(self, text: str, error: ContextFull) -> Chat:
-        old, name = self._chat, self._continue_as or new_name()
-        successor = old.carry_over(name, text, **self._sampling)
-        if not self._continue_as:
-            advice = "go on in a new session, with the system prompt and the latest turns"
-            if not self._interactive:
-                raise ContextFull(f"{error}; to {advice}, add --continue-as NAME")
-            output.note(str(error))
-            if not typer.confirm(advice.capitalize() + "?", default=True, err=True):
-                raise ContextFull("the message was not sent")
-        self._continue_as, self._name_is_known = None, old.engine.store is None
-        output.note(
-            f"going on as {name} with {plural(len(successor.messages), 'message')}; {old.session} stays as it is"
+    def _request(self, text: str) -> Request:
+        session = SessionOptions(self._history.name, continue_as=self._continue_as, history=self._history)
+        return Request(
+            sampling=self._sampling, user=self._user, messages=[Message.of("user", text)], session=session
         )
+
+    def _reply(self, text: str) -> Reply:
+        request, bar, is_thinking = self._request(text), output.ProgressBar("reading the prompt"), False
+
+        def show(event: Event) -> None:
+            nonlocal is_thinking
+            if isinstance(event, Prefill) and event.total - event.cached > _SHORTEST_PREFILL_WITH_A_BAR:
+                bar.update(event.processed - event.cached, event.total - event.cached)
+            elif isinstance(event, Delta):
+                bar.close()
+                marker = ""
+                if is_thinking != isinstance(event, ThinkingDelta):
+                    is_thinking = not is_thinking
+                    marker = f"{thinking.OPEN}\n" if is_thinking else f"{thinking.CLOSE}\n\n"
+                try:
+                    print(marker + output.safe(event.text), end="", flush=True)
+                except BrokenPipeError:  # Nobody is reading. The turn so far is kept.
+                    request.cancel.set()
+
+        with _on_interrupt(request.cancel), contextlib.closing(bar):
+            reply = turn.run(self._backend, request, show)
+        print(flush=True)
+        return reply
+
+    def _ask_to_carry_over(self, text: str, error: ContextFull) -> History:
+        successor = turn.carry_over(self._backend, self._request(text), self._history, new_name())
+        advice = "go on in a new session, with the system prompt and the latest turns"
+        if not self._interactive:
+            raise ContextFull(f"{error}; to {advice}, add --continue-as NAME")
+        output.note(str(error))
+        if not typer.confirm(advice.capitalize() + "?", default=True, err=True):
+            raise ContextFull("the message was not sent")
         return successor
 
     def _command(self) -> str:
-        words = ["sessionstore", "chat", "--session", self._chat.session]
-        words += ["--user", self._chat.user] if self._chat.user != DEFAULT_USER else []
-        return shlex.join(words + (["--store", str(self._store)] if self._store else []))
+        words = ["sessionstore", "chat", "--session", self._history.name]
+        words += ["--user", self._user] if self._user != DEFAULT_USER else []
+        return shlex.join(words + (["--store", self._store_option] if self._store_option else []))
 
 
 def summary(result: Result) -> str:
@@ -143,31 +176,22 @@ def summary(result: Result) -> str:
         line = f"{how}{took}, computed {result.computed_tokens:,}"
     if reuse.source == "none" or reuse.reason not in ("complete", "not_stored"):
         line += f" ({reuse.detail})"
-    return line + "; stopped" * (result.finish_reason == "cancelled")
+    return f"{line}; stopped" if result.finish_reason == "cancelled" else line
 
 
-def _ask() -> str | None:
-    """None when the user leaves."""
-    try:
-        if not sys.stdout.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        text = input("\n> " if sys.stdout.isatty() else "").strip()
-    except (EOFError, KeyboardInterrupt):
-        print(file=sys.stderr)
-        return None
-    return None if text.lower() in _LEAVE else text
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline
 
-
-def decoded(data: bytes) -> str:
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise InvalidInput(f"the message is longer than the limit of {MAX_MESSAGE_BYTES:,} bytes")
-    try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidInput(
-            f"the input is not {error.encoding.upper()} text at byte {error.start:,}"
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines then make one message.
+    while True:
+        try:
+            if not sys.stdout.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+            text = input("\n> " if sys.stdout.isatty() else "")
+        except (EOFError, KeyboardInterrupt):
+            return print(file=sys.stderr)
+        yield text.strip()
 
 
 @contextlib.contextmanager

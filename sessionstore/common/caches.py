@@ -52,19 +52,24 @@ def digest_of_file(path: Path) -> str:
     return digest.hexdigest()
 
 
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    """It changes whenever the file's bytes may have."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def remembered_digest(path: Path, *, remember: bool) -> str:
     """The file's digest, read again only when its inode, size, mtime or ctime has changed."""
     status = path.stat()
     note = folder() / DIGESTS / f"{status.st_dev}-{status.st_ino}"
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    now = " ".join(map(str, stamp(status)))
     with contextlib.suppress(OSError, ValueError):
         noted, _, digest = note.read_text().rpartition(" ")
-        if noted == stamp and len(digest) == 32:
+        if noted == now and len(digest) == 32:
             return digest
     settled = abs(time.time_ns() - status.st_ctime_ns) > _SETTLED_NANOSECONDS
     digest = digest_of_file(path)
     if remember and settled:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
-            atomic.write(note, f"{stamp} {digest}".encode(), overwrite=True)
+            atomic.write(note, f"{now} {digest}".encode(), overwrite=True)
     return digest

@@ -12,10 +12,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sessionstore.errors import InvalidInput
-from sessionstore.geometry import DTYPES
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
+# Each type's spelling in safetensors, and its size.
+DTYPES = {
+    "float64": ("F64", 8),
+    "float32": ("F32", 4),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "int32": ("I32", 4),
+    "int16": ("I16", 2),
+    "int8": ("I8", 1),
+    "uint8": ("U8", 1),
+}
 _NAMES = {spelling: name for name, (spelling, _) in DTYPES.items()}
 
 

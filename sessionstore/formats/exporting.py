@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sessionstore import Session, Store
-from sessionstore.common import atomic, foreign
+from sessionstore import Session, Store, foreign
+from sessionstore.common import atomic
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Chunks, chunk_tokens

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sessionstore import Geometry, SessionConflict, SessionNotFound, Store
-from sessionstore.common import caches, checks, foreign
-from sessionstore.common.foreign import Binder, Binding
+from sessionstore import Geometry, SessionConflict, SessionNotFound, Store, foreign
+from sessionstore.common import caches, checks
 from sessionstore.common.units import format_size
 from sessionstore.errors import InvalidInput, StoreError, StoreFull
+from sessionstore.foreign import Binder, Binding
 from sessionstore.formats import detection
 from sessionstore.formats.source import UNNAMED, Source
 from sessionstore.payload import layout

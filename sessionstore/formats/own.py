@@ -16,7 +16,7 @@ from sessionstore.geometry import Geometry
 from sessionstore.payload.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOKENS_TENSOR
 from sessionstore.payload.rows import BATCH_BYTES, byte_view
 from sessionstore.results import Message, Session
-from sessionstore.transcript import Transcript, metadata_text, without_end
+from sessionstore.transcript import Transcript, metadata_text, without_positions
 
 SESSION_FORMAT = "sessionstore-session-1"
 TRANSCRIPT_FORMAT = "sessionstore-transcript-1"
@@ -35,7 +35,7 @@ def _record(session: Session) -> dict[str, Any]:
 
 def _within(message: Message, length: int) -> Message:
     """A save of fewer ids, or a repair, leaves messages whose `end` no longer names a position."""
-    return without_end(message) if message.get("end", 0) > length else message
+    return without_positions(message) if message.get("end", 0) > length else message
 
 
 def _tensor_shapes(geometry: Geometry, count: int, rows: int) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from sessionstore.catalogue import geometries, ledger, segments, sessions, tips
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Segment
+from sessionstore.errors import SessionConflict
 from sessionstore.operations import prefix
 from sessionstore.operations.tree import Remover, Tally
+from sessionstore.results import TurnStart
 
 _SESSIONS_PER_PAGE = 1000
 
@@ -35,6 +37,17 @@ def erase_user(db: Db, user: str, tally: Tally, *, anonymous_only: bool) -> None
             sessions.delete(db, row)
     tips.delete_anonymous(db, user)
     _erase_below(db, segments.roots_of(db, user), tally, keep_trails=True)
+    ledger.note_erased_user(db, user, anonymous_only=anonymous_only)
+
+
+def require_not_erased(db: Db, user: str, turn: TurnStart) -> None:
+    """A turn's rows spell its whole history, so storing them after a delete would bring that back."""
+    if turn.erasures == ledger.totals(db).erasures_begun:
+        return
+    if turn.session and not sessions.select(db, "id = ?", (turn.session.id,)):
+        raise SessionConflict(f"session {turn.session.name!r} was deleted during this turn")
+    if ledger.last_erasure_of(db, user, anonymous=not turn.is_named) > turn.erasures:
+        raise SessionConflict(f"the state of user {user!r} was erased during this turn")
 
 
 def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tally: Tally) -> None:

@@ -11,11 +11,11 @@ from sessionstore.catalogue.segments import Segment, Written
 from sessionstore.folder import reserve
 from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry
-from sessionstore.operations import prefix, retention, tree, upkeep
+from sessionstore.operations import erasure, prefix, retention, tree, upkeep
 from sessionstore.operations.prefix import Path
 from sessionstore.payload import layout
 from sessionstore.payload.rows import Rows
-from sessionstore.results import Saved
+from sessionstore.results import Saved, TurnStart
 from sessionstore.transcript import Transcript
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Offer:
     transcript: Transcript | None
     metadata: str | None
     if_revision: int | None
+    turn: TurnStart | None
 
 
 class Piece(NamedTuple):
@@ -101,6 +102,8 @@ def _unwritten(plan: Plan, files: dict[tuple[int, int], Written]) -> list[tuple[
 
 
 def _plan(db: Db, offer: Offer, files: dict[tuple[int, int], Written], earlier: Plan | None) -> Plan:
+    if offer.turn:
+        erasure.require_not_erased(db, offer.user, offer.turn)
     session = None
     if offer.session is not None:
         session = sessions.find(db, offer.user, offer.session)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sessionstore import disk, tokens
-from sessionstore.geometry import DTYPES, Geometry
+from sessionstore.common.tensorfile import DTYPES
+from sessionstore.geometry import Geometry
 
 FORMAT = "sessionstore-payload-1"
 RAW = "raw"

@@ -15,14 +15,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sessionstore import Store, StoreError
-from sessionstore.server.api import openai_routes, session_routes
+from sessionstore import StoreError
+from sessionstore.chat.backend import Backend
+from sessionstore.server.api import openai, session_routes
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.services import Served, Services
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
-from sessionstore.server.turn import Backend
 
 _PAGE = Path(__file__).parent / "page"
 _IO_THREADS = 16
@@ -47,17 +47,20 @@ async def page() -> Response:
 @router.get("/health")
 async def health(services: Served) -> Response:
     backend = services.backend
-    facts = {
-        "status": "ok",
-        "model": backend.name,
-        "context": backend.context,
-        "queue": len(services.dispatcher),
-    }
+    try:
+        facts = {"status": "ok", "needs_key": services.gate.needs_key()} | await asyncio.to_thread(
+            backend.health
+        )
+    except StoreError as error:
+        facts = {"status": "down", "detail": str(error)}
+    is_up = facts["status"] == "ok"
+    facts |= {"backend": backend.kind, "model": backend.name, "context": backend.context}
     facts |= {
-        "saving": services.store is not None,
-        "needs_key": services.gate.needs_key(),
-    } | await backend.health()
-    return JSONResponse(facts, 200 if facts["status"] == "ok" else 503)
+        "queue": len(services.dispatcher),
+        "saving": backend.store is not None,
+        "caching": is_up and backend.caches,
+    }
+    return JSONResponse(facts, 200 if is_up else 503)
 
 
 @router.get("/metrics")
@@ -66,10 +69,12 @@ def metrics(services: Served) -> Response:
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-ROUTERS = (router, openai_routes.router, session_routes.router)
+ROUTERS = (router, openai.router, session_routes.router)
 
 
-class _Doorway:
+class _SecurityMiddleware:
+    """Refuses requests from a foreign origin, and adds the security headers to every answer."""
+
     def __init__(self, app: ASGIApp, gate: Gate) -> None:
         self._app, self._gate = app, gate
 
@@ -85,37 +90,35 @@ class _Doorway:
         try:
             self._gate.check_origin(Headers(scope=scope))
         except StoreError as error:
-            return await refusal_of(error).response()(scope, receive, with_headers)
+            return await openai.error_response(refusal_of(error))(scope, receive, with_headers)
         # Routes match the path as it was sent, so that a %2F in a session's name is no separator.
         with contextlib.suppress(ClientDisconnect):
             await self._app({**scope, "path": scope["raw_path"].decode("latin-1")}, receive, with_headers)
 
 
-def create_app(backend: Backend, store: Store | None, gate: Gate) -> FastAPI:
-    measures = Metrics(store)
-    services = Services(backend, store, gate, measures, Dispatcher(backend, store, measures))
+def create_app(backend: Backend, gate: Gate) -> FastAPI:
+    measures = Metrics(backend.store)
+    services = Services(backend, gate, measures, Dispatcher(backend, measures))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
-        await backend.health()  # so that the first request pays for no lazy import
         watcher = asyncio.create_task(services.dispatcher.watch_store())
         yield
         watcher.cancel()
 
     async def refuse(_: Request, error: Exception) -> Response:
-        return refusal_of(error).response()
+        return openai.error_response(refusal_of(error))
 
-    app = FastAPI(
-        openapi_url=None, lifespan=lifespan, redirect_slashes=False
-    )  # its docs page would load outside assets
+    # FastAPI's page of documentation is off, since it would load scripts from elsewhere.
+    app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
     app.state.services = services
     for routes in ROUTERS:
         app.include_router(routes)
     app.mount("/page", StaticFiles(directory=_PAGE))
     for kind in (StoreError, HTTPException):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(_Doorway, gate=gate)
+    app.add_middleware(_SecurityMiddleware, gate=gate)
     return app

@@ -1,13 +1,12 @@
-"""Errors as HTTP answers, in OpenAI's shape."""
+"""Give each error its HTTP status and its code."""
 
 import logging
-from typing import Any
 
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from sessionstore import InvalidInput, SessionConflict, SessionNotFound, StoreError, StoreFull
-from sessionstore.engine import ContextFull
+from sessionstore.adapters.llamacpp.endpoint import Rejected, Unreachable
+from sessionstore.chat.requests import ContextFull, Unsupported
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +16,10 @@ _KNOWN: list[tuple[type[Exception], int, str]] = [
     (SessionNotFound, 404, "session_not_found"),
     (SessionConflict, 409, "session_conflict"),
     (StoreFull, 507, "store_full"),
+    (Unreachable, 502, "backend_unreachable"),
     (StoreError, 500, "store_error"),
     (MemoryError, 503, "out_of_memory"),
 ]
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
 
 
@@ -29,19 +28,6 @@ class Refusal(StoreError):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
         self.headers = _HEADERS.get(status, {})
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        message = str(self).encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self.headers)
-
-
-def unsupported(param: str, why: str) -> Refusal:
-    return Refusal(400, "unsupported_parameter", f"{param} is not supported: {why}", param)
 
 
 def refusal_of(error: BaseException) -> Refusal:
@@ -52,6 +38,10 @@ def refusal_of(error: BaseException) -> Refusal:
         refusal = Refusal(error.status_code, code, str(error.detail))
         refusal.headers = dict(error.headers or {})
         return refusal
+    if isinstance(error, Unsupported):
+        return Refusal(400, "unsupported_parameter", str(error), error.option)
+    if isinstance(error, Rejected):  # A 401 from llama-server is about our key, not the client's.
+        return Refusal(400 if error.status == 400 else 502, "backend_error", str(error))
     for kind, status, code in _KNOWN:
         if isinstance(error, kind):
             return Refusal(status, code, str(error))

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sessionstore import Store
-from sessionstore.server.turn import Outcome, Turn
+from sessionstore.chat.requests import NEVER_RAN, Reply
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -40,17 +40,18 @@ class Metrics:
         if store:
             registry.register(_StoreCollector(store))
 
-    def record(self, turn: Turn, outcome: Outcome) -> None:
-        self.requests.labels(outcome.finish_reason).inc()
-        if not outcome.ran:
+    def record(self, reply: Reply) -> None:
+        result = reply.result
+        self.requests.labels(result.finish_reason).inc()
+        if result.reuse is NEVER_RAN:
             return
-        self._lookups.labels(outcome.reuse.source).inc()
-        self._prompt_tokens.inc(outcome.prompt_tokens)
-        self._cached_tokens.inc(outcome.reuse.tokens)
-        self._completion_tokens.inc(outcome.completion_tokens)
-        self._save_failures.inc(bool(outcome.warning))
-        if turn.first_token_seconds is not None:
-            self._first_token.observe(turn.first_token_seconds)
+        self._lookups.labels(result.reuse.source).inc()
+        self._prompt_tokens.inc(result.prompt_tokens)
+        self._cached_tokens.inc(result.cached_tokens)
+        self._completion_tokens.inc(reply.completion_tokens)
+        self._save_failures.inc(bool(result.warning))
+        if result.first_token_seconds is not None:
+            self._first_token.observe(result.first_token_seconds)
 
 
 class _StoreCollector(Collector):

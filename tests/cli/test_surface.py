@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from sessionstore.cli import app
+from sessionstore.cli import app_for
 from sessionstore.server.app import ROUTERS
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +40,7 @@ Sizes are read as `500MB` (thousands), or `2G` and `1.5GiB` (1,024s); counts as 
 
 
 def commands(command=None, context=None, name="sessionstore"):
-    command = command or typer.main.get_command(app)
+    command = command or typer.main.get_command(app_for())
     context = typer.Context(
         command, parent=context, info_name=name, terminal_width=100, help_option_names=["-h", "--help"]
     )

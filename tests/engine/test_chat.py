@@ -2,7 +2,7 @@ import pytest
 
 from sessionstore import InvalidInput, SessionConflict
 from sessionstore.engine import Chat, ContextFull, Engine
-from tests.support.models import count_fed, script_reply, tiny_copy
+from tests.support.models import count_fed, prompt_ids, script_reply, tiny_copy
 from tests.support.state import ids, save
 
 
@@ -100,7 +100,7 @@ def test_a_session_of_another_models_ids_alone_is_not_overwritten(tiny, store):
 
 def test_a_conflict_erases_no_other_conversation(tiny, store):
     engine = Engine.load(tiny, store=store)
-    other = engine.template.prompt([{"role": "user", "content": "Something else"}]).ids
+    other = prompt_ids(engine, [{"role": "user", "content": "Something else"}])
     engine.generate(other, max_tokens=1)
     first, second = (Chat(engine, "s") for _ in range(2))
     first.say("One", max_tokens=2)

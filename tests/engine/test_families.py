@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from sessionstore.engine import Engine, ModelError
 from sessionstore.engine.model import read_family
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.geometry import numpy_dtype
-from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, tiny_copy
+from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, prompt_ids, tiny_copy
 
 RESTORE = """
 import json, sys
@@ -80,7 +81,8 @@ def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
             {name: tensor.astype(sound[name].dtype) for name, tensor in poisoned.items()}, folder / "next"
         )
         (folder / "next").replace(folder / "model.safetensors")
-        harmless += np.array_equal(Engine.load(folder).generate([5], max_tokens=0).prompt_logits, before)
+        with contextlib.suppress(ModelError):
+            harmless += np.array_equal(Engine.load(folder).generate([5], max_tokens=0).prompt_logits, before)
     routing = read_family(str(folder)).routing
     assert harmless == len(experts) // routing.experts * (routing.experts - routing.per_token) > 0
 
@@ -117,9 +119,7 @@ def test_an_image_is_refused(tmp_path):
     with pytest.raises(InvalidInput, match="image"):
         engine.generate([5, 7], max_tokens=1)
     with pytest.raises(InvalidInput, match="no images"):
-        engine.template.prompt(
-            [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
-        )
+        prompt_ids(engine, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}])
 
 
 def test_a_cut_checkpoint_and_a_config_with_a_bom(tmp_path):

@@ -112,7 +112,6 @@ def test_a_long_prefill_is_saved_as_it_goes(tiny, store):
     engine = Engine.load(tiny, store=store)
     with pytest.raises(KeyboardInterrupt):
         engine.generate(LONG, watcher=Watcher(on_prefill=die))
-    engine.conversation("default").wait_for_save()
     assert store.match(engine.geometry, LONG) == 512
 
 

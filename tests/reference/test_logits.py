@@ -6,7 +6,7 @@ import transformers
 
 from sessionstore.engine import Engine, hub
 from tests.reference import tiny
-from tests.support.models import FAMILIES, PROMPT, REAL, RECORDED_POSITIONS, TINY
+from tests.support.models import FAMILIES, PROMPT, REAL, RECORDED_POSITIONS, TINY, prompt_ids
 
 MESSAGES = [
     {"role": "user", "content": "Name three rivers in Italy.\n  Números: 1234, 日本語 🙂"},
@@ -17,7 +17,7 @@ MESSAGES = [
 
 def test_the_real_models_prompt_and_logits(store):
     engine, folder = Engine.load(REAL, store=store), hub.locate(REAL)
-    prompt = engine.template.prompt(MESSAGES).ids
+    prompt = prompt_ids(engine, MESSAGES)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert prompt == tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     result = engine.generate(prompt, max_tokens=12)

@@ -3,8 +3,8 @@ import json
 import openai
 import pytest
 
-from sessionstore.server import thoughts
-from sessionstore.server.api.answers import merge
+from sessionstore.chat.messages import Message
+from sessionstore.chat.thinking import ThinkingSplitter
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of
 from tests.support.state import payloads
@@ -42,8 +42,8 @@ def test_the_official_client_with_a_real_model(store, cached_kernels):
         ]
         assert sampled[0] == sampled[1] != sampled[2]
 
-        plain = ask([{"role": "system", "content": "Be brief."}, *HI], max_tokens=1)
-        parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+        plain = ask([{"role": "system", "content": "Be\nbrief."}, *HI], max_tokens=1)
+        parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
         spelt = ask([{"role": "developer", "content": parts}, *HI], max_tokens=1)
         assert spelt.usage.prompt_tokens_details.cached_tokens == plain.usage.prompt_tokens - 1
 
@@ -167,8 +167,7 @@ def test_thinking_comes_as_reasoning_content(tmp_path, store, cached_kernels):
     ],
 )
 def test_thoughts_are_split_the_same_however_the_text_is_cut(text, expected, size):
-    splitter, found = thoughts.ThoughtSplitter(begun=False), {}
-    for at in range(0, len(text), size):
-        merge(found, splitter.push(text[at : at + size]))
-    merge(found, splitter.push("", final=True))
-    assert found == expected
+    splitter = ThinkingSplitter(begun=False)
+    deltas = [delta for at in range(0, len(text), size) for delta in splitter.push(text[at : at + size])]
+    found = Message.from_deltas(deltas + splitter.push("", final=True)).plain()
+    assert found == {"role": "assistant", "content": ""} | expected

@@ -1,8 +1,8 @@
 from urllib.parse import quote
 
 from sessionstore import Store
+from sessionstore.chat import thinking
 from sessionstore.keyring import Keyring
-from sessionstore.server import thoughts
 from tests.support.commands import refusal, report, run
 from tests.support.server import Server, cached, piece_of, text_of
 from tests.support.state import holders, ids, said, save
@@ -111,7 +111,7 @@ def test_a_warmed_system_prompt_serves_everyone_and_nothing_more_does(server, ke
     run("warm", "--store", store.path, "-m", endless, "--file", tmp_path / "prompt.txt", "-s", "house")
     store.prune(max_bytes=0)
     house = store.session("house")
-    messages = [{"role": "system", "content": ("Be kind.\n" * 30).strip()}, {"role": "user", "content": "Hi"}]
+    messages = [{"role": "system", "content": "Be kind.\n" * 30}, {"role": "user", "content": "Hi"}]
     assert [cached(server.chat(messages, key=key)) for key in keys.values()] == [house.length] * 3
     assert house.pinned and house.length > 270
 
@@ -229,4 +229,4 @@ def test_a_stopped_prefill_reports_what_it_computed(server):
 
 def test_a_stored_reply_that_only_mentions_the_closing_marker_reads_back_whole():
     reply = "Models end a thought with </think> and go on."
-    assert thoughts.split({"content": reply} | thoughts.mark(reply, begun=False)) == {"content": reply}
+    assert thinking.split({"content": reply} | thinking.mark(reply, begun=False)) == ("", reply)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tokenizers
 
+from sessionstore.chat.messages import Message
+
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = Path(__file__).parents[1] / "fixtures" / "models"
 FAMILIES = sorted(folder.name for folder in TINY.glob("*"))
@@ -46,6 +48,10 @@ def tiny_copy(name, folder, *, ends=True, **settings):
         json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>" if ends else None})
     )
     return folder
+
+
+def prompt_ids(engine, messages):
+    return engine.template.prompt([Message.from_json(message) for message in messages])[0]
 
 
 def count_fed(engine):

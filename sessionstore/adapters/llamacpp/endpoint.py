@@ -1,7 +1,8 @@
 """Talk to a llama-server."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import httpx
 
 from sessionstore import InvalidInput, StoreError
 
-TIMEOUT = httpx.Timeout(None, connect=5)  # a board's prefill takes as long as it takes
+_TIMEOUT = httpx.Timeout(None, connect=5)  # A board's prefill takes as long as it takes.
 
 
 class Unreachable(StoreError):
@@ -26,7 +27,7 @@ class Rejected(StoreError):
 
 
 @contextlib.contextmanager
-def reaching(url: object) -> Iterator[None]:
+def _reaching(url: object) -> Iterator[None]:
     try:
         yield
     except httpx.TransportError as error:
@@ -35,7 +36,7 @@ def reaching(url: object) -> Iterator[None]:
         ) from None
 
 
-def answer_of(response: httpx.Response) -> Any:
+def _answer_of(response: httpx.Response) -> Any:
     try:
         answer = response.json()
     except ValueError:
@@ -53,18 +54,47 @@ class Endpoint:
         self.slot_dir = slot_dir
         self.model_file = model_file
         self.flags = flags
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._client = httpx.Client(headers=self.headers, timeout=TIMEOUT, trust_env=False)
+        # Each of the server's threads serves one connection at a time, so none is kept open.
+        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT, trust_env=False)
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        with reaching(self.url):
-            # Its threads each serve one connection at a time, so none is kept open.
-            method, headers = "GET" if body is None else "POST", {"Connection": "close"}
-            return answer_of(self._client.request(method, self.url + path, json=body, headers=headers))
+        with _reaching(self.url):
+            return _answer_of(
+                self._client.request("GET" if body is None else "POST", self.url + path, json=body)
+            )
+
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """The chunks of a reply. Closing this hangs up, which stops the server's work."""
+        with _reaching(self.url), self._client.stream("POST", self.url + path, json=body) as response:
+            if response.is_error:
+                response.read()
+                _answer_of(response)
+            pending = b""
+            for data in response.iter_bytes():  # iter_lines would also split at a reply's U+2028.
+                *lines, pending = (pending + data).split(b"\n")
+                for line in lines:
+                    if line.startswith((b"data: {", b"error: {")):
+                        chunk = json.loads(line.partition(b" ")[2].decode(errors="replace"))
+                        if "choices" not in chunk:
+                            raise Rejected(chunk.get("error", chunk).get("code", 500), chunk)
+                        yield chunk
+
+    def tokenize(self, text: str, *, add_special: bool = True) -> list[int]:
+        ids: list[int] = self.call("/tokenize", {"content": text, "add_special": add_special})["tokens"]
+        return ids
+
+    def detokenize(self, ids: list[int]) -> str:
+        text: str = self.call("/detokenize", {"tokens": ids})["content"]
+        return text
 
     def describe(self) -> tuple[int, Any]:
         """How often this has started the server, and the server's properties."""
         return 0, self.call("/props")
+
+    def reload(self) -> bool:
+        """Make the server read its model's files again. False if that is not in our power."""
+        return False
 
     def close(self) -> None:
         self._client.close()

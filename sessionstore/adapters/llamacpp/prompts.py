@@ -1,64 +1,88 @@
 """Get a request's ids from llama-server, with users' text kept as text."""
 
-from collections.abc import Callable
+import itertools
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
+from sessionstore import Geometry
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
+from sessionstore.chat.history import History
+from sessionstore.chat.messages import Media
+from sessionstore.chat.prompts import Prompt, Span, locate, require_tokenisable, texts_in
+from sessionstore.chat.requests import Request, Unsupported
 
 _ZERO_WIDTH_SPACE = "\u200b"
+# llama-server does not list its control tokens. In every template that we know, they look like this.
+_CONTROL_TOKEN = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]", re.ASCII)
 
 
-def tokenize(endpoint: Endpoint, text: str) -> list[int]:
-    ids: list[int] = endpoint.call("/tokenize", {"content": text, "add_special": True})["tokens"]
-    return ids
+@dataclass(frozen=True)
+class ChatPrompt(Prompt):
+    fields: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The part of a request's body from which llama-server renders these ids."""
+    has_media: bool = False
 
 
-def chat_ids(endpoint: Endpoint, body: dict[str, Any]) -> list[int]:
-    return tokenize(endpoint, endpoint.call("/apply-template", body)["prompt"])
-
-
-def guarded(endpoint: Endpoint, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """llama-server takes any text that spells a control token for one. An invisible space in it prevents that."""
-    texts: list[str] = []
-    joined_parts = [_with_parts_joined(message) for message in messages]
-    _map_texts(joined_parts, lambda text: texts.append(text))
-    suspects = "\n".join(text for text in texts if "<" in text or "[" in text)
-    if not suspects:
-        return joined_parts
-    parsed, plain = (
-        endpoint.call("/tokenize", {"content": suspects, "parse_special": special, "with_pieces": True})[
-            "tokens"
-        ]
-        for special in (True, False)
+def chat_prompt(
+    endpoint: Endpoint, request: Request, history: History, geometry: Geometry, context: int
+) -> ChatPrompt:
+    media = [part for message in history.messages for part in message.find(Media)]
+    for part in media:  # llama-server would fetch any address on the user's behalf.
+        if (
+            not str(part.source.get("url", "data:")).startswith("data:")
+            or "://" in str(part.source.get("data"))[:16]
+        ):
+            raise Unsupported("messages", "media must be in the request, as a data: URL")
+    messages = [message.for_template() for message in history.messages]
+    require_tokenisable(texts_in(messages), context, endpoint.tokenize)
+    fields: dict[str, Any] = {"messages": _guarded(endpoint, messages)}
+    if history.thinking is not None:
+        given = request.options.get("chat_template_kwargs", {})
+        fields["chat_template_kwargs"] = given | {"enable_thinking": history.thinking}
+    text = endpoint.call("/apply-template", {**request.options, **fields})["prompt"]
+    require_tokenisable([text], context, endpoint.tokenize)  # The template has added the tools.
+    ids, spans = (
+        _located(endpoint, text, fields["messages"]) if request.session else (endpoint.tokenize(text), [])
     )
-    ordinary = {token["id"] for token in plain}
-    pieces = [token["piece"] for token in parsed if token["id"] not in ordinary]
+    return ChatPrompt(ids, geometry, spans, fields, bool(media))
+
+
+def _located(endpoint: Endpoint, text: str, messages: list[dict[str, Any]]) -> tuple[list[int], list[Span]]:
+    """A token may hold part of a character, so the search runs over bytes, each spelt as one Latin-1 letter."""
+    found = endpoint.call("/tokenize", {"content": text, "add_special": True, "with_pieces": True})["tokens"]
+    pieces = [
+        bytes(piece) if isinstance(piece := token["piece"], list) else piece.encode() for token in found
+    ]
+    contents = [
+        "" if "tool_calls" in message else str(message["content"]).strip().encode().decode("latin-1")
+        for message in messages
+    ]
+    ends = list(itertools.accumulate(map(len, pieces)))
+    return [token["id"] for token in found], locate(
+        contents, b"".join(pieces).decode("latin-1"), ends, _CONTROL_TOKEN
+    )
+
+
+def _guarded(endpoint: Endpoint, messages: list[dict[str, Any]]) -> Any:
+    """llama-server takes any text that spells a control token for one. An invisible space in it prevents that."""
+    suspects = "\n".join(text for text in texts_in(messages) if "<" in text or "[" in text)
+    if not suspects:
+        return messages
+    plain = set(endpoint.call("/tokenize", {"content": suspects, "parse_special": False})["tokens"])
+    parsed = endpoint.call("/tokenize", {"content": suspects, "with_pieces": True})["tokens"]
+    pieces = (token["piece"] for token in parsed if token["id"] not in plain)
     controls = sorted(
         {piece for piece in pieces if isinstance(piece, str) and len(piece) > 2 and piece[0] in "<["}
     )
 
-    def broken(text: str) -> str:
-        for control in controls:
-            text = text.replace(control, control[0] + _ZERO_WIDTH_SPACE + control[1:])
-        return text
+    def broken(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: broken(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [broken(item) for item in value]
+        for control in controls if isinstance(value, str) else ():
+            value = value.replace(control, control[0] + _ZERO_WIDTH_SPACE + control[1:])
+        return value
 
-    safe: list[dict[str, Any]] = _map_texts(joined_parts, broken)
-    return safe
-
-
-def _with_parts_joined(message: dict[str, Any]) -> dict[str, Any]:
-    """So that a control token cannot be spelt across two parts."""
-    parts = message.get("content")
-    if isinstance(parts, list) and all(
-        part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts
-    ):
-        return message | {"content": "".join(part["text"] for part in parts)}
-    return message
-
-
-def _map_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    return broken(messages)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,8 +17,14 @@ VERSIONS = (2, 3, 4)
 
 _PACKED_IDS = (-1, 1)  # no id, then the version of this list, its length, the ids, and a count of media
 _CELL_EXTRAS = (0, 2, 3)  # words: none; M-RoPE's x and y; those and the token
+_APPENDICES = {b"SDFT": "the state of a draft model", b"SCKP": "llama-server's own checkpoints"}
 _CELL_PLANE = "cell"
 _ITEM_TYPES = {2: "int16", 4: "int32"}
+# For each of ggml's types: the bytes of a block, and the exponent bits of the float that starts it.
+_BLOCKS = {0: (4, 0x7F80_0000), 1: (2, 0x7C00), 30: (2, 0x7F80)}
+_BLOCKS |= {
+    ggml_type: (size, 0x7C00) for ggml_type, size in {2: 18, 3: 20, 6: 22, 7: 24, 8: 34, 20: 18}.items()
+}
 
 
 class Uncuttable(StoreError):
@@ -43,6 +49,19 @@ class Section(NamedTuple):
         if self.item_bytes == 1:
             return struct.pack("<iQ", self.ggml_type, self.width)
         return struct.pack("<iII", self.ggml_type, self.item_bytes, self.width)
+
+    def finite_rows(self, rows: NDArray[Any]) -> int:
+        """How many come before a NaN or an infinity. In quantised rows, those can only be a block's scale."""
+        if self.ggml_type not in _BLOCKS or not len(rows):
+            return len(rows)
+        block, exponent = _BLOCKS[self.ggml_type]
+        width = 4 if exponent > 0xFFFF else 2
+        bits = rows.view(f"<i{width}")[:, :: block // width]
+        sign = 1 << (8 * width - 1)
+        # Two maxima, one for each sign, are much quicker than a test of every value.
+        if bits.max() < exponent and bits.view(f"<u{width}").max() < sign | exponent:
+            return len(rows)
+        return int(((bits & exponent) == exponent).any(axis=1).argmax())
 
     def rows(self, buffer: Any, offset: int, cells: int) -> NDArray[Any]:
         return np.ndarray(
@@ -71,6 +90,9 @@ class Layout:
     def meaning(self) -> str:
         """What decides how rows are read. The number of slots does not."""
         return repr((self.version, self.settings, [section.ggml_type for section in self.sections]))
+
+    def finite_rows(self, state: State, length: int) -> int:
+        return min(section.finite_rows(state[section.name][:length]) for section in self.sections)
 
     def size(self, tokens: int) -> int:
         words = (
@@ -149,15 +171,27 @@ def read(buffer: Any) -> Contents | None:
         )
     extras, table = _cells(cursor, cells)
     settings = cursor.numbers("4I" if version >= 4 else "2I")
-    found = list(_sections(cursor, cells, *settings[:2], closing=4 * (streams - stream)))
-    if not found or cursor.left != 4 * (streams - stream) or cursor.words(streams - stream).any():
-        raise Uncuttable("the slot has a second kind of state, as in a sliding-window or hybrid model")
+    found = _sections(cursor, cells, *settings[:2])
+    if not found or cursor.words(streams - stream).any() or cursor.left:
+        opening = bytes(buffer[cursor.offset : cursor.offset + 8])
+        raise Uncuttable(_what_follows(opening, cells, has_values=len(found) > settings[1]))
     planes = {section.name: rows for section, rows in found} | (
         {_CELL_PLANE: table[:, 2:-1]} if extras else {}
     )
     layout = Layout(version, packed, streams, extras, settings, tuple(section for section, _ in found))
     is_sorted = np.array_equal(table[:, 0], np.arange(cells))
     return Contents(layout, ids, planes, None if is_sorted else np.argsort(table[:, 0]))
+
+
+def _what_follows(opening: bytes, cells: int, *, has_values: bool) -> str:
+    """Names the state that a slot has after its rows."""
+    if kind := _APPENDICES.get(opening[:4]) or _APPENDICES.get(opening[:4][::-1]):
+        return f"the slot also holds {kind}"
+    if has_values:
+        return "the slot has a second kind of state, as in a sliding-window or hybrid model"
+    if opening[4:] == struct.pack("<I", cells):
+        return "the slot has index rows beside its latent ones, as in a sparse-attention model"
+    return "the slot file ends early, or has state of an unknown kind after its keys"
 
 
 def _cells(cursor: _Cursor, count: int) -> tuple[int, NDArray[np.int32]]:
@@ -171,24 +205,28 @@ def _cells(cursor: _Cursor, count: int) -> tuple[int, NDArray[np.int32]]:
     raise Uncuttable("the slot's positions are not 0, 1, 2…")
 
 
+def _section(cursor: _Cursor, name: str, cells: int, transposed: int) -> tuple[Section, NDArray[Any]]:
+    if transposed:
+        ggml_type, item_bytes, width = cursor.numbers("iII")
+    else:
+        (ggml_type, width), item_bytes = cursor.numbers("iQ"), 1
+    if not width or item_bytes not in (_ITEM_TYPES if transposed else (1,)):
+        raise Uncuttable("the slot has rows of an unknown kind")
+    section = Section(name, ggml_type, width, item_bytes)
+    return section, section.rows(cursor.buffer, cursor.skip(cells * width * item_bytes), cells)
+
+
 def _sections(
-    cursor: _Cursor, cells: int, transposed: int, layers: int, *, closing: int
-) -> Iterator[tuple[Section, NDArray[Any]]]:
-    for part in "kv":
-        if cursor.left == closing:  # MLA has no values of its own
-            return
-        for layer in range(layers):
-            if part == "v" and transposed:
-                ggml_type, item_bytes, width = cursor.numbers("iII")
-            else:
-                (ggml_type, width), item_bytes = cursor.numbers("iQ"), 1
-            if not width or item_bytes not in (_ITEM_TYPES if part == "v" and transposed else (1,)):
-                raise Uncuttable("the slot has rows of an unknown kind")
-            section, offset = (
-                Section(f"{part}.{layer}", ggml_type, width, item_bytes),
-                cursor.skip(cells * width * item_bytes),
-            )
-            yield section, section.rows(cursor.buffer, offset, cells)
+    cursor: _Cursor, cells: int, transposed: int, layers: int
+) -> list[tuple[Section, NDArray[Any]]]:
+    """MLA has no values, and the file does not say so. They are there if what follows the keys reads as such."""
+    keys = [_section(cursor, f"k.{layer}", cells, 0) for layer in range(layers)]
+    after_keys = cursor.offset
+    try:
+        return keys + [_section(cursor, f"v.{layer}", cells, transposed) for layer in range(layers)]
+    except Uncuttable:
+        cursor.offset = after_keys
+        return keys
 
 
 def lay_out(buffer: Any, layout: Layout, ids: Sequence[int], slot: int) -> State:

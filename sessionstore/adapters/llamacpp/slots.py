@@ -2,20 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from sessionstore import Geometry, Hit, Store, StoreError
+from sessionstore import Geometry, Hit, Reason, Store, StoreError
 from sessionstore.adapters.llamacpp import slotfile
-from sessionstore.adapters.llamacpp.endpoint import Endpoint
+from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.scratch import Scratch, scratch_file
 from sessionstore.adapters.llamacpp.slotfile import Contents, Layout
+from sessionstore.chat.slots import Slot, discard_bad_rows
 from sessionstore.geometry import State
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The caller holds a slot from its restore to its save."""
+class SlotApi:
+    """llama-server's calls on its slots."""
 
     endpoint: Endpoint
     in_memory: bool = False
@@ -25,13 +26,10 @@ class Slots:
         body = {"prompt": ids, "id_slot": slot, "n_predict": 1, "cache_prompt": reuse}
         return int(self.endpoint.call("/completion", body)["timings"]["cache_n"])
 
-    def erase(self, slot: int) -> None:
-        self.endpoint.call(f"/slots/{slot}?action=erase", {})
-
     @contextlib.contextmanager
     def saved(self, slot: int, expected_size: int) -> Iterator[Contents | None]:
         with self._file(expected_size) as file:
-            if not self._move(slot, "save", file)["n_written"]:  # a failed save answers success
+            if not self._move(slot, "save", file)["n_written"]:  # A failed save answers with success.
                 raise StoreError(
                     "llama-server could not write its slot file; is the folder full, or another than its own?"
                 )
@@ -53,50 +51,64 @@ class Slots:
         return self.endpoint.call(f"/slots/{slot}?action={action}", {"filename": file.name})
 
 
-class _Shorter(Exception):
-    pass
-
-
 @dataclass(frozen=True)
-class SlotCache:
-    slots: Slots
-    store: Store
+class SlotFiles:
+    """A way to a server's slot files that has been tried, and their layout."""
+
+    api: SlotApi
     layout: Layout
-    geometry: Geometry
 
-    def restore(self, slot: int, ids: list[int], user: str, held: int) -> Hit | None:
-        """Put the longest stored prefix into the slot, if that is more than the `held` tokens that it has.
 
-        Rows are verified before the slot sees any. The hit has no state; it is None if the slot had as much.
-        """
-        length, damage = self.store.match(self.geometry, ids, user=user), None
-        if length <= held:
-            return None if held else self.store.load(self.geometry, ids, user=user)
-        while length > held:
+class _Shorter(Exception):
+    """The store gave fewer sound rows than the slot file was laid out for."""
+
+
+class LlamaSlot(Slot):
+    def __init__(self, number: int, endpoint: Endpoint, geometry: Geometry, files: SlotFiles | None) -> None:
+        super().__init__(geometry)
+        self.number, self.files, self._endpoint = number, files, endpoint
+
+    def clear(self) -> None:
+        self.ids = []
+        # If this fails, the slot's next request still reuses nothing: it turns `cache_prompt` off.
+        with contextlib.suppress(Rejected, Unreachable):
+            self._endpoint.call(f"/slots/{self.number}?action=erase", {})
+
+    def load(self, store: Store, ids: list[int]) -> Hit:
+        """Rows are verified before the slot sees any."""
+        assert self.files is not None
+        held, self.ids = self.ids, []  # A restore that fails may have emptied the slot.
+        hit = Hit(store.match(self.geometry, ids, user=self.user), {}, Reason.NOT_STORED, "")
+        if not hit.length:
+            hit = replace(store.load(self.geometry, ids, user=self.user), length=0)
+        while (length := hit.length) > len(held):
             with (
                 contextlib.suppress(_Shorter),
-                self.slots.restoring(slot, self.layout, ids[:length]) as state,
+                self.files.api.restoring(self.number, self.files.layout, ids[:length]) as state,
             ):
-                hit = self.store.load(self.geometry, ids, user=user, into=state)
+                loaded = self._load_sound_rows(store, ids, state)
+                hit = replace(hit if hit.detail else loaded, length=loaded.length, state={})
                 if hit.length < length:
-                    length, damage = hit.length, damage or hit
                     raise _Shorter
                 break
-        return Hit(length, {}, (damage or hit).reason, (damage or hit).detail)
+        self.ids = held
+        return hit
 
-    def keep(
-        self, slot: int, prompt: list[int], most: int, user: str, *, shared: bool = False
-    ) -> tuple[list[int], str]:
-        """Store the slot's new rows. Returns the ids that it holds, and why not all of them were kept."""
-        with self.slots.saved(slot, self.layout.size(most)) as found:
-            if found is None:
-                return [], ""
-            if found.layout != self.layout:
+    def _load_sound_rows(self, store: Store, ids: list[int], state: State) -> Hit:
+        assert self.files is not None
+        hit = store.load(self.geometry, ids, user=self.user, into=state)
+        if (sound := self.files.layout.finite_rows(state, hit.length)) == hit.length:
+            return hit
+        return Hit(sound, {}, Reason.DAMAGED, discard_bad_rows(store, self.geometry, ids, sound, self.user))
+
+    @contextlib.contextmanager
+    def saved(self, prompt: list[int], most: int) -> Iterator[Contents | None]:
+        """What the slot holds after a reply to this prompt, which is at most `most` tokens."""
+        assert self.files is not None
+        with self.files.api.saved(self.number, self.files.layout.size(most)) as found:
+            if found and found.layout != self.files.layout:
                 raise StoreError("llama-server's slot files have changed their form")
-            if found.ids[: len(prompt)] != prompt[: len(found.ids)]:
+            if found and found.ids[: len(prompt)] != prompt[: len(found.ids)]:
                 raise StoreError("the slot holds another prompt; does something else use this llama-server?")
-            start = 0 if shared else self.store.match(self.geometry, found.ids, user=user)
-            saved = self.store.save(
-                self.geometry, found.ids, found.state(start), start=start, user=user, shared=shared
-            )
-            return found.ids, saved.detail
+            self.ids = found.ids if found else []
+            yield found

@@ -45,6 +45,8 @@ class Supervised(Endpoint):
         if not model_file.is_file():
             raise InvalidInput(f"there is no file {model_file}")
         self._key, slot_dir = secrets.token_urlsafe(32), caches.folder() / "slots" if saves else None
+        if kv_type:
+            flags = ["-ctk", _CACHE_TYPES[kv_type], "-ctv", _CACHE_TYPES[kv_type], *flags]
         super().__init__(self._key, slot_dir, model_file, flags)
         slots = [
             count
@@ -53,24 +55,12 @@ class Supervised(Endpoint):
         ]
         tokens = (context or _DEFAULT_CONTEXT) * int(
             slots[-1] if slots else 1
-        )  # its slots divide the context
-        # Small batches, since only between two can a prefill be stopped and saved.
-        self._command = [
-            program,
-            "-m",
-            str(model_file),
-            "-np",
-            "1",
-            "-b",
-            "256",
-            "-c",
-            str(tokens),
-        ]
-        self._command += ["-t", str(threads)] if threads else []
-        self._command += ["-ctk", _CACHE_TYPES[kv_type], "-ctv", _CACHE_TYPES[kv_type]] if kv_type else []
-        # These come last, and so win: with any of them otherwise, a slot could hold rows that its ids do not describe.
+        )  # The slots divide the context.
+        # The batches are small, since a prefill can be stopped and saved only between two.
+        self._command = [program, "-m", str(model_file), "-np", "1", "-b", "256", "-c", str(tokens)]
+        self._command += ["-t", str(threads), *flags] if threads else flags
+        # These come last, and so win. Otherwise a slot could hold rows that its ids do not describe.
         self._command += [
-            *flags,
             "--cache-ram",
             "0",
             "--cache-reuse",
@@ -87,12 +77,16 @@ class Supervised(Endpoint):
 
     def describe(self) -> tuple[int, Any]:
         if self._process and self._process.poll() is None:
-            with contextlib.suppress(Unreachable):  # it is dying
+            with contextlib.suppress(Unreachable):  # It may be dying just now.
                 return self._starts, self.call("/props")
         if self._process:
             log.warning("llama-server has ended; starting it again")
         self._start()
         return self._starts, self.call("/props")
+
+    def reload(self) -> bool:
+        self._start()
+        return True
 
     def _start(self) -> None:
         self._stop()
@@ -128,7 +122,7 @@ class Supervised(Endpoint):
 
     def _stop(self) -> None:
         if self._process and self._process.stdin:
-            self._process.send_signal(signal.SIGKILL)  # it holds nothing that the store lacks
+            self._process.send_signal(signal.SIGKILL)  # It holds nothing that the store lacks.
             self._process.wait()
             self._process.stdin.close()
         self._process = None

@@ -3,11 +3,10 @@
 import json
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Request
+from fastapi import Depends, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sessionstore.common import checks
-from sessionstore.engine import Sampling
 from sessionstore.server.errors import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -21,45 +20,8 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
 
-class StreamOptions(Body):
-    include_usage: bool | None = None
-
-
-class Options(Body):
-    """What every request for a reply may say. Defaults are OpenAI's."""
-
-    max_tokens: Annotated[int, Field(ge=-1)] | None = None
-    max_completion_tokens: Count | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: str | list[str] = []
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    return_progress: bool = False
-    save: bool = True
-    """Not OpenAI's `store`, which clients send as false without meaning this."""
-
-    def sampling(self) -> Sampling:
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        shared = self.model_dump(
-            include={"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}
-        )
-        return Sampling(max_tokens=None if limit == -1 else limit, stop=self.stop or (), **shared)
-
-    def thinking(self) -> bool | None:
-        given = self.chat_template_kwargs.get("enable_thinking", self.chat_template_kwargs.get("thinking"))
-        if given is None:
-            return None if self.reasoning_effort is None else self.reasoning_effort != "none"
-        return bool(given)
-
-
-async def read(request: Request, shape: type[Shape]) -> tuple[Shape, dict[str, Any]]:
-    """The checked fields, and all of them. A field that is null counts as absent."""
+async def _read(request: Request) -> dict[str, Any]:
+    """A field that is null counts as absent."""
     too_large = Refusal(
         413, "body_too_large", f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes"
     )
@@ -81,9 +43,15 @@ async def read(request: Request, shape: type[Shape]) -> tuple[Shape, dict[str, A
     if not isinstance(fields, dict):
         raise Refusal(400, "invalid_json", "the body must be a JSON object")
     checks.json_text(fields, "the body", max_bytes=2 * MAX_BODY_BYTES)
-    fields = {name: value for name, value in fields.items() if value is not None}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+Json = Annotated[dict[str, Any], Depends(_read)]
+
+
+def checked(fields: dict[str, Any], shape: type[Shape]) -> Shape:
     try:
-        return shape.model_validate(fields), fields
+        return shape.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -1,20 +1,21 @@
 """A user's own named sessions, the same that `chat` and `ls` show, and their storage."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
 
 from sessionstore import InvalidInput, Session, SessionSummary, Store
+from sessionstore.chat import thinking
+from sessionstore.chat.messages import Message, Text, ToolResult
+from sessionstore.chat.requests import SessionOptions, Unsupported
 from sessionstore.common import checks
-from sessionstore.server import thoughts
-from sessionstore.server.api import bodies
-from sessionstore.server.api.bodies import Body, Count, Options
+from sessionstore.server.api import openai
+from sessionstore.server.api.bodies import Body, Count, Json, checked
 from sessionstore.server.api.services import Served, User
 from sessionstore.server.errors import Refusal
-from sessionstore.server.turn import SessionTurn
-from sessionstore.transcript import without_end
+from sessionstore.transcript import without_positions
 
 router = APIRouter(prefix="/v1")
 
@@ -32,8 +33,11 @@ _LISTED = (
 )
 
 
-class NewMessage(Options):
+class NewMessage(openai.Options):
     content: str
+    role: Literal["user", "tool"] = "user"
+    tool_call_id: str | None = None
+    continue_as: str | None = None
     system: str | None = None
     keep: Count | None = None
     revision: Count | None = None
@@ -50,9 +54,9 @@ class Fork(Body):
 
 
 async def _store(services: Served, _: User) -> Store:
-    if services.store is None:
+    if services.backend.store is None:
         raise Refusal(400, "saving_off", "this server runs with --no-save, so it keeps no sessions")
-    return services.store
+    return services.backend.store
 
 
 async def _name(session: str, name: str | None = None) -> str:
@@ -73,11 +77,14 @@ def _summary(session: SessionSummary) -> dict[str, Any]:
 
 
 def _whole(session: Session) -> dict[str, Any]:
-    messages = []
-    for message in session.messages:
-        is_reply = message["role"] == "assistant" and isinstance(message.get("content"), str)
-        messages.append(message | thoughts.split(message) if is_reply else message)
-    return _summary(session) | {"messages": messages}
+    return _summary(session) | {"messages": list(map(_with_thinking_apart, session.messages))}
+
+
+def _with_thinking_apart(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] != "assistant" or not isinstance(message.get("content"), str):
+        return message
+    thought, answer = thinking.split(message)
+    return message | {"content": answer} | ({"reasoning_content": thought} if thought else {})
 
 
 @router.get("/sessions")
@@ -91,14 +98,21 @@ def read_session(store: Kept, user: User, name: Name) -> dict[str, Any]:
 
 
 @router.post("/sessions/{session}/messages")
-async def continue_session(request: Request, services: Served, _: Kept, user: User, name: Name) -> Response:
-    new, fields = await bodies.read(request, NewMessage)
-    if not new.content.strip():
-        raise InvalidInput("the message is empty")
-    if new.sampling().max_tokens == 0:
+async def continue_session(
+    http: Request, services: Served, _: Kept, user: User, name: Name, body: Json
+) -> Response:
+    new = checked(body, NewMessage)
+    for field in ("tool_calls", "messages", "prompt"):
+        if field in body:
+            raise Unsupported(field, "a session takes one message at a time, of the user or of a tool")
+    if (new.role == "tool") != (new.tool_call_id is not None):
+        raise InvalidInput('role "tool" and tool_call_id go together')
+    if new.sampling({}).max_tokens == 0:
         raise InvalidInput("max_tokens must be at least 1, since a message is saved together with its reply")
-    return services.answer(
-        request, user, new, fields, session=SessionTurn(name, new.content, new.system, new.keep, new.revision)
+    part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
+    session = SessionOptions(name, new.system, new.keep, new.revision, new.continue_as, keeps_report=True)
+    return openai.answer(
+        http, services, user, new, body, messages=[Message(new.role, (part,))], session=session
     )
 
 
@@ -108,10 +122,8 @@ async def stop_reply(services: Served, user: User, name: Name) -> None:
 
 
 @router.patch("/sessions/{session}")
-async def change_session(
-    request: Request, services: Served, store: Kept, user: User, name: Name
-) -> dict[str, Any]:
-    change, _ = await bodies.read(request, Change)
+async def change_session(services: Served, store: Kept, user: User, name: Name, body: Json) -> dict[str, Any]:
+    change = checked(body, Change)
     new_name = name if change.name is None else change.name
 
     def apply() -> Session:
@@ -125,8 +137,8 @@ async def change_session(
 
 
 @router.post("/sessions/{session}/fork", status_code=201)
-async def fork_session(request: Request, store: Kept, user: User, name: Name) -> dict[str, Any]:
-    fork, _ = await bodies.read(request, Fork)
+async def fork_session(store: Kept, user: User, name: Name, body: Json) -> dict[str, Any]:
+    fork = checked(body, Fork)
     return _whole(await asyncio.to_thread(_forked, store, user, name, fork))
 
 
@@ -139,7 +151,7 @@ def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
     if None not in ends and ends[keep] < ends[keep + 1]:
         return store.fork(name, fork.name, length=ends[keep], user=user)
     # No position parts these messages from the rest. The next turn makes their ids again.
-    kept = [without_end(message) for message in source.messages[:keep]]
+    kept = [without_positions(message) for message in source.messages[:keep]]
     store.save(
         source.geometry,
         [],
@@ -158,7 +170,7 @@ async def delete_session(services: Served, store: Kept, user: User, name: Name) 
     services.dispatcher.stop(user, name)
     async with services.dispatcher.session_lock(user, name):
         removed = await asyncio.to_thread(store.delete, name, user=user)
-    await services.backend.forget_erased()
+    await services.dispatcher.forget_deleted()
     return {
         "name": name,
         "deleted": True,
@@ -183,5 +195,5 @@ def storage(store: Kept, user: User) -> dict[str, Any]:
 @router.delete("/storage/anonymous")
 async def erase_anonymous_state(services: Served, store: Kept, user: User) -> dict[str, Any]:
     removed = await asyncio.to_thread(store.delete_user, user, anonymous_only=True)
-    await services.backend.forget_erased()
+    await services.dispatcher.forget_deleted()
     return {"bytes_freed": removed.bytes_freed, "warning": removed.detail or None}

@@ -50,7 +50,7 @@ def prune(
 @commands.command()
 def rm(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[SESSION]...", autocompletion=options.session_names)
+        list[str] | None, typer.Argument(metavar="SESSION...", autocompletion=options.session_names)
     ] = None,
     store: StoreDir = None,
     user: Annotated[str | None, typer.Option("--user", "-u", metavar="NAME", help="Whose sessions.")] = None,

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sessionstore import Store, StoreError
-from sessionstore.cli import options, output, talk
+from sessionstore import Store, StoreError, foreign
+from sessionstore.cli import backends, options, output
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
-from sessionstore.common import foreign
 from sessionstore.common.units import format_size, plural
 from sessionstore.geometry import describe
 from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER
@@ -59,7 +58,7 @@ def import_(
     imported, failed, engine = [], False, None
     with Store(options.store_path(store)) as opened:
         if model is not None:
-            engine = talk.load_engine(model, opened, None, None, None)
+            engine = backends.Choice(model).engine(opened)
         for file, is_in_folder in files.items():
             try:
                 with output.progress("importing") as progress:

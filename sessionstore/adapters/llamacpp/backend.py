@@ -1,0 +1,117 @@
+"""llama.cpp's server as a back end for turns, with the store in front of its slots."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from sessionstore import Geometry, InvalidInput, Session, Store, tokens
+from sessionstore.adapters.llamacpp import probing, prompts
+from sessionstore.adapters.llamacpp.endpoint import Endpoint
+from sessionstore.adapters.llamacpp.generation import LlamaGeneration
+from sessionstore.adapters.llamacpp.slots import LlamaSlot
+from sessionstore.chat.events import Emit
+from sessionstore.chat.history import History
+from sessionstore.chat.pool import SlotPool
+from sessionstore.chat.prompts import Prompt, require_tokenisable
+from sessionstore.chat.requests import Request
+from sessionstore.foreign import IMPORTED_ROLE
+
+
+class LlamaBackend:
+    kind = "llama.cpp"
+
+    def __init__(self, endpoint: Endpoint, store: Store | None) -> None:
+        self.endpoint, self.store = endpoint, store
+        self._probing = threading.Lock()
+        try:
+            self._loaded = probing.facts_of(endpoint)
+            self._take_up(self._loaded)
+        except BaseException:
+            endpoint.close()
+            raise
+
+    @property
+    def name(self) -> str:
+        return self.probed.facts.name
+
+    @property
+    def context(self) -> int:
+        return self.probed.facts.context
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.probed.geometry
+
+    @property
+    def caches(self) -> bool:
+        return self.probed.files is not None
+
+    @property
+    def sampling_defaults(self) -> Mapping[str, Any]:
+        return self.probed.facts.sampling
+
+    @property
+    def session_metadata(self) -> Mapping[str, Any]:
+        return {
+            "model": str(self.endpoint.model_file or self.probed.facts.model_path),
+            "llama_args": probing.model_flags(self.endpoint.flags),
+        }
+
+    def current(self) -> probing.Probed:
+        """Notices a restart, a swapped model and changed adapters.
+
+        A turn asks before it tokenises, after it has waited for a slot, and before it saves.
+        """
+        with self._probing:
+            if (facts := probing.facts_of(self.endpoint)) != self.probed.facts:
+                self._take_up(facts)
+            return self.probed
+
+    def _take_up(self, facts: probing.Facts) -> None:
+        if facts.process != self._loaded.process:
+            self._loaded = facts
+        if facts.has_other_files_than(self._loaded) and self.endpoint.reload():
+            facts = self._loaded = probing.facts_of(self.endpoint)
+        if self.store is None:
+            probed = probing.without_cache(facts, "saving is off")
+        elif facts.has_other_files_than(self._loaded):
+            # It computes with the old weights, the new ones or a mixture, and no digest describes those.
+            probed = probing.without_cache(facts, "the model's file has changed; start llama-server again")
+        else:
+            probed = probing.probe(self.endpoint, facts)
+        slots = [
+            LlamaSlot(number, self.endpoint, probed.geometry, probed.files) for number in range(facts.slots)
+        ]
+        for slot in slots:  # Nobody knows whose rows they hold.
+            slot.clear()
+        self.probed, self.slots = probed, SlotPool(slots, self.store)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.endpoint.detokenize(ids)
+
+    def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+        geometry = self.current().geometry
+        if isinstance(request.prompt, str):
+            require_tokenisable([request.prompt], self.context, self.endpoint.tokenize)
+            return Prompt(self.endpoint.tokenize(request.prompt), geometry)
+        if request.prompt is not None:
+            return Prompt(tokens.unpack(tokens.pack(request.prompt)), geometry)
+        if any(message.role == IMPORTED_ROLE for message in history.messages):
+            raise InvalidInput(
+                f"session {history.name!r} begins with imported ids, which only the bundled engine can go on from"
+            )
+        return prompts.chat_prompt(self.endpoint, request, history, geometry, self.context)
+
+    def start(self, request: Request, prompt: Prompt, emit: Emit) -> LlamaGeneration:
+        return LlamaGeneration(request, prompt, emit, self)
+
+    def health(self) -> dict[str, Any]:
+        probed = self.current()
+        self.endpoint.call("/health")
+        facts = {"slots": probed.facts.slots}
+        if probed.files:
+            return facts | {"slot_version": probed.files.layout.version}
+        return facts | {"detail": probed.why_no_cache}
+
+    def close(self) -> None:
+        self.endpoint.close()

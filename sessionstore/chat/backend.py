@@ -1,0 +1,53 @@
+"""What a turn needs of a back end: the bundled engine, or llama.cpp's server."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from sessionstore import Geometry, Session, Store
+from sessionstore.chat.events import Emit
+from sessionstore.chat.generation import Generation
+from sessionstore.chat.history import History
+from sessionstore.chat.pool import SlotPool
+from sessionstore.chat.prompts import Prompt
+from sessionstore.chat.requests import Request
+
+
+class Backend(Protocol):
+    kind: str
+    store: Store | None
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    @property
+    def caches(self) -> bool:
+        """Whether its state can be stored."""
+
+    @property
+    def slots(self) -> SlotPool: ...
+
+    @property
+    def sampling_defaults(self) -> Mapping[str, Any]:
+        """The fields of `Sampling` that the model's makers recommend."""
+
+    @property
+    def session_metadata(self) -> Mapping[str, Any]:
+        """What a session remembers, so that it can go back to this model."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+        """The ids of the request's prompt, or else those that ask for a reply to the history's messages."""
+
+    def start(self, request: Request, prompt: Prompt, emit: Emit) -> Generation[Any]: ...
+
+    def health(self) -> dict[str, Any]:
+        """Facts for an operator. Raises StoreError if it cannot answer requests."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,175 @@
+"""Messages and their parts, and the JSON form in which the store keeps them and chat templates read them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias, TypeVar
+
+from sessionstore.chat import thinking
+from sessionstore.chat.events import Delta, TextDelta, ThinkingDelta, ToolCallDelta
+from sessionstore.errors import InvalidInput
+from sessionstore.transcript import positions, without_positions
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Thinking:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON, as the model wrote it."""
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    call_id: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image, a sound or a video."""
+
+    kind: str
+    source: dict[str, Any]
+
+
+Part: TypeAlias = Text | Thinking | ToolCall | ToolResult | Media
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+    start: int | None = None
+    """The position in the session's ids where its own words begin."""
+    end: int | None = None
+    """The position after the control token that closes it."""
+    source: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The JSON that it was read from. That is what is stored again, so no key of another program is lost."""
+
+    @classmethod
+    def of(cls, role: str, text: str) -> Self:
+        return cls(role, (Text(text),))
+
+    @classmethod
+    def from_deltas(cls, deltas: Sequence[Delta]) -> Self:
+        thought, text = (
+            "".join(delta.text for delta in deltas if isinstance(delta, kind))
+            for kind in (ThinkingDelta, TextDelta)
+        )
+        calls: dict[int, ToolCall] = {}
+        for delta in deltas:
+            if isinstance(delta, ToolCallDelta):
+                call = calls.get(delta.index, ToolCall("", "", ""))
+                calls[delta.index] = ToolCall(
+                    delta.id or call.id, call.name + delta.name, call.arguments + delta.text
+                )
+        return cls("assistant", (*([Thinking(thought)] if thought else []), Text(text), *calls.values()))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        role, thought, content = fields["role"], fields.get("reasoning_content"), fields.get("content") or ""
+        if role == "assistant" and isinstance(content, str) and content and not thought:
+            thought, content = thinking.split(fields)
+        parts: list[Part] = [Thinking(thought)] if thought and isinstance(thought, str) else []
+        for part in _content_parts(content):
+            if role == "tool" and isinstance(part, Text):
+                parts.append(ToolResult(str(fields.get("tool_call_id", "")), part.text))
+            else:
+                parts.append(part)
+        parts += _tool_calls(fields.get("tool_calls") or [])
+        return cls(role, tuple(parts), *positions(fields), source=without_positions(fields))
+
+    def find(self, kind: type[Kind]) -> list[Kind]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    @property
+    def text(self) -> str:
+        """What it says, without its thinking."""
+        return "\n".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    def to_json(self) -> dict[str, Any]:
+        """As the store keeps it."""
+        known = {key: at for key, at in (("start", self.start), ("end", self.end)) if at is not None}
+        return (self.source or self.plain()) | known
+
+    def for_template(self) -> dict[str, Any]:
+        """A finished thought stays as the model wrote it, since each template has its own way to drop it."""
+        fields, written = self.plain(), self.source.get("content")
+        if (
+            isinstance(written, str)
+            and thinking.CLOSE in written
+            and not self.source.get("reasoning_content")
+        ):
+            fields.pop("reasoning_content", None)
+            fields["content"] = written
+        return fields
+
+    def plain(self) -> dict[str, Any]:
+        """Its parts as JSON, with none of the store's notes."""
+        fields: dict[str, Any] = {"role": self.role, "content": self.text}
+        if self.find(Media):
+            fields["content"] = [
+                {"type": part.kind, part.kind: part.source}
+                if isinstance(part, Media)
+                else {"type": "text", "text": part.text}
+                for part in self.parts
+                if isinstance(part, Text | ToolResult | Media)
+            ]
+        for part in self.parts:
+            if isinstance(part, Thinking):
+                fields["reasoning_content"] = part.text
+            elif isinstance(part, ToolResult):
+                fields["tool_call_id"] = part.call_id
+            elif isinstance(part, ToolCall):
+                function = {"name": part.name, "arguments": part.arguments}
+                fields.setdefault("tool_calls", []).append(
+                    {"id": part.id, "type": "function", "function": function}
+                )
+        if isinstance(self.source.get("name"), str):
+            fields["name"] = self.source["name"]
+        return fields
+
+
+def _content_parts(content: object) -> list[Text | Media]:
+    if isinstance(content, str):
+        return [Text(content)]
+    if not isinstance(content, list):
+        raise InvalidInput(
+            f"a message's content must be text or a list of parts, not {type(content).__name__}"
+        )
+    parts: list[Text | Media] = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                parts.append(Text(text))
+            case {"type": str(kind)} if kind != "text" and isinstance(part.get(kind), dict):
+                parts.append(Media(kind, part[kind]))
+            case _:
+                name = part.get("type") if isinstance(part, dict) else type(part).__name__
+                raise InvalidInput(f"a part of type {name!r:.40} in a message's content cannot be read")
+    return parts
+
+
+def _tool_calls(listed: object) -> list[ToolCall]:
+    calls = []
+    for call in listed if isinstance(listed, list) else [None]:
+        match call:
+            case {"function": {"name": str(name)} as function, **others}:
+                arguments = function.get("arguments", "{}")
+                text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+                calls.append(ToolCall(str(others.get("id", "")), name, text))
+            case _:
+                raise InvalidInput("tool_calls must be a list, in which each call has a function with a name")
+    return calls

@@ -1,0 +1,90 @@
+"""What back ends share when they turn messages into ids: a bound on the text, and where each message lies."""
+
+import bisect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sessionstore import Geometry
+from sessionstore.chat import thinking
+from sessionstore.chat.requests import ContextFull
+
+_MOST_CHARS_A_TOKEN = 64
+_WINDOW_CHARS = 2**15
+_SPACES = re.compile(r"\s*", re.ASCII)
+
+
+class Span(NamedTuple):
+    """Where a message's own words begin, and where it ends, with the control token that closes it."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int] = field(repr=False)
+    geometry: Geometry
+    spans: Sequence[Span] = ()
+    """One for each message. A back end may leave them out if the request names no session."""
+
+
+def require_tokenisable(texts: Sequence[str], context: int, tokenise: Callable[[str], list[int]]) -> None:
+    """Refuse text that is far too long, before a tokenizer spends a hundred times its size on it.
+
+    The bounds are well above the context, because a template may drop much of the text, such as old thinking.
+    """
+    too_long = ContextFull(f"the prompt is far longer than the context of {context:,} tokens")
+    if sum(map(len, texts)) > _MOST_CHARS_A_TOKEN * max(context, 1024):
+        raise too_long
+    most_tokens, size = (
+        max(2**17, 3 * context // 2),
+        sum(len(text.encode(errors="replace")) for text in texts),
+    )
+    if size > 8 * most_tokens:
+        raise too_long
+    if size > most_tokens:
+        whole = "\n".join(texts)
+        for first in range(0, len(whole), _WINDOW_CHARS):
+            most_tokens -= len(tokenise(whole[first : first + _WINDOW_CHARS]))
+            if most_tokens < 0:
+                raise too_long
+
+
+def texts_in(value: Any) -> list[str]:
+    """Every string in a message's JSON, but for the bytes of media."""
+    if isinstance(value, dict) and value.get("type", "text") in ("text", "function"):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in texts_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def locate(
+    contents: Sequence[str], rendered: str, token_ends: Sequence[int], control_token: re.Pattern[str]
+) -> list[Span]:
+    """Find each message's content in the rendered prompt. `token_ends` has the character where each token ends."""
+    spans, position, closer = [], 0, ""
+    for content in contents:
+        words = content.rpartition(thinking.CLOSE)[2].strip()
+        first = found = rendered.find(words, position) if words else -1
+        closing = None
+        while (
+            found >= 0
+        ):  # A short message may also occur in the template's own words, where nothing closes it.
+            spaces = _SPACES.match(rendered, found + len(words))
+            if spaces and (closing := control_token.match(rendered, spaces.end())):
+                break
+            found = rendered.find(words, found + len(words))
+        start = position
+        if closing:
+            start, position, closer = found, closing.end(), closing[0]
+        elif first >= 0:
+            start, position = first, first + len(words)
+        elif closer and (found := rendered.find(closer, position)) >= 0:
+            position = found + len(
+                closer
+            )  # It has no words, as a tool call has none, and ends as the last did.
+        spans.append(Span(bisect.bisect_right(token_ends, start), bisect.bisect_right(token_ends, position)))
+    return spans

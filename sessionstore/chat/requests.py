@@ -1,0 +1,128 @@
+"""What a caller asks of a turn, and what it gets back."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sessionstore import InvalidInput, Reason, StoreError
+from sessionstore.chat.history import History
+from sessionstore.chat.messages import Message
+from sessionstore.chat.sampling import Sampling
+from sessionstore.results import DEFAULT_USER
+from sessionstore.tokens import Tokens
+
+Finish = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+class ContextFull(StoreError):
+    """The prompt, with room for the reply, does not fit the context."""
+
+
+class Unsupported(InvalidInput):
+    """The request asks for something that this back end cannot do."""
+
+    def __init__(self, option: str, why: str) -> None:
+        super().__init__(f"{option} is not supported: {why}")
+        self.option = option
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    name: str
+    system: str | None = None
+    """None leaves the system prompt as it is."""
+    keep: int | None = None
+    """Go on after this many messages, to edit or regenerate."""
+    revision: int | None = None
+    """Refuse the turn if the session has changed since this revision."""
+    continue_as: str | None = None
+    """If the context is full, carry the conversation over to this session."""
+    history: History | None = None
+    """Go on from this copy of the session, which may have changes that are not saved yet."""
+    keeps_report: bool = False
+    """Store the reply's cache report with it."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    """It has either `messages`, which follow the session's if there is one, or a `prompt` that needs no template."""
+
+    sampling: Sampling
+    user: str = DEFAULT_USER
+    messages: Sequence[Message] = ()
+    prompt: str | Tokens | None = None
+    session: SessionOptions | None = None
+    thinking: bool | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Further settings, for a back end that knows them."""
+    required_options: Sequence[str] = ()
+    """Those of them that would change the reply, and that a back end must therefore honour or refuse."""
+    save: bool = True
+    """False keeps the state out of the store. A session's transcript still goes in."""
+    shared: bool = False
+    """Store the state for all users."""
+    splits_thinking: bool = True
+    """False reports a thought as text, with its markers."""
+    cancel: threading.Event = field(default_factory=threading.Event)
+    """Once set, the reply ends after the step under way, and the work so far is kept."""
+    arrived: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """How much of a prompt needed no computing, and why no more."""
+
+    tokens: int
+    source: Literal["memory", "disk", "none"]
+    seconds: float
+    reason: Reason
+    detail: str
+
+
+NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens: list[int]
+    """The reply's ids, with the end token if the model gave one."""
+    text: str
+    finish_reason: Finish
+    prompt_tokens: int
+    cached_tokens: int
+    computed_tokens: int
+    """Prompt tokens that entered the model."""
+    prompt_logits: NDArray[np.float32] | None = field(repr=False, compare=False)
+    """After the last prompt token; None if the prefill was cancelled."""
+    reuse: Reuse
+    first_token_seconds: float | None
+    warning: str = ""
+    """Why some of the state was not saved."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: Result
+    message: Message
+    completion_tokens: int
+    history: History
+    """The session after this turn."""
+    timings: dict[str, Any]
+    """The back end's own, if it keeps any."""
+
+
+def cache_report(result: Result) -> dict[str, Any]:
+    seconds = result.first_token_seconds
+    return {
+        "source": result.reuse.source,
+        "reason": str(result.reuse.reason),
+        "detail": result.reuse.detail,
+        "cached_tokens": result.cached_tokens,
+        "computed_tokens": result.computed_tokens,
+        "first_token_ms": None if seconds is None else round(1000 * seconds, 1),
+    }

@@ -1,0 +1,71 @@
+"""A slot is a back end's memory for the state of one conversation."""
+
+import abc
+import contextlib
+import logging
+import time
+from typing import Literal
+
+from sessionstore import Geometry, Hit, Reason, Store, StoreError, tokens
+from sessionstore.chat.requests import Reuse
+
+log = logging.getLogger(__name__)
+
+
+class Slot(abc.ABC):
+    """It belongs to one user at a time, since state in memory is as private as state on disk."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.user = ""
+        self.ids: list[int] = []
+        """The tokens whose rows it is known to hold."""
+        self.rows = 0
+        """How many rows the pool's budget grants it."""
+        self.erasures = 0
+        """The store's count of deletes when it was last known to hold nothing deleted."""
+
+    @abc.abstractmethod
+    def clear(self) -> None:
+        """Drop all rows, and empty `ids`."""
+
+    @abc.abstractmethod
+    def load(self, store: Store, ids: list[int]) -> Hit:
+        """Take from the store the longest prefix of `ids`, where that is longer than what the slot holds."""
+
+    def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
+        """Hold as much of the prompt as memory or the store has, but for its last token, which gives the logits."""
+        began, wanted = time.perf_counter(), prompt[:-1]
+        held = tokens.common_length(self.ids, wanted)
+        if held == len(wanted):
+            reason, detail = Reason.COMPLETE, "all but the last token were in memory"
+        elif held < len(self.ids):
+            reason, detail = (
+                Reason.DIVERGED,
+                f"the conversation differs from the last one at position {held:,}",
+            )
+        else:
+            reason, detail = Reason.NOT_STORED, "the rest is new" if store else "saving is off"
+        self.ids = wanted[:held]
+        try:
+            if store and (not held or store.match(self.geometry, wanted, user=self.user) > held):
+                hit = self.load(store, wanted)
+                self.ids += wanted[held : hit.length]
+                reason, detail = hit.reason, hit.detail
+        except (StoreError, OSError) as error:  # A failing cache slows a reply down, but does not stop it.
+            log.warning("%s", error)
+            reason, detail = Reason.DAMAGED, str(error)
+        source: Literal["memory", "disk", "none"] = "memory" if self.ids else "none"
+        if len(self.ids) > held:
+            source = "disk"
+        return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail)
+
+
+def discard_bad_rows(store: Store | None, geometry: Geometry, ids: list[int], start: int, user: str) -> str:
+    """A sound file can hold rows that no model would compute. Returns a sentence for the cache report."""
+    detail = f"the rows from token {start:,} on gave numbers that are not finite, and were discarded"
+    log.warning("%s", detail)
+    if store:
+        with contextlib.suppress(StoreError):  # They are found again at their next use.
+            store.discard(geometry, ids, start=start, user=user)
+    return detail

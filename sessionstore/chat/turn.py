@@ -1,0 +1,281 @@
+"""The one turn: read the session, render it, generate the reply on a back end, and save both."""
+
+import contextlib
+import itertools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from sessionstore import InvalidInput, Reason, Saved, Session, SessionConflict, SessionNotFound, StoreError
+from sessionstore.chat.backend import Backend
+from sessionstore.chat.events import Accepted, Emit
+from sessionstore.chat.generation import Generation, Rows
+from sessionstore.chat.history import History, conversation_of
+from sessionstore.chat.messages import Message
+from sessionstore.chat.prompts import Prompt, texts_in
+from sessionstore.chat.requests import ContextFull, Reply, Request, SessionOptions, cache_report
+from sessionstore.chat.slots import Slot
+from sessionstore.common import checks
+from sessionstore.results import TurnStart
+from sessionstore.tokens import common_length
+
+log = logging.getLogger(__name__)
+
+_USUAL_REPLY_TOKENS = 256
+_LONG_PROMPT_CHARS = 2**15
+# Tokenising takes far more memory than the text, and each thread keeps what it once took.
+_one_long_prompt_at_a_time = ThreadPoolExecutor(1, "sessionstore-render")
+
+
+def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> Reply:
+    """Return once the reply is made and saved. `emit` gets its events on the caller's thread.
+
+    Raises ContextFull if there is no room for the reply, and SessionConflict if someone else changed or
+    deleted the session meanwhile.
+    """
+    return _Turn(backend, request).run(emit)
+
+
+def carry_over(backend: Backend, request: Request, history: History, name: str) -> History:
+    """A new session for the request, with as many of the latest turns as leave it half of the free context."""
+    if _stored(backend, request.user, checks.name(name, "a session's name")):
+        raise InvalidInput(f"session {name!r} already exists; choose another name")
+    room = _reply_room(backend, request)
+
+    def length(candidate: History) -> int:
+        return len(_render(backend, request, candidate.followed_by(request.messages), None).ids)
+
+    least = length(History(name, history.system, metadata=history.metadata))
+    if least + room > backend.context:
+        raise ContextFull(
+            f"this message alone takes {least:,} tokens, and with {room:,} for the reply that is more than "
+            f"the context of {backend.context:,}; shorten it"
+        )
+
+    def fits(candidate: History) -> bool:
+        with contextlib.suppress(ContextFull):
+            return length(candidate) <= least + (backend.context - room - least) // 2
+        return False
+
+    return history.carried_over(name, _stored(backend, request.user, history.name), fits)
+
+
+class _Turn:
+    def __init__(self, backend: Backend, request: Request) -> None:
+        checks.name(request.user, "a user's name")
+        if request.session and any(m.role == "user" and not m.text.strip() for m in request.messages):
+            raise InvalidInput("the message is empty")
+        self._backend, self._request, self._store = backend, request, backend.store
+        self._start: TurnStart | None = None
+        self._history = History().changed(thinking=request.thinking)
+
+    def run(self, emit: Emit) -> Reply:
+        backend = self._backend
+        prompt, asked = self._read_and_render()
+        generation = backend.start(self._request, prompt, emit)
+        emit(Accepted())
+        # This goes round again only if the reply outgrows the free memory. It is then saved, and queues anew.
+        while generation.finish_reason is None:
+            with backend.slots.hold(generation, self._start.erasures if self._start else 0) as slot:
+                if slot:
+                    generation.run(slot, lambda rows: self._save_early(generation, rows))
+                if generation.finish_reason is None and self._request.cancel.is_set():
+                    generation.finish("cancelled")
+                self._explain_rewriting(generation)
+                self._save(generation, slot, asked)
+        message = Message.from_deltas(generation.deltas)
+        return Reply(
+            generation.result(), message, generation.completion_tokens, self._history, generation.timings
+        )
+
+    # Reading
+
+    def _read_and_render(self) -> tuple[Prompt, History]:
+        options = self._request.session
+        if options is None:
+            self._begin(None)
+            return self._prompt()
+        self._read(options)
+        if options.continue_as is None:
+            return self._prompt()
+        free_name = self._follow_carry_overs(options, options.continue_as)
+        try:
+            return self._prompt()
+        except ContextFull:
+            self._history = carry_over(self._backend, self._request, self._history, free_name)
+            self._begin(free_name)
+            return self._prompt()
+
+    def _begin(self, name: str | None) -> Session | None:
+        """From here on, a delete of the session or the user makes the store refuse this turn's saves."""
+        if name is not None:
+            checks.name(name, "a session's name")
+        try:
+            if self._store:
+                has_reply = any(message.role == "assistant" for message in self._request.messages)
+                self._start = self._store.begin_turn(name, user=self._request.user, continues=has_reply)
+        except StoreError as error:
+            if name is not None:
+                raise
+            log.warning("%s", error)  # Only the cache is at stake, so the reply is still made.
+        return self._start.session if self._start else None
+
+    def _read(self, options: SessionOptions) -> None:
+        stored, history = self._begin(options.name), options.history
+        expected = history.revision if history else options.revision
+        if self._store and expected not in (None, stored.revision if stored else 0):
+            raise SessionConflict(
+                f"session {options.name!r} has changed since revision {expected}; read it again"
+            )
+        if history is None and stored and self._request.prompt is None:
+            history = History.of(stored, self._backend.geometry, self._backend.decode)
+        self._history = (history or History(options.name)).changed(
+            keep=options.keep, system=options.system, thinking=self._request.thinking
+        )
+
+    def _follow_carry_overs(self, options: SessionOptions, name: str) -> str:
+        """Go on where earlier turns carried this conversation: NAME, NAME-2 and so on. Returns the next name."""
+        first = self._start.session if self._start else None
+        for number in itertools.count(1):
+            candidate = name if number == 1 else f"{name}-{number}"
+            later = _stored(self._backend, self._request.user, candidate)
+            if not first or not later or conversation_of(later) != conversation_of(first):
+                break
+            if later.id > first.id:
+                self._read(SessionOptions(candidate, options.system))
+        return candidate
+
+    def _prompt(self) -> tuple[Prompt, History]:
+        """The prompt, and the conversation up to the message that it answers."""
+        backend, asked = self._backend, self._history.followed_by(self._request.messages)
+        prompt = _render(backend, self._request, asked, self._start.session if self._start else None)
+        if not prompt.ids:
+            raise InvalidInput("the prompt is empty; give at least one token")
+        room = _reply_room(backend, self._request)
+        if len(prompt.ids) + room > backend.context:
+            raise ContextFull(
+                f"{len(prompt.ids):,} tokens, and {room:,} for the reply, do not fit the context of "
+                f"{backend.context:,}"
+            )
+        return prompt, asked
+
+    def _explain_rewriting(self, generation: Generation[Any]) -> None:
+        """Some chat templates spell a reply differently once it is history, so its state is of no use."""
+        reuse, history = generation.reuse, self._history
+        if reuse.reason is Reason.DIVERGED and reuse.tokens == common_length(
+            history.ids, generation.prompt.ids
+        ):
+            later = (message for message in history.messages if (message.end or 0) > reuse.tokens)
+            if (message := next(later, None)) and message.role == "assistant":
+                detail = (
+                    f"the chat template rewrites an earlier reply from position {reuse.tokens:,}, as when it drops "
+                    "the thinking, so the rest is computed again"
+                )
+                generation.reuse = replace(reuse, detail=detail)
+
+    # Saving
+
+    def _save_early(self, generation: Generation[Any], rows: Rows) -> None:
+        try:
+            if self._request.save:
+                self._commit(generation, generation.prompt.ids[: rows.stop], rows)
+        except StoreError as error:  # The save at the end of the turn reports it.
+            log.info("%s", error)
+
+    def _save(self, generation: Generation[Any], slot: Slot | None, asked: History) -> None:
+        """A reply stands without its state. It fails only if its session's transcript cannot be saved."""
+        has_rows = slot and self._start and self._request.save
+        try:
+            with generation.rows(slot) if has_rows else contextlib.nullcontext() as rows:
+                self._save_with(generation, rows, asked)
+        except (StoreError, OSError) as error:
+            if isinstance(error, SessionConflict) and self._request.session:
+                raise
+            log.warning("%s", error)
+            generation.warning = str(error)
+            self._save_with(generation, None, asked)
+
+    def _save_with(self, generation: Generation[Any], rows: Rows | None, asked: History) -> None:
+        options, saved = self._request.session, None
+        stored = self._start.session if self._start else None
+        remembered = dict(self._backend.session_metadata)
+        # A turn that was cancelled before its first token leaves the session as it was.
+        if options is None or generation.finish_reason is None or generation.first_token_seconds is None:
+            saved = self._commit(generation, generation.ids, rows) if rows else None
+        elif self._request.prompt is not None:
+            metadata = (stored.metadata if stored else {}) | remembered
+            saved = self._commit(generation, generation.ids, rows, session=options.name, metadata=metadata)
+        elif generation.completion_tokens or generation.deltas:
+            ids, messages = _transcript(generation, asked, keeps_report=options.keeps_report)
+            metadata = asked.metadata | remembered
+            saved = self._commit(
+                generation,
+                ids,
+                rows,
+                session=asked.name,
+                messages=[message.to_json() for message in messages],
+                metadata=metadata,
+                if_revision=asked.revision,
+            )
+            self._history = History(asked.name, messages, ids, metadata, saved.revision or 0 if saved else 0)
+        elif rows:
+            saved = self._commit(generation, generation.ids, rows)
+        if saved and rows:
+            generation.warning = saved.detail
+
+    def _commit(
+        self, generation: Generation[Any], ids: list[int], rows: Rows | None, **session: Any
+    ) -> Saved | None:
+        if self._store is None or self._start is None:
+            return None
+        state, start, stop = rows or (None, 0, 0)
+        return self._store.save(
+            generation.prompt.geometry,
+            ids,
+            state,
+            start=start,
+            stop=stop,
+            user=self._request.user,
+            shared=self._request.shared,
+            turn=self._start,
+            **session,
+        )
+
+
+def _transcript(
+    generation: Generation[Any], asked: History, *, keeps_report: bool
+) -> tuple[list[int], tuple[Message, ...]]:
+    """The session's ids and messages after this turn. Only its first words need a `start`, for a delete."""
+    ids, reply = generation.transcript()
+    if keeps_report:
+        reply["cache"] = cache_report(generation.result())
+    placed = [
+        replace(message, start=span.start if number == len(asked.system) else None, end=span.end)
+        for number, (message, span) in enumerate(zip(asked.messages, generation.prompt.spans, strict=True))
+    ]
+    return ids, (*placed, Message.from_json(reply | {"end": len(ids)}))
+
+
+def _render(backend: Backend, request: Request, history: History, stored: Session | None) -> Prompt:
+    texts = texts_in([message.for_template() for message in history.messages])
+    if isinstance(request.prompt, str):
+        texts.append(request.prompt)
+    if sum(map(len, texts)) > _LONG_PROMPT_CHARS:
+        return _one_long_prompt_at_a_time.submit(backend.render, request, history, stored).result()
+    return backend.render(request, history, stored)
+
+
+def _reply_room(backend: Backend, request: Request) -> int:
+    """A session wants room for a reply of usual length. A generous max_tokens is a ceiling, not a demand."""
+    most = request.sampling.max_tokens
+    if request.session is None or request.prompt is not None:
+        return 0 if most == 0 else 1
+    usual = max(1, min(_USUAL_REPLY_TOKENS, backend.context // 4))
+    return usual if most is None else min(most, max(usual, backend.context // 2))
+
+
+def _stored(backend: Backend, user: str, name: str) -> Session | None:
+    with contextlib.suppress(SessionNotFound):
+        return backend.store.session(name, user=user) if backend.store else None
+    return None

@@ -1,0 +1,63 @@
+"""Store a system prompt once for everyone."""
+
+import contextlib
+
+import xxhash
+
+from sessionstore import Session, SessionConflict, SessionNotFound, Store, StoreError, StoreFull, tokens
+from sessionstore.chat import turn
+from sessionstore.chat.backend import Backend
+from sessionstore.chat.events import Event, Prefill
+from sessionstore.chat.history import History
+from sessionstore.chat.messages import Message
+from sessionstore.chat.requests import Request
+from sessionstore.chat.sampling import Sampling
+from sessionstore.results import Progress
+
+_MARK = "shared_prompt"
+
+
+def warm(
+    backend: Backend, store: Store, system: str, name: str | None, user: str, progress: Progress
+) -> Session:
+    """Compute all that two conversations with this system prompt have in common, and pin it as a session."""
+    geometry, message = backend.geometry, Message.of("system", system)
+    if not backend.caches:
+        raise StoreError("this model's state cannot be stored")
+    if name is None:
+        name = f"system-{xxhash.xxh3_64_hexdigest(ascii((geometry.fingerprint, system)).encode())[:8]}"
+    with contextlib.suppress(SessionNotFound):
+        existing = store.session(name, user=user)
+        if not existing.metadata.get(_MARK) or existing.message_count > 1:
+            raise SessionConflict(f"session {name!r} is a conversation; choose another name")
+
+    def emit(event: Event) -> None:
+        if isinstance(event, Prefill):
+            progress(event.processed, event.total)
+
+    no_reply = Sampling(max_tokens=0)
+    first, second = (
+        backend.render(
+            Request(sampling=no_reply), History(messages=(message, Message.of("user", text))), None
+        ).ids
+        for text in ("A", "?")
+    )
+    ids = first[: tokens.common_length(first, second)]
+    warning = turn.run(
+        backend, Request(sampling=no_reply, user=user, prompt=ids, shared=True), emit
+    ).result.warning
+    saved = store.save(
+        geometry,
+        ids,
+        None,
+        session=name,
+        user=user,
+        messages=[message.to_json() | {"end": len(ids)}],
+        metadata={_MARK: True, **backend.session_metadata},
+        shared=True,
+    )
+    if saved.length < len(ids):
+        store.delete(name, user=user)
+        raise StoreFull(f"only {saved.length:,} of the prompt's {len(ids):,} tokens were kept: {warning}")
+    store.pin(name, user=user)
+    return store.session(name, user=user)

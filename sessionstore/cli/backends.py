@@ -1,0 +1,148 @@
+"""Choose and start the back end for the commands that run a model. It is imported only when it is started."""
+
+import math
+import os
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+import typer
+
+from sessionstore import InvalidInput, Session, Store
+from sessionstore.cli import options, output
+from sessionstore.common.units import format_size
+
+if TYPE_CHECKING:
+    from sessionstore.chat.backend import Backend
+    from sessionstore.engine import Engine
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help=f"A Hugging Face name, a folder or a .gguf file; by default {options.DEFAULT_MODEL}.",
+    ),
+]
+Context = Annotated[
+    int | None, options.count_option("Tokens in a conversation; by default what the model and memory allow.")
+]
+Threads = Annotated[int | None, options.count_option("Threads to compute on; by default the big cores.")]
+LlamaServer = Annotated[
+    str | None, typer.Option(metavar="URL", help="Use this running llama-server; its key is $LLAMA_API_KEY.")
+]
+SlotDir = Annotated[Path | None, typer.Option(metavar="DIR", help="That server's --slot-save-path.")]
+LlamaArgs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FLAGS",
+        help="Further flags for the llama-server of a .gguf file, or those that a running one has.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What decides the back end, and so the identity of its state."""
+
+    model: str | None
+    context: int | None = None
+    kv_type: str | None = None
+    threads: int | None = None
+    llama_server: str | None = None
+    slot_dir: Path | None = None
+    llama_args: str | None = None
+
+    @property
+    def is_llama(self) -> bool:
+        return self.llama_server is not None or (self.model or "").lower().endswith(".gguf")
+
+    def for_session(self, session: Session) -> Self:
+        """With the session's own model and settings, wherever the options leave them open."""
+        from sessionstore.chat.history import require_bound
+
+        require_bound(session)
+        remembered = {key: value for key, value in session.metadata.items() if isinstance(value, str)}
+        model, choice = remembered.get("model", options.DEFAULT_MODEL), self
+        if self.model is None and self.llama_server is None:
+            # Another program may have gone on with the session and left the metadata as it was.
+            if session.geometry.model.startswith("llama.cpp") != model.lower().endswith(".gguf") or (
+                "model" not in remembered and session.model != model
+            ):
+                raise InvalidInput(
+                    f"session {session.name!r} was last run with {session.model}, and does not say where that is; "
+                    "name it, or another model, with --model"
+                )
+            choice = replace(self, model=model)
+        if not choice.is_llama:
+            return replace(choice, kv_type=self.kv_type or remembered.get("kv_type"))
+        flags = session.metadata.get("llama_args")
+        is_own = os.path.abspath(os.path.expanduser(choice.model or "")) == model
+        if not is_own or self.llama_args is not None or self.kv_type or not isinstance(flags, list):
+            return choice
+        from sessionstore.adapters.llamacpp.probing import model_flags
+
+        # They are filtered again, since an imported session may say anything.
+        return replace(choice, llama_args=shlex.join(model_flags(list(map(str, flags)))))
+
+    def check(self) -> Self:
+        if (self.llama_server is None) != (self.slot_dir is None):
+            raise typer.BadParameter("--llama-server and --slot-dir go together")
+        if self.llama_args and not self.is_llama:
+            raise typer.BadParameter("--llama-args goes with a .gguf model or --llama-server")
+        if self.llama_server and (self.context, self.kv_type, self.threads) != (None, None, None):
+            raise typer.BadParameter("a running llama-server has its own --context, --kv-type and --threads")
+        return self
+
+    def start(self, store: Store | None) -> "Backend":
+        if not self.check().is_llama:
+            return self.engine(store)
+        from sessionstore.adapters.llamacpp.backend import LlamaBackend
+        from sessionstore.adapters.llamacpp.endpoint import Attached
+        from sessionstore.adapters.llamacpp.supervision import Supervised
+
+        try:
+            flags = shlex.split(self.llama_args or "")
+        except ValueError as error:
+            raise typer.BadParameter(f"--llama-args: {error}") from None
+        file = Path(os.path.abspath(os.path.expanduser(self.model))) if self.model else None
+        if self.llama_server and self.slot_dir:
+            key = os.environ.get("LLAMA_API_KEY")
+            return LlamaBackend(Attached(self.llama_server, key, self.slot_dir, file, flags), store)
+        assert file is not None
+        saves = store is not None
+        server = Supervised(
+            file, flags, context=self.context, kv_type=self.kv_type, threads=self.threads, saves=saves
+        )
+        return LlamaBackend(server, store)
+
+    def engine(self, store: Store | None) -> "Engine":
+        """Compiled kernels are kept also without a store: they hold nobody's text, and take long to make."""
+        from sessionstore.engine import Engine, hub, model
+
+        name = hub.canonical(options.DEFAULT_MODEL if self.model is None else self.model)
+        kv_type, saves = str(self.kv_type or "float32"), store is not None
+        return Engine(
+            model.Model(name, kv_type=kv_type, threads=self.threads, write_caches=saves), store, self.context
+        )
+
+
+def warn_of_small_limits(backend: "Backend", user: str) -> None:
+    store, context = backend.store, backend.context
+    if store is None or not backend.caches:
+        return
+    limits, needed = store.limits(), context * backend.geometry.bytes_per_token
+    enough = f"{math.ceil(needed * 1.05 / 2**20)}MiB"  # Files have headers too.
+    for limit, least, change in (
+        (limits.max_bytes, needed, f"--max-bytes {enough}"),
+        (limits.quota_of(user), needed, f"--user {shlex.quote(user)} --max-user-bytes {enough}"),
+        (limits.max_tokens, context, f"--max-tokens {context}"),
+    ):
+        if limit is not None and limit < least:
+            output.note(
+                f"the store's limits keep {limit * context // least:,} tokens of a full context of {context:,} "
+                f"({format_size(needed)}); raise them with: "
+                f"sessionstore limits --store {shlex.quote(str(store.path))} {change}"
+            )

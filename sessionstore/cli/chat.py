@@ -1,0 +1,115 @@
+"""The `chat` command."""
+
+import contextlib
+from typing import Annotated, Any
+
+import typer
+
+from sessionstore import SessionNotFound, Store
+from sessionstore.cli import backends, options, reading
+from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
+from sessionstore.cli.options import StoreDir, User
+from sessionstore.common import checks
+from sessionstore.results import DEFAULT_USER
+
+commands = typer.Typer()
+
+_USUAL_SAMPLING = {"temperature": 0.6, "top_p": 0.9}
+
+
+@commands.command()
+def chat(
+    message: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MESSAGE",
+            help="One message, which follows any piped text; `-` is that text alone. Else each line is one.",
+        ),
+    ] = None,
+    store: StoreDir = None,
+    model: Model = None,
+    session: Annotated[
+        str | None,
+        typer.Option(
+            "--session",
+            "-s",
+            metavar="NAME",
+            help="Resume or start it.",
+            autocompletion=options.session_names,
+        ),
+    ] = None,
+    user: User = DEFAULT_USER,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The system prompt, which is remembered.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, options.count_option("Tokens in a reply; by default until it ends.")
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(
+            metavar="T", help="0 always takes the likeliest token; by default the model's own, or 0.6."
+        ),
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(
+            metavar="P", help="Sample among the tokens that make up this share; the model's own, or 0.9."
+        ),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End the reply here; repeatable.")
+    ] = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option("--thinking/--no-thinking", help="For models that can think first; remembered."),
+    ] = None,
+    context: Context = None,
+    continue_as: Annotated[
+        str | None, typer.Option(metavar="NAME", help="If the context is full, go on in this new session.")
+    ] = None,
+    kv_type: options.KvType = None,
+    threads: Threads = None,
+    llama_server: LlamaServer = None,
+    slot_dir: SlotDir = None,
+    llama_args: LlamaArgs = None,
+    wait_for_stdin: Annotated[
+        bool, typer.Option("--stdin", help="Wait for the piped text, however long it takes to start.")
+    ] = False,
+    no_save: Annotated[
+        bool, typer.Option("--no-save", help="Read no store, and keep no text or state.")
+    ] = False,
+) -> None:
+    """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
+    from sessionstore.chat.history import History
+    from sessionstore.chat.sampling import Sampling
+    from sessionstore.cli import dialogue
+
+    given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
+    sampling: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    Sampling(**sampling)  # Bad values are refused before the model loads.
+    name = dialogue.new_name() if session is None else checks.name(session, "a session's name")
+    checks.name(user, "a user's name")
+    if wait_for_stdin or message is not None:
+        document = reading.piped_document(wait=wait_for_stdin or message == "-")
+        message = "\n\n".join(text for text in (document, message) if text and text != "-")
+    choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args)
+    with contextlib.ExitStack() as stack:
+        opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None
+        if opened:
+            with contextlib.suppress(SessionNotFound):
+                stored = opened.session(name, user=user)
+        backend = (choice.for_session(stored) if stored else choice).start(opened)
+        stack.callback(backend.close)
+        backends.warn_of_small_limits(backend, user)
+        history = History.of(stored, backend.geometry, backend.decode) if stored else History(name)
+        dialogue.Dialogue(
+            backend,
+            history.changed(system=system, thinking=thinking),
+            user,
+            Sampling(**{**_USUAL_SAMPLING, **backend.sampling_defaults, **sampling}),
+            continue_as=continue_as,
+            store_option=store,
+            is_named=session is not None,
+        ).run(message)

@@ -1,0 +1,268 @@
+"""OpenAI's dialect: its routes, and the shapes of its requests, answers and errors. It only translates."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from sessionstore import InvalidInput
+from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta, ToolCallDelta
+from sessionstore.chat.messages import Message
+from sessionstore.chat.requests import Reply, Request, SessionOptions, Unsupported, cache_report
+from sessionstore.chat.sampling import Sampling
+from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
+from sessionstore.server.api.replies import TurnResponse
+from sessionstore.server.api.services import Served, Services, User
+from sessionstore.server.errors import Refusal
+
+router = APIRouter(prefix="/v1")
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"}
+_SAMPLING |= {"repetition_penalty"}
+# These fields change the reply unless they have one of these values, so a back end must honour or refuse them.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "json_schema": (),
+    "grammar": ("",),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "echo": (False,),
+    "suffix": ("",),
+    "repeat_penalty": (1,),
+}
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class Options(Body):
+    """What every request for a reply may say. Any other field goes to the back end as it is."""
+
+    model: Any = None
+    user: Any = None
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None
+    max_completion_tokens: Count | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Any = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    return_progress: bool = False
+    save: bool = True
+    """This is not OpenAI's `store`, which clients send as false without meaning this."""
+
+    def sampling(self, defaults: dict[str, Any]) -> Sampling:
+        given = self.model_dump(include=_SAMPLING, exclude_none=True)
+        if given.get("top_k") == -1:
+            given["top_k"] = 0
+        if not isinstance(self.stop, str | list | None):
+            raise InvalidInput("stop must be a string or a list of strings")
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return Sampling(max_tokens=None if limit == -1 else limit, stop=self.stop or (), **defaults | given)
+
+    def thinking(self) -> bool | None:
+        given = self.chat_template_kwargs.get("enable_thinking", self.chat_template_kwargs.get("thinking"))
+        if given is None:
+            return None if self.reasoning_effort is None else self.reasoning_effort != "none"
+        return bool(given)
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class ChatRequest(Options):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class CompletionRequest(Options):
+    prompt: Any
+    max_tokens: Annotated[int, Field(ge=-1)] | None = 16
+
+
+@router.get("/models")
+async def models(http: HttpRequest, services: Served) -> dict[str, Any]:
+    services.gate.user(http.headers, end_user_needed=False)
+    backend = services.backend
+    model = {"id": backend.name, "object": "model", "created": 0, "owned_by": "sessionstore"}
+    model |= {"max_model_len": backend.context, "sampling_defaults": backend.sampling_defaults}
+    return {"object": "list", "data": [model]}
+
+
+@router.get("/models/{name:path}")
+async def model(http: HttpRequest, services: Served, name: str) -> Any:
+    (served,) = (await models(http, services))["data"]
+    if unquote(name) != served["id"]:
+        raise Refusal(404, "model_not_found", f"this server's one model is {served['id']!r}", "model")
+    return served
+
+
+@router.post("/chat/completions")
+async def chat_completions(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+    options = checked(body, ChatRequest)
+    messages = [
+        Message.from_json(message | {"role": "system"} if message["role"] == "developer" else message)
+        for message in body["messages"]
+    ]
+    return answer(http, services, user, options, body, messages=messages)
+
+
+@router.post("/completions")
+async def completions(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+    options = checked(body, CompletionRequest)
+    prompt = options.prompt
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise Unsupported("prompt", "a list of several; send one a request")
+        prompt = prompt[0]
+    if not isinstance(prompt, str | list):
+        raise Refusal(400, "invalid_value", "prompt must be text or a list of token ids", "prompt")
+    return answer(http, services, user, options, body, prompt=prompt)
+
+
+def answer(
+    http: HttpRequest,
+    services: Services,
+    user: str,
+    options: Options,
+    body: dict[str, Any],
+    *,
+    messages: Sequence[Message] = (),
+    prompt: str | list[int] | None = None,
+    session: SessionOptions | None = None,
+) -> Response:
+    """Start a turn, and answer in this dialect."""
+    for name in ("n", "best_of", "n_cmpl"):
+        if body.get(name, 1) != 1:
+            raise Unsupported(name, "a request gets one reply")
+    taken = set(type(options).model_fields) - {"reasoning_effort", "chat_template_kwargs"} | {
+        "prompt",
+        "messages",
+    }
+    required = [
+        name for name, neutral in _NEUTRAL_VALUES.items() if name in body and body[name] not in neutral
+    ]
+    if set(options.chat_template_kwargs) - {"enable_thinking", "thinking"}:
+        required.append("chat_template_kwargs")
+    request = Request(
+        sampling=options.sampling({"temperature": 1.0, **services.backend.sampling_defaults}),
+        user=user,
+        messages=messages,
+        prompt=prompt,
+        session=session,
+        thinking=options.thinking(),
+        options={name: value for name, value in body.items() if name not in taken},
+        required_options=required,
+        save=options.save,
+    )
+    turn = services.dispatcher.start(request, services.gate.recheck(http.headers))
+    return TurnResponse(turn, _Answer(options, services.backend.name, is_chat=prompt is None))
+
+
+def error_response(refusal: Refusal) -> Response:
+    return JSONResponse(_error(refusal), refusal.status, refusal.headers)
+
+
+def _error(refusal: Refusal) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(
+        refusal.status, "invalid_request_error" if refusal.status < 500 else "server_error"
+    )
+    message = str(refusal).encode(errors="backslashreplace").decode()
+    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+class _Answer:
+    def __init__(self, options: Options, model: str, *, is_chat: bool) -> None:
+        self.streams = options.stream
+        self._options, self._is_chat = options, is_chat
+        prefix, kind = "cmpl", "text_completion"
+        if is_chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if options.stream else "chat.completion"
+        self._head = {"id": f"{prefix}-{os.urandom(12).hex()}", "object": kind, "created": int(time.time())}
+        self._head["model"] = model
+
+    def whole(self, events: list[Event], reply: Reply) -> dict[str, Any]:
+        logprobs: dict[str, list[Any]] = {}
+        for event in events:
+            for name, values in (event.logprobs or {}).items() if isinstance(event, Delta) else ():
+                logprobs.setdefault(name, []).extend(values or ())
+        said = {"message": reply.message.plain()} if self._is_chat else {"text": reply.message.text}
+        choice = {
+            "index": 0,
+            **said,
+            "logprobs": logprobs or None,
+            "finish_reason": reply.result.finish_reason,
+        }
+        return self._head | {"choices": [choice], "usage": _usage(reply)} | _notes(reply)
+
+    def opening(self) -> list[object]:
+        return [self._chunk({"role": "assistant", "content": ""}) if self._is_chat else ": accepted"]
+
+    def items(self, event: Event | Reply | Refusal) -> list[object]:
+        if isinstance(event, Delta):
+            return [self._chunk(_delta(event), logprobs=event.logprobs)]
+        if isinstance(event, Prefill) and self._options.return_progress:
+            progress = {"total": event.total, "cache": event.cached, "processed": event.processed}
+            return [self._chunk({}) | {"prompt_progress": progress}]
+        if isinstance(event, Refusal):
+            return [_error(event)]
+        if isinstance(event, Reply):
+            last: list[object] = [self._chunk({}, finish_reason=event.result.finish_reason) | _notes(event)]
+            if self._options.stream_options.include_usage:
+                last.append(self._head | {"choices": [], "usage": _usage(event)})
+            return [*last, "data: [DONE]"]
+        return []
+
+    def _chunk(self, delta: dict[str, Any], **others: Any) -> dict[str, Any]:
+        said = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
+        return self._head | {
+            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": None, **others}]
+        }
+
+
+def _delta(event: Delta) -> dict[str, Any]:
+    if isinstance(event, ToolCallDelta):
+        function = {"arguments": event.text} | ({"name": event.name} if event.name else {})
+        opening = {"id": event.id, "type": "function"} if event.id else {}
+        return {"tool_calls": [{"index": event.index, **opening, "function": function}]}
+    return {"reasoning_content" if isinstance(event, ThinkingDelta) else "content": event.text}
+
+
+def _usage(reply: Reply) -> dict[str, Any]:
+    return {
+        "prompt_tokens": reply.result.prompt_tokens,
+        "completion_tokens": reply.completion_tokens,
+        "total_tokens": reply.result.prompt_tokens + reply.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": reply.result.cached_tokens},
+    }
+
+
+def _notes(reply: Reply) -> dict[str, Any]:
+    """The fields that OpenAI's answers do not have."""
+    notes = {"timings": reply.timings, "session": reply.history.name}
+    cache = cache_report(reply.result) | {"warning": reply.result.warning or None}
+    return {"cache": cache} | {name: value for name, value in notes.items() if value}

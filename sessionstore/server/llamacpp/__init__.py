@@ -1,1 +1,0 @@
-"""Turns on llama.cpp's server."""

@@ -1,1 +1,0 @@
-"""Turns on the bundled engine."""
