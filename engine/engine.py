@@ -230,6 +230,7 @@ class Engine:
         return EngineGeneration(request, prompt, emit, self, tokenizer, self._end_tokens)
 
     def health(self) -> dict[str, Any]:
+        self.model.require_same_weights()
         row_bytes, slots = self.geometry.bytes_per_token, self.slots
         used = {
             "conversations": len(slots.in_use),

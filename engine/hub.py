@@ -92,13 +92,24 @@ def _downloaded(name: str) -> Path | None:
 
 def _download(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         if len(patterns) == 1:
             return Path(huggingface_hub.hf_hub_download(name, patterns[0])).parent
         return Path(str(huggingface_hub.snapshot_download(name, allow_patterns=patterns)))
-    except Exception as error:  # the client passes on errors of several HTTP libraries
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    except GatedRepoError as error:
         raise ModelError(
-            f"model {name!r} is no folder here and cannot be downloaded ({cause:.120}); check the name and the network"
+            f"model {name!r} is gated; accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except Exception as error:  # The client passes on the errors of several HTTP libraries.
+        cause, advice = (
+            str(error.__cause__ or error).strip().partition("\n")[0],
+            "check the name and the network",
+        )
+        if isinstance(error, RepositoryNotFoundError):
+            advice = "check the name, and for a private model run `hf auth login`"
+        raise ModelError(
+            f"model {name!r} is no folder here and cannot be downloaded ({cause:.120}); {advice}"
         ) from error

@@ -4,7 +4,6 @@ import json
 import os
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 
 import xxhash
@@ -15,20 +14,25 @@ from sessionstore.engine.checkpoint import Checkpoint
 from sessionstore.engine.kernels import best_kernels
 from sessionstore.engine.kernels.compiled import CompiledKernels
 from sessionstore.engine.kernels.reference import Floats
-from sessionstore.engine.kernels.team import MAX_THREADS, default_threads
-from sessionstore.engine.models import family_of
+from sessionstore.engine.kernels.workers import MAX_THREADS, default_threads
+from sessionstore.engine.models import family_of, require_unquantised
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.models.decoder import Decoder, Family
 from sessionstore.engine.models.weights import Weights
 from sessionstore.errors import InvalidInput
-from sessionstore.geometry import Geometry
 
 KV_TYPES = ("float32", "float16")
 
 
-def read_family(name: str) -> Family:
-    """From the config alone, so that a model is declined before its weights are downloaded."""
-    return family_of(hub.read_json(hub.locate(name, config_only=True) / "config.json"))
+def read_family(name: str, *, to_run: bool = True) -> Family:
+    """From the config alone, so that a model is declined before its weights are downloaded.
+
+    A quantised checkpoint cannot be run, but its state has the same size.
+    """
+    values = hub.read_json(hub.locate(name, config_only=True) / "config.json")
+    if to_run:
+        require_unquantised(values)
+    return family_of(values)
 
 
 def label_of(name: str) -> str:
@@ -56,6 +60,9 @@ class Model:
         if isinstance(self.kernels, CompiledKernels):
             packing.pack(self.kernels.matrices, self.checkpoint)
         self._one_pass_at_a_time = threading.Lock()
+        settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
+        identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
+        self.geometry = self.family.geometry(identity, kv_type, label_of(name))
 
     @property
     def resident_bytes(self) -> int:
@@ -67,12 +74,19 @@ class Model:
         """What a session remembers of the model."""
         return {"model": self.name, "vocabulary": self.family.vocabulary, "kv_type": self.kv_type}
 
-    @cached_property
-    def geometry(self) -> Geometry:
-        settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
-        identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
-        return self.family.geometry(identity, self.kv_type, label_of(self.name))
-
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        """A pass counts only if the weights' files were the same before it and after it."""
         with self._one_pass_at_a_time:
-            return self._decoder.forward(chunks)
+            self.checkpoint.was_touched()
+            while True:
+                logits = self._decoder.forward(chunks)
+                if not self.checkpoint.was_touched():
+                    return logits
+
+    def require_same_weights(self) -> None:
+        """Raises ModelError if they were overwritten. It does not wait for a pass, which checks them itself."""
+        if self._one_pass_at_a_time.acquire(blocking=False):
+            try:
+                self.checkpoint.was_touched()
+            finally:
+                self._one_pass_at_a_time.release()

@@ -13,11 +13,12 @@ from sessionstore import disk
 from sessionstore.common import atomic, caches, tensorfile
 from sessionstore.common.units import format_size
 from sessionstore.engine import memory
-from sessionstore.engine.checkpoint import WEIGHT_TYPES, Checkpoint, map_tensors
+from sessionstore.engine.checkpoint import WEIGHT_TYPES, Checkpoint, MappedFile
+from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.compiled import Matrix, padded
 from sessionstore.engine.kernels.layout import PANEL
 from sessionstore.engine.kernels.reference import Stored, widen
-from sessionstore.engine.kernels.team import aligned
+from sessionstore.engine.kernels.workers import aligned
 from sessionstore.errors import InvalidInput
 from sessionstore.payload.rows import byte_view
 
@@ -52,6 +53,12 @@ def pack(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -> None:
                 packed[done : done + len(block)] = block
                 done += len(block)
             matrix.packed = packed.view(_dtype(matrix)).reshape(tensors[name].shape)
+        _require_untouched(checkpoint)
+
+
+def _require_untouched(checkpoint: Checkpoint) -> None:
+    if checkpoint.was_touched():
+        raise ModelError(f"the weights in {checkpoint.folder} changed while they were packed; try again")
 
 
 def _dtype(matrix: Matrix) -> np.dtype[np.generic]:
@@ -85,13 +92,13 @@ def _blocks(matrix: Matrix, checkpoint: Checkpoint) -> Iterator[memoryview]:
 def _attach(matrices: Mapping[str, Matrix], path: Path, checkpoint: Checkpoint) -> bool:
     """State made from damaged weights would be stored as the true model's, so the file is checked."""
     try:
-        digest = caches.remembered_digest(path, remember=checkpoint.write_caches)
-        if digest.encode() != path.with_suffix(".digest").read_bytes():
+        file = MappedFile(path, remember_digest=checkpoint.write_caches, populate=True)
+        if file.digest.encode() != path.with_suffix(".digest").read_bytes():
             return False
-        _, tensors = map_tensors(path, populate=True)
-    except (OSError, InvalidInput):
+    except (OSError, InvalidInput, ModelError):
         return False
-    for name, tensor in tensors.items():
+    checkpoint.packed = file
+    for name, tensor in file.tensors.items():
         assert not isinstance(tensor, str)
         matrices[name].packed = tensor
     return True
@@ -120,4 +127,5 @@ def _write(
             for block in _blocks(matrix, checkpoint):
                 digest.update(block)
                 offset = disk.write(descriptor, [block], offset)
+        _require_untouched(checkpoint)
     atomic.write(path.with_suffix(".digest"), digest.hexdigest().encode(), overwrite=True)

@@ -25,6 +25,7 @@ from sessionstore.results import (
     Session,
     SessionSummary,
     Stats,
+    Transcripts,
     TurnStart,
     Usage,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreFull",
+    "Transcripts",
     "TurnStart",
     "Usage",
 ]

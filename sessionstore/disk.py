@@ -128,6 +128,26 @@ def size(file: Path | int) -> int | None:
         return None
 
 
+def file_id(path: Path) -> tuple[int, int] | None:
+    """It changes when another file takes this one's name. None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=True)
+
+
+def is_read_only(path: Path) -> bool:
+    """Whether the file system is mounted so, as it is after an SD card has failed."""
+    with contextlib.suppress(OSError):
+        return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+    return False
+
+
 def exists(path: Path) -> bool:
     return size(path) is not None
 

@@ -128,6 +128,8 @@ class Limits:
     max_user_bytes: int | None
     quotas: dict[str, int]
     """Users whose own quota replaces `max_user_bytes`."""
+    max_user_pinned_bytes: int | None = None
+    max_user_transcript_bytes: int | None = None
 
     def quota_of(self, user: str) -> int | None:
         return self.quotas.get(user, self.max_user_bytes)
@@ -157,6 +159,15 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Transcripts:
+    """One user's sessions, and the size of their ids, messages and metadata."""
+
+    user: str
+    sessions: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Stats:
     sessions: int
     segments: int
@@ -175,7 +186,8 @@ class Stats:
     bytes_not_rewritten: int
     """Rows that saves offered and the store already had."""
     evictions: dict[str, int]
-    """Evicted segments, by cause."""
+    """Segments that were evicted or cut back, by cause."""
+    transcripts: tuple[Transcripts, ...] = ()
 
 
 @dataclass(frozen=True)

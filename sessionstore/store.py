@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +17,6 @@ from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED
 from sessionstore.common import checks
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
-from sessionstore.folder import reserve
 from sessionstore.folder.failures import explained
 from sessionstore.folder.opened import Folder, has_lost_catalogue
 from sessionstore.geometry import Geometry, checked_arrays
@@ -24,15 +24,16 @@ from sessionstore.maintenance import backup, compaction, rebuilding, verificatio
 from sessionstore.operations import (
     editing,
     erasure,
+    handover,
     loading,
     prefix,
-    pruning,
+    recovery,
+    removal,
     reports,
     retention,
     saving,
-    upkeep,
 )
-from sessionstore.operations.tree import Tally
+from sessionstore.operations.removal import Tally
 from sessionstore.payload.rows import Rows
 from sessionstore.results import (
     DEFAULT_USER,
@@ -51,6 +52,7 @@ from sessionstore.results import (
     SessionSummary,
     Stats,
     TurnStart,
+    Usage,
 )
 from sessionstore.tokens import Tokens
 from sessionstore.transcript import Transcript, metadata_text
@@ -78,10 +80,12 @@ class Store:
         limits = _limit_values(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
         self.path = _absolute(path)
         with explained("open", self.path), contextlib.ExitStack() as on_failure:
-            self._folder = Folder(self.path, create=create)
-            on_failure.callback(self._folder.close)
-            with upkeep.best_effort():
-                upkeep.reclaim(self._folder)
+            self.folder = Folder(self.path, create=create)
+            """For the other parts of this package, such as the keyring. Programs must not rely on it."""
+            on_failure.callback(self.folder.close)
+            if not self.folder.catalogue.is_read_only:
+                with removal.best_effort():
+                    recovery.recover(self.folder)
             if limits:
                 self._set_limits(limits)
             on_failure.pop_all()
@@ -95,8 +99,8 @@ class Store:
 
     def close(self) -> None:
         """Nothing waits to be written: closing only frees threads, files and locks."""
-        if self._folder.pid == os.getpid():
-            self._folder.close()
+        if self.folder.pid == os.getpid():
+            self.folder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -112,12 +116,15 @@ class Store:
         """Read the session, if there is one, and return it in a value for the `turn=` of this turn's saves.
 
         If the session or the user is deleted meanwhile, those saves raise SessionConflict and store nothing.
+        It raises StoreFull for a session whose user has no more room for transcripts.
         `continues` says that a prompt without a session is a later turn of some conversation.
         """
         checks.name(user, "a user's name")
-        with self._reading() as db:
+        with self.folder.reading() as db:
             row = None if session is None else sessions.find(db, user, _session_name(session))
             totals, is_named = ledger.totals(db), session is not None
+            if is_named:
+                editing.require_transcripts_fit(db, user)
             stored = reports.session(db, row) if row else None
             return TurnStart(stored, is_named, continues or is_named, totals.erasures_begun, totals.clock)
 
@@ -156,7 +163,7 @@ class Store:
             raise InvalidInput(
                 "messages, metadata and if_revision belong to a session; name one with session="
             )
-        offer = saving.Offer(
+        request = saving.SaveRequest(
             geometry,
             ids,
             rows,
@@ -169,13 +176,13 @@ class Store:
             if_revision=_optional(if_revision, "if_revision"),
             turn=turn,
         )
-        with self._doing("save to") as folder:
-            return saving.save(folder, offer)
+        with self.folder.doing("save to") as folder:
+            return saving.save(folder, request)
 
     def match(self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER) -> int:
         """How many leading tokens have state. Reads no payload, and does not count as use."""
         ids = _request(geometry, tokens, user)
-        with self._reading() as db:
+        with self.folder.reading() as db:
             return prefix.walk(db, geometries.find(db, geometry), user, ids).sound().length
 
     def load(
@@ -191,9 +198,9 @@ class Store:
         ids = _request(geometry, tokens, user)
         start = checks.integer(start, "start", high=token_ids.count(ids))
         rows = None if into is None else Rows(geometry, checked_arrays(geometry, into, "into"), start)
-        if rows and not all(array.flags.writeable for array in rows.arrays):
-            raise InvalidInput("into holds a read-only array")
-        with self._doing("load from") as folder:
+        if rows:
+            rows.require_fillable()
+        with self.folder.doing("load from") as folder:
             return loading.load(folder, geometry, ids, user, start, rows)
 
     def discard(
@@ -208,18 +215,46 @@ class Store:
     # Sessions
 
     def session(self, name: str, *, user: str = DEFAULT_USER) -> Session:
-        with self._reading() as db:
+        with self.folder.reading() as db:
             return reports.session(db, _session(db, name, user))
 
-    def sessions(self, *, user: str | None = None) -> list[SessionSummary]:
-        """One user's sessions, or everyone's, most recently used first."""
-        with self._doing("read") as folder:
-            found = reports.summaries(folder.catalogue, _optional_user(user))
-            return sorted(found, key=lambda summary: -summary.last_use)
+    def sessions(
+        self,
+        *,
+        user: str | None = None,
+        model: str | None = None,
+        pinned: bool = False,
+        order: str = "used",
+        reverse: bool = False,
+        limit: int | None = None,
+        after: tuple[int, int] | None = None,
+    ) -> list[SessionSummary]:
+        """One user's sessions or everyone's, or only the pinned ones, or those whose model's name holds `model`.
+
+        `order` is "used" (the latest first), "name", "user" or "tokens". In the first order, `after` gives the next
+        page: it is the `last_use` and the `id` of the session that ended the page before.
+        """
+        if order not in sessions.ORDERS or (after is not None and (order != "used" or len(after) != 2)):
+            raise InvalidInput(
+                f"order must be one of {', '.join(sessions.ORDERS)}, and after is a pair for the first"
+            )
+        with self.folder.doing("read") as folder:
+            with folder.catalogue.read() as db:
+                ids = sessions.listed(
+                    db,
+                    user=_optional_user(user),
+                    geometries=geometries.labelled(db, model) if model else None,
+                    pinned=pinned,
+                    order=order,
+                    reverse=reverse,
+                    limit=_optional(limit, "limit"),
+                    after=after and (checks.integer(after[0], "after"), checks.integer(after[1], "after")),
+                )
+            return reports.summaries(folder.catalogue, ids)
 
     def truncate(self, name: str, length: int, *, user: str = DEFAULT_USER) -> Session:
         """Keep the first `length` tokens, and the messages that end within them."""
-        with self._writing() as db:
+        with self.folder.writing(removes=True) as db:
             editing.truncate(db, _session(db, name, user), checks.integer(length, "length"))
             truncated = reports.session(db, _session(db, name, user))
         self._keep_limits(user)
@@ -229,28 +264,37 @@ class Store:
         self, name: str, new_name: str, *, length: int | None = None, user: str = DEFAULT_USER
     ) -> Session:
         """Start a session from another, or from its first `length` tokens. No state is copied."""
-        with self._writing() as db:
+        with self.folder.writing() as db:
             editing.fork(db, _session(db, name, user), _session_name(new_name), length)
             forked = reports.session(db, _session(db, new_name, user))
         self._keep_limits(user)
         return forked
 
     def rename(self, name: str, new_name: str, *, user: str = DEFAULT_USER) -> None:
-        with self._writing() as db:
+        with self.folder.writing() as db:
             row = _session(db, name, user)
             if _session_name(new_name) != name:
                 sessions.require_free(db, user, new_name)
-                sessions.rename(db, row, new_name)
+                sessions.rename(db, row, new_name, user=user)
+
+    def hand_over(self, name: str, new_user: str, *, user: str = DEFAULT_USER) -> None:
+        """Give a session to another user, with its state. Raises SessionConflict if they have one of that name."""
+        users = checks.name(user, "a user's name"), checks.name(new_user, "a user's name")
+        with self.folder.doing("change") as folder:
+            handover.hand_over(folder, users[0], _session_name(name), users[1])
 
     def pin(self, name: str, *, user: str = DEFAULT_USER) -> None:
-        """Exempt a session's state from eviction. It still counts towards the limits."""
-        with self._writing() as db:
-            editing.set_pinned(db, _session(db, name, user), True)
+        """Exempt a session's state from eviction. It still counts towards the limits.
+
+        Raises StoreFull if the user's pins would pass `max_user_pinned_bytes`.
+        """
+        with self.folder.writing() as db:
+            editing.pin(db, _session(db, name, user))
         self._keep_limits(user)
 
     def unpin(self, name: str, *, user: str = DEFAULT_USER) -> None:
-        with self._writing() as db:
-            editing.set_pinned(db, _session(db, name, user), False)
+        with self.folder.writing(removes=True) as db:
+            sessions.set_pinned(db, _session(db, name, user).id, False)
         self.prune()
 
     def delete(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
@@ -266,7 +310,7 @@ class Store:
 
     def erasures(self) -> int:
         """Grows with every delete, by any process. An engine that holds state in memory watches it."""
-        with self._reading() as db:
+        with self.folder.reading() as db:
             return ledger.totals(db).erasures_begun
 
     # Retention
@@ -278,6 +322,8 @@ class Store:
         max_sessions: Limit = None,
         max_tokens: Limit = None,
         max_user_bytes: Limit = None,
+        max_user_pinned_bytes: Limit = None,
+        max_user_transcript_bytes: Limit = None,
     ) -> Limits:
         """Change the limits that are given, evict until they hold, and return all of them."""
         values = _limit_values(
@@ -285,6 +331,8 @@ class Store:
             max_sessions=max_sessions,
             max_tokens=max_tokens,
             max_user_bytes=max_user_bytes,
+            max_user_pinned_bytes=max_user_pinned_bytes,
+            max_user_transcript_bytes=max_user_transcript_bytes,
         )
         return self._set_limits(values)
 
@@ -292,7 +340,7 @@ class Store:
         """Give a user a byte limit in place of `max_user_bytes`. `UNLIMITED` takes it away again."""
         checks.name(user, "a user's name")
         if values := _limit_values(max_bytes=max_bytes):
-            with self._writing() as db:
+            with self.folder.writing(removes=True) as db:
                 ledger.set_quota(db, user, values["max_bytes"])
             self._keep_limits(user)
         return self.limits()
@@ -310,23 +358,37 @@ class Store:
 
         `keep` counts sessions, and `older_than` is in seconds since the last use.
         """
-        age = None if older_than is None else checks.seconds(older_than, "older_than")
-        goal = retention.goal_of_prune(
-            _optional_user(user), _optional(max_bytes, "max_bytes"), _optional(keep, "keep"), age
+        since = None if older_than is None else time.time() - checks.seconds(older_than, "older_than")
+        bounds = retention.Bounds(
+            _optional_user(user),
+            _optional(max_bytes, "max_bytes"),
+            _optional(keep, "keep"),
+            since,
+            cause="prune",
         )
-        with self._doing("prune") as folder:
-            reserve.release_if_full(folder.root)
-            return (pruning.rehearse if dry_run else pruning.prune)(folder, goal)
+        with self.folder.doing("prune", removes=not dry_run) as folder:
+            if dry_run:
+                return retention.rehearse(folder, bounds)
+            if (
+                folder.catalogue.is_read_only
+            ):  # The disk was full when it was opened, so this was left undone.
+                recovery.recover(folder)
+            return retention.prune(folder, bounds)
 
     # Looking after it
 
     def stats(self) -> Stats:
-        with self._reading() as db:
+        with self.folder.reading() as db:
             return reports.stats(db)
+
+    def usage(self) -> tuple[Usage, ...]:
+        """The `usage` of `stats()` alone. Its cost does not follow the number of sessions."""
+        with self.folder.reading() as db:
+            return views.usage(db)
 
     def segments(self, *, session: str | None = None, user: str | None = None) -> list[SegmentInfo]:
         """The tree, parents first: all of it, what one user can see, or one session's path."""
-        with self._reading() as db:
+        with self.folder.reading() as db:
             if session is None:
                 return views.segment_infos(db, user=_optional_user(user))
             return reports.segments_of_session(db, _session(db, session, user or DEFAULT_USER))
@@ -334,7 +396,7 @@ class Store:
     def compact(self, *, older_than: float = 86400, progress: Progress | None = None) -> Compacted:
         """Merge runs of small segments, and compress those unused for `older_than` seconds."""
         age = checks.seconds(older_than, "older_than")
-        with self._doing("compact") as folder:
+        with self.folder.doing("compact") as folder:
             return compaction.compact(folder, age, progress)
 
     def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Report:
@@ -343,7 +405,7 @@ class Store:
         Repairing a corrupt catalogue is a `rebuild`, for which no other Store may have the folder open.
         """
         try:
-            with self._doing("verify") as folder:
+            with self.folder.doing("verify") as folder:
                 return verification.verify(folder, repair=repair, progress=progress)
         except CatalogueDamaged as error:
             if not repair:
@@ -353,7 +415,7 @@ class Store:
             return self.rebuild(self.path, progress=progress)
         finally:
             with explained("open", self.path):
-                self._folder = Folder(self.path, create=False)
+                self.folder = Folder(self.path, create=False)
 
     @classmethod
     def rebuild(
@@ -367,55 +429,36 @@ class Store:
             elif not cls.exists(root):
                 raise StoreError(f"there is no store at {root}")
             outcome = rebuilding.replace_catalogue(root, None if backup is None else _absolute(backup))
-        with cls(root, create=False) as store, store._doing("rebuild") as folder:
+        with cls(root, create=False) as store, store.folder.doing("rebuild") as folder:
             report = verification.verify(folder, repair=True, progress=progress)
         problems = (outcome, *(problem for problem in report.problems if problem.kind != "orphan"))
         return dataclasses.replace(report, problems=problems, repaired=True)
 
     def backup(self, path: StrPath, *, overwrite: bool = False) -> int:
         """Write the sessions and settings, without state, to one file. Returns the number of sessions."""
-        with self._doing(f"write {_absolute(path)} from") as folder:
+        with self.folder.doing(f"write {_absolute(path)} from") as folder:
             return backup.write(folder, _absolute(path), overwrite=overwrite)
 
-    @contextlib.contextmanager
-    def _doing(self, action: str) -> Iterator[Folder]:
-        if self._folder.pid != os.getpid():
-            raise StoreError("a Store cannot be used across fork(); open it again in the new process")
-        with explained(action, self.path):
-            yield self._folder
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[Db]:
-        with self._doing("read") as folder, folder.catalogue.read() as db:
-            yield db
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[Db]:
-        with self._doing("change") as folder:
-            reserve.release_if_full(folder.root)
-            with folder.catalogue.write() as db:
-                yield db
-
-    def _remove(self, removal: Callable[[Db, Tally], None]) -> Removed:
+    def _remove(self, remove: Callable[[Db, Tally], None]) -> Removed:
         tally = Tally()
-        with self._writing() as db:
-            removal(db, tally)
-        with self._doing("finish erasing from") as folder:
-            return tally.result(upkeep.settle(folder))
+        with self.folder.writing(removes=True) as db:
+            remove(db, tally)
+        with self.folder.doing("finish erasing from") as folder:
+            return tally.result(removal.finish(folder))
 
     def _set_limits(self, values: dict[str, int | None]) -> Limits:
-        with self._reading() as db:
+        with self.folder.reading() as db:
             limits = ledger.limits(db)
         if any(getattr(limits, name) != value for name, value in values.items()):
-            with self._writing() as db:
+            with self.folder.writing(removes=True) as db:
                 ledger.set_limits(db, values)
                 limits = ledger.limits(db)
             self.prune()
         return limits
 
     def _keep_limits(self, user: str) -> None:
-        with self._doing("change") as folder:
-            pruning.keep_limits(folder, user)
+        with self.folder.doing("change") as folder:
+            retention.keep_limits(folder, [user])
 
 
 def _absolute(path: StrPath) -> Path:

@@ -1,5 +1,6 @@
 """Token ids. Inside the store they are packed as little-endian int32, which compares and hashes fast."""
 
+import array
 import hashlib
 from collections.abc import Sequence, Sized
 from typing import Any, TypeAlias
@@ -28,11 +29,19 @@ def pack(tokens: Tokens) -> bytes:
     if len(given) == 0:
         return b""
     try:
-        ids = np.asarray(given)
+        # For a list, NumPy would choose a type that fits every item, which for one long text is huge.
+        is_list = isinstance(given, list | tuple)
+        ids = np.frombuffer(array.array("i", tokens), np.intc) if is_list else np.asarray(given)
     except (ValueError, TypeError, OverflowError):
         ids = np.empty(0, object)
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() > MAX_ID:
-        # The slow way, which finds the first offender.
+    if (
+        isinstance(next(iter(tokens)), bool)
+        or ids.ndim != 1
+        or ids.dtype.kind not in "iu"
+        or ids.min() < 0
+        or ids.max() > MAX_ID
+    ):
+        # This is the slow way, which finds the first offender.
         ids = np.array(
             [
                 checks.integer(id_, f"the token id at position {at}", high=MAX_ID)

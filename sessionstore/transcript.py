@@ -46,8 +46,11 @@ class Transcript:
         return count == 0 or self._digest(int.from_bytes(digest[-8:], "little")) == digest
 
     def check_new(self, count: int, digest: bytes) -> None:
-        for number in range(count if self.starts_with(count, digest) else 0, len(self)):
-            self.entry(number)
+        """The stored messages were checked before, but against the ids of then, which may have been more."""
+        stored = count if self.starts_with(count, digest) else 0
+        for number, message in enumerate(self._messages):
+            if number >= stored or message.get("end", 0) > self._length:
+                self.entry(number)
 
     def entry(self, number: int) -> tuple[int, str]:
         """The position where a message ends, and its JSON."""

@@ -5,7 +5,7 @@ import os
 
 from sessionstore.engine.kernels.compiled import CompiledKernels
 from sessionstore.engine.kernels.reference import Kernels
-from sessionstore.engine.kernels.team import Team
+from sessionstore.engine.kernels.workers import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -14,13 +14,18 @@ def best_kernels(threads: int, *, write_cache: bool) -> Kernels:
     if os.environ.get("SESSIONSTORE_KERNELS", "").strip().lower() == "numpy":
         return Kernels()
     try:
-        from sessionstore.engine.kernels import library, target
+        from sessionstore.engine.kernels import library, selftest, target
 
         if host := target.host():
-            return CompiledKernels(Team(library.load(host, write_cache=write_cache), threads))
+            selftest.require_known_layouts()
+            kernels = CompiledKernels(WorkerPool(library.load(host, write_cache=write_cache), threads))
+            selftest.require_known_answers(kernels)
+            return kernels
         cause = "this CPU lacks vector fused multiply-adds"
-    except (ImportError, OSError) as error:
-        cause = str(error)
+    except (
+        Exception
+    ) as error:  # The kernels rely on private parts of Numba, whose changes can raise anything.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
     log.warning(
         "using NumPy's slower kernels, with which a resumed reply may differ from a recomputed one: %s",
         cause,

@@ -10,7 +10,7 @@ import numpy as np
 
 from sessionstore.engine.kernels.layout import LANES, PANEL, QUERY_BLOCK, QUERY_GROUP, SPAN, Kernel
 from sessionstore.engine.kernels.reference import Floats, Kernels, Linear, Positions, Stored, hide_future
-from sessionstore.engine.kernels.team import Team, aligned
+from sessionstore.engine.kernels.workers import WorkerPool, aligned
 
 _ALL_POSITIONS = np.empty((0, 0), np.intp)
 _PARTIALS_BYTES = 4 * 2**20
@@ -36,8 +36,8 @@ class Matrix:
 class CompiledKernels(Kernels):
     version = "numba-1"
 
-    def __init__(self, team: Team) -> None:
-        self._team, self._run, self._threads = team, team.run, team.threads
+    def __init__(self, workers: WorkerPool) -> None:
+        self._workers, self._run, self._threads = workers, workers.run, workers.threads
         self._partials = np.empty(0, np.float32)
         self.matrices: dict[str, Matrix] = {}
         """Those that every token reads, and that are therefore worth packing."""
@@ -59,7 +59,7 @@ class CompiledKernels(Kernels):
             out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
             self._run(Kernel.PACKED_LINEAR, tasks, (out, x, matrix.packed), 0, 0, 0.0)
             return out[..., :outputs] if outputs % PANEL else out
-        self._team.need_scratch(4 * PANEL * x.shape[-1])
+        self._workers.need_scratch(4 * PANEL * x.shape[-1])
         out, first = np.empty((*x.shape[:-1], outputs + PANEL), np.float32), 0
         for part in matrix.parts:  # each overwrites the padding of the one before
             self._run(Kernel.PLAIN_LINEAR, tasks, (out[..., first:], x, part), 0, 0, 0.0)
@@ -119,7 +119,7 @@ class CompiledKernels(Kernels):
         spans = -(-(start + tokens if chosen is None else chosen.shape[1]) // SPAN)
         chosen = _ALL_POSITIONS if chosen is None else chosen
         row = padded(value_width) + LANES  # the highest score and the sum of weights follow the values
-        self._team.need_scratch(4 * (SPAN * (width + row) + QUERY_GROUP * (SPAN + LANES + width)))
+        self._workers.need_scratch(4 * (SPAN * (width + row) + QUERY_GROUP * (SPAN + LANES + width)))
         out = np.empty((tokens, heads, row), np.float32)
         at_once = max(1, _PARTIALS_BYTES // out.nbytes)
         if self._partials.size < at_once * out.size:

@@ -29,9 +29,16 @@ class Kernel(enum.IntEnum):
     MIX = 10
 
 
-# The board is the int64 array through which a team shares work. Its counters only grow, and those that
+# The work queue is the int64 array through which the workers share tasks. Its counters only grow, and those that
 # different threads write have cache lines of their own.
 CLAIMED, FINISHED, SLEEPERS = 0, 16, 32
 POSTED, FIRST_TASK, KERNEL, ARRAYS, START, FIRST_SPAN, FACTOR = range(48, 55)
 SCRATCH, SCRATCH_BYTES, WAKE_READ, WAKE_WRITE, CLOSED = range(55, 60)
-BOARD_SIZE = 64
+QUEUE_SIZE = 64
+
+# The kernels read their arguments in place, from a Python tuple of NumPy arrays. `selftest.py` checks these offsets.
+TUPLE_ITEMS = tuple.__basicsize__
+ARRAY_DATA, ARRAY_AXES, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DTYPE = (
+    object.__basicsize__ + offset for offset in (0, 8, 16, 24, 40)
+)
+DTYPE_CHARACTER = object.__basicsize__ + 9

@@ -64,7 +64,7 @@ def _read(path: Path) -> bytes | None:
 
 @functools.cache
 def _compile(target: Target) -> bytes:
-    log.info("compiling the kernels for this CPU; a run that saves keeps them", extra={"notice": True})
+    log.info("compiling the kernels for this CPU", extra={"notice": True})
     from sessionstore.engine.kernels.source import build
 
     return build.object_file(_ENTRY, target)

@@ -41,17 +41,22 @@ def family_of(values: dict[str, Any]) -> Family:
     if isinstance(values.get("text_config"), dict):
         tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
         values = values | values["text_config"] | tied
-    if quantisation := values.get("quantization_config") or values.get("quantization"):
-        method = (
-            quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
-        )
-        raise ModelError(f"quantised checkpoints ({method!s:.40}) are not supported; use the 16-bit one")
     _decline_state_that_cannot_rewind(kind, values)
     if kind not in FAMILIES:
         raise ModelError(f"model family {kind!r:.60} is not supported; the engine runs {', '.join(FAMILIES)}")
     config = Config(values)
     config.used["model_type"] = kind
     return FAMILIES[kind](config)
+
+
+def require_unquantised(values: dict[str, Any]) -> None:
+    if isinstance(values.get("text_config"), dict):
+        require_unquantised(values["text_config"])
+    if quantisation := values.get("quantization_config") or values.get("quantization"):
+        method = (
+            quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
+        )
+        raise ModelError(f"quantised checkpoints ({method!s:.40}) are not supported; use the 16-bit one")
 
 
 def _decline_state_that_cannot_rewind(kind: str, values: dict[str, Any]) -> None:

@@ -20,10 +20,9 @@ from sessionstore.geometry import Geometry
 Indexer = Callable[[Floats, Floats, Batch], None]
 """Gets a layer's input and its queries' low rank, and sets `batch.chosen`."""
 
-_LATENT_EPS = 1e-6  # whatever rms_norm_eps says
-
 
 class DeepseekV3(Family):
+    latent_eps = 1e-6  # DeepSeek's own code ignores rms_norm_eps for the norms of the latents.
     default_dense_layers = 3
     default_groups = (8, 4)
 
@@ -109,7 +108,7 @@ class DeepseekV3(Family):
         )
         low_rank, queries = self._queries(weights)
         compress = weights.linear(self.hidden, kv_a_proj_with_mqa=lora + self.qk_rope, bias=bias)
-        latent_norm = weights.rms_norm("kv_a_layernorm", lora, _LATENT_EPS)
+        latent_norm = weights.rms_norm("kv_a_layernorm", lora, self.latent_eps)
         expand = weights.tensor("kv_b_proj.weight", heads * (nope + self.value_width), lora).reshape(
             heads, -1, lora
         )
@@ -144,7 +143,7 @@ class DeepseekV3(Family):
         if not self.q_lora:
             return lambda x: x, weights.linear(self.hidden, q_proj=width)
         down = weights.linear(self.hidden, q_a_proj=self.q_lora, bias=self.attention_bias)
-        norm = weights.rms_norm("q_a_layernorm", self.q_lora, _LATENT_EPS)
+        norm = weights.rms_norm("q_a_layernorm", self.q_lora, self.latent_eps)
         return lambda x: norm(down(x)), weights.linear(self.q_lora, q_b_proj=width)
 
 

@@ -22,6 +22,8 @@ class GlmMoeDsa(DeepseekV3):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        # GLM's makers, vLLM and SGLang follow the config here, and transformers does not.
+        self.latent_eps = config.used["latent_eps"] = self.eps
         config.size("q_lora_rank")
         config.choice("rope_interleave", True)
         config.choice("indexer_rope_interleave", True)

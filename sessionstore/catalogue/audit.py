@@ -1,17 +1,19 @@
 """Check what the catalogue derives, such as totals and hashes, against what it derives them from."""
 
 import json
+import math
 
 from sessionstore import tokens
 from sessionstore.catalogue import sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.salvage import UNREADABLE
+from sessionstore.common import checks
 from sessionstore.common.checks import stored_json
 from sessionstore.transcript import Transcript
 
 _USAGE = "SELECT owner, geometry, count(*), sum(length), sum(size) FROM segments GROUP BY owner, geometry"
-_CHILDREN = "(SELECT count(*) FROM segments c WHERE c.parent = segments.id)"
-_BYTES_AND_TIPS = "((SELECT coalesce(sum(size), 0) FROM segments), (SELECT count(*) FROM tips))"
+_LAST_BRANCH = "(SELECT coalesce(max(start), 0) FROM segments c WHERE c.parent = segments.id)"
+_BYTES_AND_ENTRIES = "((SELECT coalesce(sum(size), 0) FROM segments), (SELECT count(*) FROM entries))"
 
 
 def corruption(db: Db) -> str | None:
@@ -29,8 +31,8 @@ def corruption(db: Db) -> str | None:
 
 
 def totals_agree(db: Db) -> bool:
-    sql = f"""SELECT (bytes, tips) = {_BYTES_AND_TIPS}
-        AND NOT EXISTS (SELECT 1 FROM segments WHERE children != {_CHILDREN})
+    sql = f"""SELECT (bytes, entries) = {_BYTES_AND_ENTRIES}
+        AND NOT EXISTS (SELECT 1 FROM segments WHERE last_branch != {_LAST_BRANCH})
         AND NOT EXISTS ({_USAGE} EXCEPT SELECT * FROM usage) AND NOT EXISTS (SELECT * FROM usage EXCEPT {_USAGE})
         FROM store"""
     return bool(db.execute(sql).get)
@@ -38,8 +40,8 @@ def totals_agree(db: Db) -> bool:
 
 def recount(db: Db) -> None:
     db.execute(
-        f"""UPDATE store SET (bytes, tips) = {_BYTES_AND_TIPS};
-            UPDATE segments SET children = {_CHILDREN} WHERE children != {_CHILDREN};
+        f"""UPDATE store SET (bytes, entries) = {_BYTES_AND_ENTRIES};
+            UPDATE segments SET last_branch = {_LAST_BRANCH} WHERE last_branch != {_LAST_BRANCH};
             DELETE FROM usage; INSERT INTO usage {_USAGE}"""
     )
 
@@ -47,12 +49,15 @@ def recount(db: Db) -> None:
 def session_fault(db: Db, row: sessions.Row) -> str | None:
     if tokens.token_hash(sessions.read_ids(db, row.id)) != row.token_hash:
         return "its token ids fail their hash"
-    messages = [_object(body) for _, body in _raw_messages(db, row.id)]
+    messages = [_message(body) for _, body in _raw_messages(db, row.id)]
     if len(messages) != row.message_count or None in messages:
         return f"{sum(map(bool, messages)):,} of its {row.message_count:,} messages can be read"
     if not Transcript(list(filter(None, messages)), 0).starts_with(row.message_count, row.message_hash):
         return "its messages fail their hash"
-    return None if _object(_raw_metadata(db, row.id)) is not None else "its metadata cannot be read"
+    metadata = _raw_metadata(db, row.id)
+    return (
+        None if stored_json(_object(metadata) or {}).encode() == metadata else "its metadata cannot be read"
+    )
 
 
 def keep_what_reads(db: Db, row: sessions.Row) -> None:
@@ -62,7 +67,7 @@ def keep_what_reads(db: Db, row: sessions.Row) -> None:
         db.execute(
             "UPDATE sessions SET length = 0, token_hash = ? WHERE id = ?", (tokens.token_hash(b""), row.id)
         )
-    kept = [(stop, message) for stop, body in _raw_messages(db, row.id) if (message := _object(body))]
+    kept = [(stop, message) for stop, body in _raw_messages(db, row.id) if (message := _message(body))]
     db.execute("DELETE FROM messages WHERE session = ?", (row.id,))
     db.executemany(
         "INSERT INTO messages VALUES (?, ?, ?, ?)",
@@ -85,8 +90,26 @@ def _raw_metadata(db: Db, session: int) -> bytes:
 
 
 def _object(text: bytes) -> dict[str, object] | None:
+    """What can be read of a JSON object, in a form that can be stored again. A number that is not finite is null."""
     try:
-        value = json.loads(text.decode(errors="replace"))
-    except ValueError:
+        value = json.loads(text.decode(errors="replace"), parse_constant=lambda _: None, parse_float=_finite)
+        value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        checks.json_value(value, "it")
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def _message(text: bytes) -> dict[str, object] | None:
+    """Later calls rely on a role, and on an `end` that is a position."""
+    message = _object(text)
+    if message is None or not isinstance(message.get("role"), str):
+        return None
+    end = message.get("end", 0)
+    if type(end) is not int or not 0 <= end <= tokens.MAX_TOKENS:
+        del message["end"]
+    return message
+
+
+def _finite(number: str) -> float | None:
+    return float(number) if math.isfinite(float(number)) else None

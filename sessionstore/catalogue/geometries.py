@@ -18,8 +18,8 @@ def find(db: Db, geometry: Geometry) -> int | None:
 def register(db: Db, geometry: Geometry) -> int:
     return find(db, geometry) or int(
         db.execute(
-            "INSERT INTO geometries VALUES (NULL, ?, ?, ?, ?) RETURNING id",
-            (geometry.fingerprint, geometry.label, geometry.bytes_per_token, geometry.to_json()),
+            "INSERT INTO geometries VALUES (NULL, ?, ?, ?) RETURNING id",
+            (geometry.fingerprint, geometry.label, geometry.to_json()),
         ).get
     )
 
@@ -33,3 +33,11 @@ def with_state_for(db: Db, user: str) -> list[int]:
     """Geometries of the user's own state and of shared state, newest first."""
     sql = "SELECT DISTINCT geometry FROM usage WHERE owner IN (?, '') ORDER BY geometry DESC"
     return [id_ for (id_,) in db.execute(sql, (user,))]
+
+
+def labelled(db: Db, text: str) -> list[int]:
+    """Those whose label holds this text, whatever its letter case."""
+    wanted = text.strip().casefold()
+    return [
+        id_ for id_, label in db.execute("SELECT id, label FROM geometries") if wanted in label.casefold()
+    ]

@@ -11,6 +11,9 @@ class Holder:
     gateway: bool
     created_at: float
 
+    def speaks_for(self, user: str) -> bool:
+        return user == self.user or (self.gateway and user.startswith(f"{self.user}/"))
+
 
 def holders(db: Db, digest: bytes | None = None) -> list[Holder]:
     """Everyone, or the one whose key has this hash."""

@@ -14,8 +14,10 @@ class Totals(NamedTuple):
     max_sessions: int | None
     max_tokens: int | None
     max_user_bytes: int | None
+    max_user_pinned_bytes: int | None
+    max_user_transcript_bytes: int | None
     bytes: int
-    tips: int
+    entries: int
     clock: int
     tree_version: int
     erasures_begun: int
@@ -45,7 +47,15 @@ def catch_up_clock(db: Db) -> None:
 def limits(db: Db) -> Limits:
     now = totals(db)
     quotas = dict(db.execute("SELECT user, max_bytes FROM quotas"))
-    return Limits(now.max_bytes, now.max_sessions, now.max_tokens, now.max_user_bytes, quotas)
+    return Limits(
+        now.max_bytes,
+        now.max_sessions,
+        now.max_tokens,
+        now.max_user_bytes,
+        quotas,
+        now.max_user_pinned_bytes,
+        now.max_user_transcript_bytes,
+    )
 
 
 def set_limits(db: Db, values: Mapping[str, int | None]) -> None:

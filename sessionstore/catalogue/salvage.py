@@ -1,6 +1,7 @@
 """Copy what cannot be computed again out of a damaged catalogue or a backup, row by row."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import apsw
 
 from sessionstore.catalogue import geometries, ledger, sessions
-from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.connections import PAGE_BYTES, Db
 from sessionstore.errors import InvalidInput
 from sessionstore.geometry import Geometry, Plane
 
@@ -19,7 +20,13 @@ _UNKNOWN = Geometry("unknown", [Plane("unknown", ())])
 _SETTINGS = (
     "max_bytes, max_sessions, max_tokens, max_user_bytes, revision_floor, erasures_begun, erasures_done"
 )
+_LATER_SETTINGS = "max_user_pinned_bytes, max_user_transcript_bytes"  # A released format lacks these.
 _SMALL_TABLES = ("quotas", "counters", "trash", "keys")
+_TABLES = "|".join(("store", "geometries", "sessions", "session_tokens", "messages", *_SMALL_TABLES))
+_TABLE_RECORD = re.compile(
+    rf"table({_TABLES})\1(.{{1,4}}?)(CREATE TABLE \1 \(.{{1,2000}}?\) STRICT(?:, WITHOUT ROWID)?)".encode(),
+    re.DOTALL,
+)
 
 
 def copy_settings(source: Db, target: Db) -> bool:
@@ -28,9 +35,14 @@ def copy_settings(source: Db, target: Db) -> bool:
         with contextlib.suppress(*UNREADABLE):
             for row in source.execute(f"SELECT * FROM {table}"):
                 _insert(target, table, row)
-    for row in _rows(source, "store", _SETTINGS):
+    _copy_limits(source, target, _LATER_SETTINGS)
+    return _copy_limits(source, target, _SETTINGS)
+
+
+def _copy_limits(source: Db, target: Db, columns: str) -> bool:
+    for row in _rows(source, "store", columns):
         with contextlib.suppress(apsw.ConstraintError):
-            target.execute(f"UPDATE store SET ({_SETTINGS}) = (?, ?, ?, ?, ?, ?, ?)", row)
+            target.execute(f"UPDATE store SET ({columns}) = ({', '.join('?' * len(row))})", row)
             return True
     return False
 
@@ -46,9 +58,8 @@ def copy_sessions(source: Db, target: Db) -> Counter[str]:
         row = sessions.Row._make(values)
         geometry = geometries.register(target, known.get(row.geometry, _UNKNOWN))
         id_is_free = not sessions.select(target, "id = ?", (row.id,))
-        added = _insert(
-            target, "sessions", (row.id if id_is_free else None, *row._replace(geometry=geometry)[1:])
-        )
+        values = (row.id if id_is_free else None, *row._replace(geometry=geometry)[1:])
+        added = _insert(target, f"sessions ({', '.join(sessions.Row._fields)})", values)
         new_ids[row.id] = target.last_insert_rowid() if added else None
     lost = set()
     for table in ("session_tokens", "messages"):
@@ -86,3 +97,24 @@ def _rows(db: Db, table: str, columns: str) -> Iterator[tuple[Any, ...]]:
         except UNREADABLE:
             failures += 1
             next_id += 1 + failures // 200
+
+
+def behind_ruined_schema(image: bytearray) -> Db:
+    """Open the bytes of a catalogue whose first page is lost. That page only leads to the list of tables.
+
+    The list itself lies in other pages, and each of its records names a table twice, then its first page, then its SQL.
+    """
+    found: dict[str, tuple[int, str]] = {}
+    for name, page, sql in _TABLE_RECORD.findall(image):
+        definition = " ".join(re.sub("--.*", "", sql.decode(errors="replace")).split())
+        found.setdefault(name.decode(), (int.from_bytes(page), definition))
+    with contextlib.closing(apsw.Connection(":memory:")) as first:
+        first.pragma("writable_schema", True)
+        rows = [(name, name, *table) for name, table in found.items()]
+        first.executemany("INSERT INTO sqlite_schema VALUES ('table', ?, ?, ?, ?)", rows)
+        image[:PAGE_BYTES] = (first.serialize("main") or b"")[:PAGE_BYTES].ljust(PAGE_BYTES, b"\0")
+    image[28:32] = bytes(4)  # Without a count of pages, SQLite takes the image's own.
+    db = apsw.Connection(":memory:")
+    db.deserialize("main", bytes(image))
+    db.pragma("writable_schema", True)
+    return db

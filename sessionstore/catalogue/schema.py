@@ -7,7 +7,15 @@ from pathlib import Path
 import apsw
 
 from sessionstore import disk
-from sessionstore.catalogue.connections import Db, configure, connect, transaction
+from sessionstore.catalogue.connections import (
+    WAIT_SECONDS,
+    Db,
+    configure,
+    connect,
+    copy_in_memory,
+    patience,
+    transaction,
+)
 from sessionstore.errors import StoreError
 
 APPLICATION_ID = 0x53455353  # "SESS"
@@ -27,24 +35,15 @@ def start_file(path: Path) -> Db:
     disk.close(disk.create(path))
     db = configure(connect(path))
     try:
-        db.execute("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF").fetchall()
-        _initialise(db)
+        db.execute(
+            "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF"
+        ).fetchall()
+        db.pragma("application_id", APPLICATION_ID)
+        migrate(db)
     except BaseException:
         db.close(force=True)
         raise
     return db
-
-
-def blank_image() -> bytes:
-    """The bytes of a new catalogue."""
-    with contextlib.closing(apsw.Connection(":memory:")) as db:
-        _initialise(db)
-        return db.serialize("main")
-
-
-def _initialise(db: Db) -> None:
-    db.pragma("application_id", APPLICATION_ID)
-    migrate(db)
 
 
 def finish_file(db: Db, path: Path) -> None:
@@ -66,6 +65,29 @@ def open_file(path: Path) -> Db:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(had_wal))
         db.close(force=True)
         raise
+
+
+def open_read_only(path: Path) -> Db:
+    """Connect without writing a byte. A catalogue of an older format is migrated in a copy in memory."""
+    options = "immutable=1"
+    if disk.size(path.with_name(path.name + "-shm")):  # Another process may be using it.
+        options = "readonly_shm=1"
+    elif has_wal(path):  # Without locks, SQLite builds the index of the WAL in memory.
+        options = "vfs=unix-none"
+    with contextlib.ExitStack() as opened:
+        db = apsw.Connection(
+            f"{path.as_uri()}?{options}", flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+        )
+        opened.callback(db.close)
+        db.set_busy_handler(patience(WAIT_SECONDS))
+        if options == "vfs=unix-none":
+            db.pragma("locking_mode", "EXCLUSIVE")
+        if refuse_unless_ours(db, path) == len(migrations()):
+            opened.pop_all()
+            return configure(db)
+        copy = copy_in_memory(db)
+    migrate(copy)
+    return copy
 
 
 def has_wal(path: Path) -> bool:

@@ -27,10 +27,17 @@ class Segment(NamedTuple):
     size: int
     checksum: bytes
     codec: str
+    last_branch: int
+    """Where its last child starts, or 0. Its rows past that are its tail."""
+    one_off: int
 
     @property
     def stop(self) -> int:
         return self.start + self.length
+
+    def is_worth_cutting_at(self, stop: int) -> bool:
+        """A cut writes the file again, so it must free an eighth. The indexes of tails have the same rule."""
+        return 8 * (self.stop - stop) >= self.length
 
     @property
     def file(self) -> File:
@@ -74,11 +81,15 @@ def count(db: Db) -> int:
 
 def forget_tree(db: Db) -> None:
     """Drop every row about state, and leave the files alone."""
-    db.execute("DELETE FROM tips; DELETE FROM segments; DELETE FROM trash")
+    db.execute(
+        "DELETE FROM entries; DELETE FROM segments; DELETE FROM trash;"
+        "DELETE FROM recent_prompts; DELETE FROM erased_users"
+    )
 
 
-def children(db: Db, parent: int) -> list[Segment]:
-    return select(db, "parent = ?", (parent,))
+def children_past(db: Db, parent: Segment, position: int) -> list[Segment]:
+    """Those that are built on the parent's row at `position`."""
+    return select(db, "parent = ? AND start > ?", (parent.id, position))
 
 
 def roots_of(db: Db, owner: str) -> list[Segment]:
@@ -174,11 +185,14 @@ def _file_values(written: Written) -> tuple[Any, ...]:
 _FILE_COLUMNS = "length, file_rows, token_hash, path, size, checksum, codec, tokens"
 
 
-def insert(db: Db, geometry: int, parent: int, written: Written, now: Moment) -> Segment:
+def insert(
+    db: Db, geometry: int, parent: int, written: Written, now: Moment, *, one_off: bool = False
+) -> Segment:
     place = written.place
-    sql = f"""INSERT INTO segments (geometry, owner, parent, start, first_token, last_use, used_at, {_FILE_COLUMNS})
-              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {", ".join(Segment._fields)}"""
-    where = (geometry, place.owner, parent, place.start, tokens.cut(place.tokens, 0, 1))
+    sql = f"""INSERT INTO segments
+              (geometry, owner, parent, start, first_token, one_off, last_use, used_at, {_FILE_COLUMNS})
+              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {", ".join(Segment._fields)}"""
+    where = (geometry, place.owner, parent, place.start, tokens.cut(place.tokens, 0, 1), one_off)
     return Segment._make(db.execute(sql, (*where, *now, *_file_values(written))).get)
 
 
@@ -193,15 +207,14 @@ def shorten(db: Db, segment: Segment, stop: int) -> None:
     length = stop - segment.start
     sql = "UPDATE segments SET length = ?, tokens = ? WHERE id = ?"
     db.execute(sql, (length, tokens.cut(segment.tokens, 0, length), segment.id))
-    db.execute("UPDATE tips SET stop = ?1 WHERE segment = ?2 AND stop > ?1", (stop, segment.id))
 
 
 def absorb(db: Db, heir: int, segment: int) -> None:
     """Hand all that refers to a segment to the one that now holds its rows, and delete it."""
     parameters = (heir, segment)
     db.execute("UPDATE segments SET parent = ?1 WHERE parent = ?2", parameters)
-    db.execute("UPDATE tips SET segment = ?1 WHERE segment = ?2", parameters)
-    db.execute("UPDATE OR IGNORE trails SET segment = ?1 WHERE segment = ?2", parameters)
+    db.execute("UPDATE entries SET segment = ?1 WHERE segment = ?2", parameters)
+    db.execute("UPDATE OR IGNORE former_branches SET segment = ?1 WHERE segment = ?2", parameters)
     delete(db, segment)
 
 
@@ -226,22 +239,35 @@ def used_since(db: Db, time: float) -> set[int]:
     return {id_ for (id_,) in db.execute(sql, (time,))}
 
 
-def oldest_leaf(db: Db, *, owner: str | None, spare: int, before: float | None = None) -> Segment | None:
-    """The least recently used segment that has no children and no pin."""
-    found = select(
-        db,
-        f"""children = 0 AND {"?1 IS NULL" if owner is None else "owner = ?1"} AND id != ?2
-            AND (?3 IS NULL OR used_at <= ?3)
-            AND NOT EXISTS (SELECT 1 FROM tips INDEXED BY tips_by_segment WHERE segment = s.id AND pinned)
-            ORDER BY last_use LIMIT 1""",
-        (owner, spare, before),
-    )
-    return next(iter(found), None)
+def clear_one_off(db: Db, id_: int) -> None:
+    db.execute("UPDATE segments SET one_off = 0 WHERE id = ?", (id_,))
 
 
-def pinned(db: Db) -> dict[int, tuple[str, int]]:
-    """The owner and size of every segment on a pinned session's path, by id."""
-    sql = """WITH RECURSIVE up(id) AS (
-        SELECT segment FROM tips WHERE pinned = 1 UNION SELECT parent FROM segments JOIN up USING (id)
-    ) SELECT id, owner, size FROM up JOIN segments USING (id)"""
-    return {id_: (owner, size) for id_, owner, size in db.execute(sql)}
+def one_off_bytes(db: Db, owner: str | None) -> int:
+    sql = "SELECT total(size) FROM segments INDEXED BY one_offs WHERE one_off AND (?1 IS NULL OR owner = ?1)"
+    return int(db.execute(sql, (owner,)).get)
+
+
+def oldest_tails(db: Db, owner: str | None, protected: int, stop: int, before: float | None) -> list[Segment]:
+    """The least recently used tail of a conversation, and that of a one-off prompt, the older one first.
+
+    Left out is what a pin holds, and the rows of the `protected` segment up to `stop`.
+    """
+    index, whose = ("tails", "?1 IS NULL") if owner is None else ("tails_by_owner", "owner = ?1")
+    sql = f"""
+    SELECT s.last_use, {COLUMNS} FROM segments s INDEXED BY {index}
+    WHERE 8 * (last_branch - start) <= 7 * length AND {whose} AND one_off = ?2
+      AND (id != ?3 OR 8 * (start + length - ?4) >= length) AND (?5 IS NULL OR used_at <= ?5)
+      AND NOT EXISTS (SELECT 1 FROM entries INDEXED BY entries_by_segment
+                      WHERE segment = s.id AND stop > s.start + s.length - (s.length + 7) / 8 AND pinned)
+    ORDER BY last_use LIMIT 1"""
+    rows = [row for one_off in (0, 1) for row in db.execute(sql, (owner, one_off, protected, stop, before))]
+    return [Segment._make(row[1:]) for row in sorted(rows)]
+
+
+def pinned(db: Db) -> list[tuple[Segment, int]]:
+    """Every segment on a pinned session's path, and the position up to which pins need it."""
+    sql = f"""WITH RECURSIVE up(id, stop) AS (
+        SELECT segment, stop FROM entries WHERE pinned = 1 UNION SELECT parent, start FROM segments JOIN up USING (id)
+    ) SELECT {COLUMNS}, max(up.stop) FROM up JOIN segments s USING (id) GROUP BY id"""
+    return [(Segment._make(row[:-1]), row[-1]) for row in db.execute(sql)]

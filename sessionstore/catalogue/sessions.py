@@ -5,13 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore import tokens
-from sessionstore.catalogue.connections import Catalogue, Db
+from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.ledger import Moment
+from sessionstore.catalogue.pool import Catalogue
 from sessionstore.errors import SessionConflict, SessionNotFound
-from sessionstore.results import Message
+from sessionstore.results import Message, Transcripts
 from sessionstore.transcript import Transcript
 
-_PAGE = 500
+PAGE = 500
+_TRANSCRIPT_BYTES = f"message_bytes + {tokens.ID_BYTES} * length + octet_length(metadata)"
+# For each order: what it sorts by, and whether the largest comes first.
+ORDERS = {"used": ("last_use, id", True), "name": ("name, user", False), "user": ("user, name", False)}
+ORDERS |= {"tokens": ("length, last_use", True)}
 
 
 class Row(NamedTuple):
@@ -75,11 +80,53 @@ def in_pages(catalogue: Catalogue, user: str | None) -> Iterator[tuple[Db, list[
     last = None
     while True:
         with catalogue.read() as db:
-            rows = page(db, user, last, _PAGE)
+            rows = page(db, user, last, PAGE)
             yield db, rows
-        if len(rows) < _PAGE:
+        if len(rows) < PAGE:
             return
         last = rows[-1]
+
+
+def listed(
+    db: Db,
+    *,
+    user: str | None,
+    geometries: list[int] | None,
+    pinned: bool,
+    order: str,
+    reverse: bool,
+    limit: int | None,
+    after: tuple[int, int] | None,
+) -> list[int]:
+    """The ids of the sessions that pass the filters. `after` is the `last_use` and the id of one to follow."""
+    columns, is_descending = ORDERS[order]
+    direction, beyond = ("DESC", "<") if is_descending != reverse else ("ASC", ">")
+    filters: list[tuple[str, Sequence[Any]]] = [("pinned" if pinned else "1", ())]
+    if user is not None:
+        filters.append(("user = ?", (user,)))
+    if geometries is not None:
+        filters.append(("geometry IN (SELECT value FROM json_each(?))", (json.dumps(geometries),)))
+    if after is not None:
+        filters.append((f"(last_use, id) {beyond} (?, ?)", after))
+    sql = f"""SELECT id FROM sessions WHERE {" AND ".join(condition for condition, _ in filters)}
+              ORDER BY {columns.replace(",", f" {direction},")} {direction} LIMIT ?"""
+    values = [value for _, values in filters for value in values]
+    return [id_ for (id_,) in db.execute(sql, (*values, -1 if limit is None else limit))]
+
+
+def with_ids(db: Db, ids: list[int]) -> list[Row]:
+    """In this order, but for those that have gone."""
+    rows = {row.id: row for row in select(db, "id IN (SELECT value FROM json_each(?))", (json.dumps(ids),))}
+    return [rows[id_] for id_ in ids if id_ in rows]
+
+
+def transcript_bytes(db: Db, user: str) -> int:
+    return int(db.execute(f"SELECT total({_TRANSCRIPT_BYTES}) FROM sessions WHERE user = ?", (user,)).get)
+
+
+def transcripts(db: Db) -> tuple[Transcripts, ...]:
+    sql = f"SELECT user, count(*), sum({_TRANSCRIPT_BYTES}) FROM sessions GROUP BY user"
+    return tuple(Transcripts(*row) for row in db.execute(sql))
 
 
 def count(db: Db) -> int:
@@ -162,6 +209,15 @@ def read_messages(db: Db, session: int, *, up_to: int | None = None) -> list[Mes
     return messages
 
 
+def first_messages(db: Db, session: int, count: int) -> list[Message]:
+    """It gives none where they are damaged, so that a delete still works."""
+    sql = "SELECT body FROM messages WHERE session = ? ORDER BY number LIMIT ?"
+    try:
+        return [dict(json.loads(body)) for (body,) in db.execute(sql, (session, count))]
+    except (ValueError, TypeError):
+        return []
+
+
 def copy_message_stops(db: Db, source: int, target: int) -> None:
     """Messages without an `end` of their own keep the position at which they were first saved."""
     sql = """UPDATE messages AS m SET stop = (SELECT stop FROM messages WHERE session = ?1 AND number = m.number)
@@ -174,15 +230,15 @@ def _retire_name(db: Db, row: Row) -> None:
     db.execute("UPDATE store SET revision_floor = max(revision_floor, ?)", (row.revision,))
 
 
-def rename(db: Db, row: Row, name: str) -> None:
+def rename(db: Db, row: Row, name: str, *, user: str) -> None:
     _retire_name(db, row)
-    sql = "UPDATE sessions SET name = ?, revision = (SELECT revision_floor + 1 FROM store) WHERE id = ?"
-    db.execute(sql, (name, row.id))
+    sql = "UPDATE sessions SET name = ?, user = ?, revision = (SELECT revision_floor + 1 FROM store) WHERE id = ?"
+    db.execute(sql, (name, user, row.id))
 
 
 def set_pinned(db: Db, session: int, pinned: bool) -> None:
     db.execute("UPDATE sessions SET pinned = ? WHERE id = ?", (pinned, session))
-    db.execute("UPDATE tips SET pinned = ? WHERE session = ?", (pinned, session))
+    db.execute("UPDATE entries SET pinned = ? WHERE session = ?", (pinned, session))
 
 
 def delete(db: Db, row: Row) -> None:

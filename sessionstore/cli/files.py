@@ -93,7 +93,7 @@ def _outcome(done: "Imported") -> str:
     line += f", {done.cached_tokens:,} with state ({done.format})"
     if done.error is not None:
         return f"{line}; bound, agreeing within {done.error:.2%}"
-    return line + "; pinned, and bound to no model" * done.pinned
+    return f"{line}; pinned, and bound to no model" if done.pinned else line
 
 
 @commands.command()
@@ -105,8 +105,9 @@ def export(
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="kestrel|colibri|safetensors|json",
-            help="By default what OUT's suffix says, else safetensors.",
+            metavar="FORMAT",
+            help="safetensors, json, markdown, colibri, kestrel (float32) or kestrel2 (8-bit). "
+            "By default what OUT's suffix says, else safetensors.",
         ),
     ] = None,
     block: Annotated[
@@ -120,6 +121,7 @@ def export(
 ) -> None:
     """Write a session to a file: for Kestrel or Colibrì, whole for another board, or its transcript."""
     from sessionstore.formats import export_session
+    from sessionstore.formats.exporting import WITHOUT_STATE
 
     with options.existing_store(store) as opened, output.progress("exporting") as progress:
         done = export_session(
@@ -133,7 +135,13 @@ def export(
             vocabulary=vocabulary,
             progress=progress,
         )
-    if done.format != "json" and done.cached_tokens < done.length - 1:  # the last sampled token never has any
+    if done.format == "kestrel":
+        output.note(
+            "Kestrel reads this version only with VLLM_KV_NOF32=0; for its default, use --format kestrel2"
+        )
+    if (
+        done.format not in WITHOUT_STATE and done.cached_tokens < done.length - 1
+    ):  # The last token never has any.
         output.note(
             f"only {done.cached_tokens:,} of the session's {done.length:,} tokens have state in the store"
         )
@@ -188,7 +196,7 @@ def inspect(
 def _model_facts(name: str, store: str | None, context: int | None, kv_type: str) -> dict[str, int | str]:
     from sessionstore.engine import hub, model
 
-    family = model.read_family(hub.canonical(name))
+    family = model.read_family(hub.canonical(name), to_run=False)
     geometry, context = family.geometry(name, kv_type, "inspected"), context or family.context
     size = context * geometry.bytes_per_token
     with options.store_if_any(store) as opened:

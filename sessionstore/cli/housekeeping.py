@@ -62,7 +62,7 @@ def rm(
     as_json: Json = False,
 ) -> None:
     """Erase sessions for good: their messages, ids and state. Several at once need a confirmation."""
-    if bool(names) + anonymous + everything != 1 or (not names and user is None):
+    if [bool(names), anonymous, everything].count(True) != 1 or (not names and user is None):
         raise typer.BadParameter("name sessions, or give --user NAME with one of --anonymous and --all")
     user = DEFAULT_USER if user is None else user
     with options.existing_store(store) as opened:
@@ -139,7 +139,7 @@ def unpin(name: SessionName, store: StoreDir = None, user: User = DEFAULT_USER) 
 
 
 def _warn_of_pins(store: Store) -> None:
-    if shortfall := store.prune(dry_run=True).detail:
+    if shortfall := store.prune().detail:
         output.note(shortfall)
 
 
@@ -152,6 +152,12 @@ def limits(
         Any, options.count_option("Tokens of state in each session.", clearable=True)
     ] = None,
     max_user_bytes: Annotated[Any, options.size_option("Of each user's state.", clearable=True)] = None,
+    max_user_pinned_bytes: Annotated[
+        Any, options.size_option("Of each user's pinned state.", clearable=True)
+    ] = None,
+    max_user_transcript_bytes: Annotated[
+        Any, options.size_option("Of each user's ids and messages.", clearable=True)
+    ] = None,
     user: Annotated[
         str | None,
         typer.Option("--user", "-u", metavar="NAME", help="Set --max-user-bytes for one user only."),
@@ -160,6 +166,10 @@ def limits(
 ) -> None:
     """Show the limits, or set them and evict until they hold. `none` clears one."""
     given = {"max_bytes": max_bytes, "max_sessions": max_sessions, "max_tokens": max_tokens}
+    given |= {
+        "max_user_pinned_bytes": max_user_pinned_bytes,
+        "max_user_transcript_bytes": max_user_transcript_bytes,
+    }
     if user is not None and any(value is not None for value in given.values()):
         raise typer.BadParameter("one user's quota is set with --user NAME --max-user-bytes SIZE")
     changing = any(value is not None for value in (*given.values(), max_user_bytes))
@@ -178,6 +188,7 @@ def limits(
         "max-tokens": "none" if found.max_tokens is None else found.max_tokens,
         "max-user-bytes": format_limit(found.max_user_bytes),
     }
-    output.pairs(
-        shown | {f"  for {output.one_line(name)}": format_size(size) for name, size in found.quotas.items()}
-    )
+    shown |= {f"  for {output.one_line(name)}": format_size(size) for name, size in found.quotas.items()}
+    shown["max-user-pinned-bytes"] = format_limit(found.max_user_pinned_bytes)
+    shown["max-user-transcript-bytes"] = format_limit(found.max_user_transcript_bytes)
+    output.pairs(shown)

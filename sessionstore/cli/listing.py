@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sessionstore import SegmentInfo, Session, Stats
+from sessionstore import SegmentInfo, Session, SessionSummary, Stats, Usage
 from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User
 from sessionstore.common.units import format_age, format_limit, format_size, plural
@@ -27,15 +27,6 @@ class Order(enum.StrEnum):
     TOKENS = "tokens"
 
 
-_ORDERS = {
-    Order.USED: lambda session: -session.last_use,
-    Order.NAME: lambda session: (session.name, session.user),
-    Order.USER: lambda session: (session.user, session.name),
-    Order.SIZE: lambda session: -session.cached_bytes,
-    Order.TOKENS: lambda session: -session.length,
-}
-
-
 @commands.command()
 def ls(
     store: StoreDir = None,
@@ -48,12 +39,19 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List sessions, and each user's anonymous state."""
+    sessions: list[SessionSummary] = []
+    usage: tuple[Usage, ...] = ()
     with options.store_if_any(store) as opened:
-        sessions = opened.sessions(user=user) if opened else []
-        usage = opened.stats().usage if opened and not pinned else ()
+        if opened and sort is Order.SIZE:  # Only a lookup of each session tells its size.
+            sessions = opened.sessions(user=user, model=model, pinned=pinned)
+            sessions = sorted(sessions, key=lambda session: -session.cached_bytes, reverse=reverse)[:limit]
+        elif opened:
+            sessions = opened.sessions(
+                user=user, model=model, pinned=pinned, order=sort, reverse=reverse, limit=limit
+            )
+        if opened and not pinned:
+            usage = opened.usage()
     wanted = model.strip().casefold()
-    sessions = [found for found in sessions if wanted in found.model.casefold() and found.pinned >= pinned]
-    sessions = sorted(sessions, key=_ORDERS[sort], reverse=reverse)[:limit]
     anonymous = [
         part
         for part in usage
@@ -65,11 +63,11 @@ def ls(
             | {"cached_tokens": part.anonymous_tokens, "cached_bytes": part.anonymous_bytes}
             for part in anonymous
         ]
-        return output.as_json([*sessions, *unnamed])
+        return output.as_json_lines([*map(vars, sessions), *unnamed])
     rows: list[list[str | int]] = []
     for found in sessions:
         size = format_size(found.cached_bytes)
-        used = format_age(time.time() - found.used_at) + ", pinned" * found.pinned
+        used = format_age(time.time() - found.used_at) + (", pinned" if found.pinned else "")
         rows.append([found.name, found.user, found.model, found.length, found.cached_tokens, size, used])
     for part in anonymous:
         size = format_size(part.anonymous_bytes)
@@ -102,7 +100,7 @@ def show(name: SessionName, store: StoreDir = None, user: User = DEFAULT_USER, a
                 file.length,
                 format_size(file.size),
                 file.codec,
-                file.path + " (damaged)" * file.damaged,
+                f"{file.path} (damaged)" if file.damaged else file.path,
             ]
             for file in files
         ]
@@ -116,7 +114,7 @@ def show(name: SessionName, store: StoreDir = None, user: User = DEFAULT_USER, a
 
 def _facts(session: Session) -> dict[str, str | int]:
     return {
-        "session": session.name + " (pinned)" * session.pinned,
+        "session": f"{session.name} (pinned)" if session.pinned else session.name,
         "user": session.user,
         "model": session.model,
         "identity": session.geometry.model,
@@ -172,7 +170,7 @@ def _drawn(segments: list[SegmentInfo]) -> Iterator[str]:
             yield (
                 f"{indent}{'└─' if is_last else '├─'} {first.start:,}–{last.start + last.length:,}  "
                 f"{first.user or '(shared)'}, {plural(len(run), 'file')}, {format_size(sum(s.size for s in run))}"
-                f"{', damaged' * any(s.damaged for s in run)}{f'  ← {names}' if names else ''}"
+                f"{', damaged' if any(s.damaged for s in run) else ''}{f'  ← {names}' if names else ''}"
             )
             stack += [
                 (child, indent + ("   " if is_last else "│  "), child is below[-1])
@@ -182,41 +180,60 @@ def _drawn(segments: list[SegmentInfo]) -> Iterator[str]:
 
 @commands.command()
 def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -> None:
-    """Show sizes by user and model, and the whole store's hits and misses with their reasons."""
+    """Show what is stored, by user and model, and what the store has done since it was made."""
+    from sessionstore.common import caches
+
     with options.existing_store(store) as opened:
         found = opened.stats()
     usage = sorted((part for part in found.usage if user in (None, part.user)), key=lambda part: -part.bytes)
-    from sessionstore.common import caches
-
+    transcripts = [part for part in found.transcripts if user in (None, part.user)]
     if as_json:
+        cache = {"path": str(caches.folder()), "bytes": caches.size()}
         return output.as_json(
-            output.fields_of(found)
-            | {"usage": usage, "cache": {"path": str(caches.folder()), "bytes": caches.size()}}
+            output.fields_of(found) | {"usage": usage, "transcripts": transcripts, "cache": cache}
         )
-    cache = f"{format_size(caches.size())} of weights and kernels in {caches.folder()}; `prune --cache` removes it"
-    output.pairs({"store": str(opened.path)} | _totals(found) | {"cache": cache})
+    limit = found.limits.max_bytes if user is None else found.limits.quota_of(user)
+    state = format_size(sum(part.bytes for part in usage))
+    state += f" for {plural(sum(part.tokens for part in usage), 'token')}"
+    state += f" in {plural(sum(part.segments for part in usage), 'file')} (limit: {format_limit(limit)})"
+    output.pairs(
+        {"store": str(opened.path)}
+        | ({} if user is None else {"user": user})
+        | {
+            "sessions": sum(part.sessions for part in transcripts),
+            "transcripts": format_size(sum(part.bytes for part in transcripts)),
+            "state": f"{state}, of which {format_size(found.pinned_bytes)} is pinned"
+            if user is None
+            else state,
+            "cache": f"{format_size(caches.size())} of weights and kernels in {caches.folder()}; "
+            "`prune --cache` removes it",
+        }
+    )
     if usage:
         output.say()
         rows: list[list[str | int]] = [
             [part.user or "(shared)", part.model, part.segments, part.tokens, format_size(part.bytes)]
             for part in usage
         ]
-        output.table(["USER", "MODEL", "FILES", "TOKENS", "SIZE"], rows, right=["SIZE"])
+        output.table(["USER", "MODEL", "FILES", "TOKENS", "STATE"], rows, right=["STATE"])
+    if len(transcripts) > 1:
+        output.say()
+        rows = [[part.user, part.sessions, format_size(part.bytes)] for part in transcripts]
+        output.table(["USER", "SESSIONS", "TRANSCRIPTS"], rows, right=["TRANSCRIPTS"])
+    output.say("\nSince the store was made, for all users. A turn that is served from memory reads nothing.")
+    output.pairs(_history(found))
 
 
-def _totals(found: Stats) -> dict[str, str | int]:
+def _history(found: Stats) -> dict[str, str | int]:
     def listed(counts: dict[str, Any]) -> str:
         return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"
 
-    limit = format_limit(found.limits.max_bytes)
+    gone = max(0, found.tokens_written - found.tokens)
     return {
-        "sessions": found.sessions,
-        "state": f"{format_size(found.bytes)} in {plural(found.segments, 'file')} (limit: {limit}), "
-        f"{format_size(found.pinned_bytes)} pinned",
-        "loads": f"{found.hits:,} hit, {found.misses:,} missed",
-        "reasons": listed(found.reasons),
-        "written": f"{plural(found.tokens_written, 'token')}, {format_size(found.bytes_written)}",
-        "saved": f"{plural(found.tokens_loaded, 'token')} not computed again, "
-        f"{format_size(found.bytes_not_rewritten)} not written again",
+        "lookups": f"{found.hits + found.misses:,}: {found.hits:,} found some state, {found.misses:,} found none",
+        "ended as": listed(found.reasons),
+        "read": plural(found.tokens_loaded, "token"),
+        "written": f"{plural(found.tokens_written, 'token')} ({format_size(found.bytes_written)}), "
+        f"of which {gone:,} have since been removed",
         "evictions": listed(found.evictions),
     }

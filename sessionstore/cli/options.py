@@ -16,6 +16,7 @@ from sessionstore.results import DEFAULT_USER, Limit
 Value = TypeVar("Value")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MOST_COMPLETED = 2000
 _NO_LIMIT = ("none", "unlimited", "off")
 
 
@@ -79,10 +80,10 @@ def age_option(help: str) -> Any:
 
 
 def session_names(context: typer.Context, incomplete: str) -> list[str]:
-    """For shell completion."""
+    """For shell completion, among the latest sessions."""
     try:
         with existing_store(context.params.get("store") or None) as store:
-            found = store.sessions(user=context.params.get("user") or DEFAULT_USER)
+            found = store.sessions(user=context.params.get("user") or DEFAULT_USER, limit=_MOST_COMPLETED)
     except StoreError:
         return []
     return [session.name for session in found if session.name.startswith(incomplete)]

@@ -53,6 +53,11 @@ def as_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=fields_of))  # in ASCII, so C1 controls are escaped too
 
 
+def as_json_lines(items: Sequence[Any]) -> None:
+    """A JSON list with an item on each line. Python indents JSON many times slower than it writes it."""
+    print("[" + ",".join(f"\n  {json.dumps(item)}" for item in items) + ("\n]" if items else "]"))
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | int]], *, right: Sequence[str] = ()) -> None:
     """Never wrapped or cut, so that a name can be copied. Numbers and the `right` columns align right."""
     from rich.cells import cell_len

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,11 +10,9 @@ from sessionstore import InvalidInput, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Json, StoreDir, Yes
 from sessionstore.common import checks
-from sessionstore.common.units import format_age, format_limit, format_size
-from sessionstore.results import Limit, Limits
-
-if TYPE_CHECKING:
-    from sessionstore.keyring import Keyring
+from sessionstore.common.units import format_age, format_limit, format_size, plural
+from sessionstore.keyring import Keyring, space_of
+from sessionstore.results import DEFAULT_USER, Limit, Limits
 
 commands = typer.Typer(name="users", help="Manage who may use the server. Changes take effect at once.")
 
@@ -27,14 +25,8 @@ def _opened(given: str | None, *, create: bool = False) -> Store:
     return store
 
 
-def _keyring(store: Store) -> "Keyring":
-    from sessionstore.keyring import Keyring
-
-    return Keyring(store)
-
-
 def set_quota(store: Store, name: str, limit: Limit) -> Limits:
-    if isinstance(limit, int) and any(h.gateway and h.user == name for h in _keyring(store).holders()):
+    if isinstance(limit, int) and any(h.gateway and h.user == name for h in Keyring(store).holders()):
         raise InvalidInput(
             f"{name!r} is a gateway, and holds no state itself; give an end user's name, {name}/NAME, "
             "or set everyone's default with `limits --max-user-bytes`"
@@ -53,21 +45,53 @@ def add(
     """Print a new user's key. It is shown only now."""
     checks.name(name, "a user's name")
     with _opened(store, create=True) as opened:
-        output.say(_keyring(opened).add(name, gateway=gateway))
+        keyring = Keyring(opened)
+        is_first = not keyring.required()
+        output.say(keyring.add(name, gateway=gateway))
+        if is_first and name != DEFAULT_USER and opened.sessions(user=DEFAULT_USER, limit=1):
+            output.note(
+                f"the chats from before there were keys stay user {DEFAULT_USER}'s; `users adopt` hands them over"
+            )
+
+
+@commands.command()
+def adopt(
+    name: Name,
+    sessions: Annotated[
+        list[str] | None, typer.Argument(metavar="SESSION...", help="Only these; by default all.")
+    ] = None,
+    store: StoreDir = None,
+    giver: Annotated[str, typer.Option("--from", metavar="NAME", help="Whose they are now.")] = DEFAULT_USER,
+) -> None:
+    """Hand sessions over to a user, with their state: by default all those from before there were keys."""
+    with _opened(store) as opened:
+        if name != DEFAULT_USER and not any(
+            holder.speaks_for(name) for holder in Keyring(opened).holders()
+        ):  # A slip in the name would hide them.
+            raise InvalidInput(f"user {name!r} has no key; make one with `users add`")
+        found = [opened.session(one, user=giver).name for one in dict.fromkeys(sessions or ())]
+        found = found or [session.name for session in opened.sessions(user=giver, reverse=True)]
+        if taken := {session.name for session in opened.sessions(user=name)}.intersection(found):
+            raise InvalidInput(
+                f"user {name!r} already has a session {min(taken)!r}; `rename` one of the two first"
+            )
+        with output.progress("handing over") as progress:
+            for done, session in enumerate(found):
+                progress(done, len(found))
+                opened.hand_over(session, name, user=giver)
+    output.say(output.one_line(f"handed {plural(len(found), 'session')} from {giver} to {name}"))
 
 
 @commands.command()
 def ls(store: StoreDir = None, as_json: Json = False) -> None:
     """List the users who have a key. A gateway's size includes its end users'."""
-    from sessionstore.keyring import space_of
-
     with _opened(store) as opened:
-        holders, required, stats = _keyring(opened).holders(), _keyring(opened).required(), opened.stats()
+        holders, required, stats = Keyring(opened).holders(), Keyring(opened).required(), opened.stats()
     sizes: Counter[str] = Counter()
     for holder in holders:
         for part in stats.usage:
-            is_end_user = holder.gateway and (part.user or "").startswith(space_of(holder.user, ""))
-            sizes[holder.user] += part.bytes * (part.user == holder.user or is_end_user)
+            if part.user and holder.speaks_for(part.user):
+                sizes[holder.user] += part.bytes
     quotas = {holder.user: stats.limits.quota_of(holder.user) for holder in holders}
     if as_json:
         return output.as_json(
@@ -79,9 +103,9 @@ def ls(store: StoreDir = None, as_json: Json = False) -> None:
         )
     rows = [
         [
-            h.user + " (gateway)" * h.gateway,
+            f"{h.user} (gateway)" if h.gateway else h.user,
             format_size(sizes[h.user]),
-            format_limit(quotas[h.user]) + " each" * bool(h.gateway and quotas[h.user]),
+            format_limit(quotas[h.user]) + (" each" if h.gateway and quotas[h.user] else ""),
             format_age(time.time() - h.created_at),
         ]
         for h in holders
@@ -93,7 +117,7 @@ def ls(store: StoreDir = None, as_json: Json = False) -> None:
 def rotate(name: Name, store: StoreDir = None) -> None:
     """Print a new key for a user. The old one stops working."""
     with _opened(store) as opened:
-        output.say(_keyring(opened).rotate(name))
+        output.say(Keyring(opened).rotate(name))
 
 
 @commands.command()
@@ -122,20 +146,20 @@ def rm(
     yes: Yes = False,
 ) -> None:
     """Take away a user's key. Their sessions stay unless --erase is given."""
-    from sessionstore.keyring import space_of
-
     if erase:
         output.confirm(f"Erase all sessions of user {name!r} for good?", yes=yes)
     with _opened(store) as opened:
-        holder = _keyring(opened).remove(name)
+        holder = Keyring(opened).remove(name)
         if erase:
-            known = {part.user or "" for part in opened.stats().usage} | {
-                found.user for found in opened.sessions()
-            }
-            for user in [
-                name,
-                *(user for user in known if holder.gateway and user.startswith(space_of(name, ""))),
-            ]:
+            erased = [name]
+            if holder.gateway:
+                opened.delete_user(
+                    space := space_of(name, "")
+                )  # This refuses the first turn of a new end user too.
+                stats = opened.stats()
+                known = {part.user or "" for part in stats.usage} | {part.user for part in stats.transcripts}
+                erased += [user for user in known if user.startswith(space)]
+            for user in erased:
                 if detail := opened.delete_user(user).detail:
                     output.note(detail)
     output.say(
@@ -147,5 +171,5 @@ def rm(
 def open_(store: StoreDir = None) -> None:
     """With no users left, serve the default user without a key again, on loopback only."""
     with _opened(store) as opened:
-        _keyring(opened).open_up()
+        Keyring(opened).open_up()
     output.say("no key is needed on loopback")

@@ -45,10 +45,15 @@ def clear() -> None:
 
 
 def digest_of_file(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_128(), bytearray(2**19)
-    with open(path, "rb", buffering=0) as file:
-        while size := file.readinto(buffer):
-            digest.update(memoryview(buffer)[:size])
+    with disk.closing(disk.open_existing(path)) as descriptor:
+        return digest_of_descriptor(descriptor)
+
+
+def digest_of_descriptor(descriptor: int) -> str:
+    digest, buffer, offset = xxhash.xxh3_128(), memoryview(bytearray(2**19)), 0
+    while size := os.preadv(descriptor, [buffer], offset):
+        digest.update(buffer[:size])
+        offset += size
     return digest.hexdigest()
 
 

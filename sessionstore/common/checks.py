@@ -1,6 +1,8 @@
 """Checks of callers' arguments, and the limits of size that they enforce."""
 
+import itertools
 import json
+import math
 import operator
 import re
 from typing import Any
@@ -11,6 +13,7 @@ MAX_NAME_CHARS = 256
 MAX_JSON_DEPTH = 64
 MAX_INTEGER = 2**63 - 1  # SQLite's
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -48,7 +51,7 @@ def stored_json(value: object) -> str:
 
 def json_text(value: object, what: str, *, max_bytes: int) -> str:
     """`value` as JSON that reads back equal."""
-    _check_structure(value, what, MAX_JSON_DEPTH)
+    json_value(value, what)
     try:
         text = stored_json(value)
         size = len(text.encode())
@@ -59,13 +62,18 @@ def json_text(value: object, what: str, *, max_bytes: int) -> str:
     return text
 
 
-def _check_structure(value: object, what: str, levels_left: int) -> None:
-    if isinstance(value, dict):
-        if not all(isinstance(key, str) for key in value):
-            raise InvalidInput(f"{what} has a key that is not text")
-        value = list(value.values())
-    if isinstance(value, list | tuple):
+def json_value(value: object, what: str, levels_left: int = MAX_JSON_DEPTH) -> None:
+    """Refuse what Python's JSON lets through and others' does not. It makes no copy of any text."""
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise InvalidInput(f"{what} cannot be stored as JSON: surrogates are not allowed in text")
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise InvalidInput(f"{what} cannot be stored as JSON: {value} is not a JSON number")
+    elif isinstance(value, dict | list | tuple):
         if levels_left == 0:
             raise InvalidInput(f"{what} is nested deeper than {MAX_JSON_DEPTH} levels")
-        for item in value:
-            _check_structure(item, what, levels_left - 1)
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            raise InvalidInput(f"{what} has a key that is not text")
+        for item in itertools.chain(value, value.values()) if isinstance(value, dict) else value:
+            json_value(item, what, levels_left - 1)

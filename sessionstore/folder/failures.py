@@ -8,6 +8,7 @@ from pathlib import Path
 
 import apsw
 
+from sessionstore import disk
 from sessionstore.catalogue.connections import WAIT_SECONDS
 from sessionstore.errors import CatalogueDamaged, StoreError, StoreFull
 
@@ -36,4 +37,9 @@ def explained(action: str, root: Path) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or error
         denied = isinstance(error, PermissionError | apsw.ReadOnlyError | apsw.CantOpenError)
         advice = "check the folder's owner and permissions" if denied else "check the path and the disk"
+        if disk.is_read_only(root):
+            cause, advice = (
+                "its file system is read-only",
+                "copy the folder elsewhere, or use `backup` and `export`",
+            )
         raise StoreError(f"{failed}: {cause}; {advice}") from error

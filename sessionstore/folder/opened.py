@@ -9,11 +9,12 @@ from pathlib import Path
 
 from sessionstore import disk, tokens
 from sessionstore.catalogue import connections, ledger, schema
-from sessionstore.catalogue.connections import Catalogue
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.pool import Catalogue
 from sessionstore.catalogue.segments import Written
 from sessionstore.errors import CatalogueDamaged, StoreError
 from sessionstore.folder import reserve, writer
-from sessionstore.folder.failures import DISK_ERRORS
+from sessionstore.folder.failures import DISK_ERRORS, explained
 from sessionstore.folder.threads import Threads
 from sessionstore.payload import layout, writing
 from sessionstore.payload.layout import Place
@@ -35,13 +36,34 @@ class Folder:
         with contextlib.ExitStack() as opened:
             lock = opened.enter_context(disk.closing(disk.open_existing(root)))
             _await_catalogue(root, lock, create=create)
-            reserve.release_if_full(root)
             path = root / connections.FILE_NAME
-            self.catalogue = Catalogue(schema.open_file(path), path)
+            # Opening it for writing takes some room, and on a full disk the reserve is only for making more.
+            read_only = not (disk.is_writable(root) and disk.is_writable(path)) or reserve.is_disk_full(root)
+            self.catalogue = Catalogue(path, read_only=read_only)
             opened.callback(self.catalogue.close)
             self.writer = opened.enter_context(contextlib.closing(writer.Writer(root)))
             self.threads = opened.enter_context(contextlib.closing(Threads()))
             self.close = opened.pop_all().close
+
+    @contextlib.contextmanager
+    def doing(self, action: str, *, removes: bool = False) -> Iterator["Folder"]:
+        """Errors in the block become the store's own. What `removes` something may spend the reserve of a full disk."""
+        if self.pid != os.getpid():
+            raise StoreError("a Store cannot be used across fork(); open it again in the new process")
+        with explained(action, self.root):
+            if removes:
+                reserve.release_if_full(self.root)
+            yield self
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Db]:
+        with self.doing("read"), self.catalogue.read() as db:
+            yield db
+
+    @contextlib.contextmanager
+    def writing(self, *, removes: bool = False) -> Iterator[Db]:
+        with self.doing("change", removes=removes), self.catalogue.write() as db:
+            yield db
 
     @contextlib.contextmanager
     def staging(self) -> Iterator["Staging"]:
@@ -100,7 +122,7 @@ class Staging:
         return written
 
     @contextlib.contextmanager
-    def commit(self) -> Iterator[tuple[connections.Db, list[Written]]]:
+    def commit(self) -> Iterator[tuple[Db, list[Written]]]:
         """A write transaction, and a list for the files that it puts into the tree."""
         used: list[Written] = []
         with self._folder.catalogue.write() as db:

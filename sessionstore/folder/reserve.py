@@ -12,15 +12,18 @@ FILE_BYTES = 2**20
 _MOST_KEPT_FREE_BYTES = 64 * 2**20
 
 
-def require_room(root: Path, *, writing: int, growth: int) -> None:
-    """`growth` is what remains of `writing` after the evictions that will follow."""
+def shortfall(root: Path, *, writing: int, growth: int) -> int:
+    """The bytes that must be freed first. `growth` is what remains of `writing` after the evictions that follow."""
     free, total = disk.space(root)
     kept_free = min(_MOST_KEPT_FREE_BYTES, total // 20)
-    if total and (free - writing < FILE_BYTES or (growth > 0 and free - growth < kept_free)):
-        raise StoreFull(
-            f"the disk is nearly full: {format_size(free)} is free, this needs {format_size(writing)}, and "
-            f"{format_size(kept_free)} is kept in reserve; free some space or lower `sessionstore limits --max-bytes`"
-        )
+    return max(0, FILE_BYTES + writing - free, kept_free + growth - free if growth > 0 else 0) if total else 0
+
+
+def no_room(writing: int, lacking: int) -> StoreFull:
+    return StoreFull(
+        f"the disk is nearly full: writing {format_size(writing)} needs {format_size(lacking)} more, with what is "
+        "kept in reserve; free some space, or unpin sessions"
+    )
 
 
 def set_aside(root: Path) -> None:
@@ -31,8 +34,19 @@ def set_aside(root: Path) -> None:
             disk.write(descriptor, [memoryview(bytes(FILE_BYTES))], 0)
 
 
-def release_if_full(root: Path) -> None:
+def take_back(root: Path) -> None:
+    """After a removal that may have spent it, so that the next one works too."""
+    with contextlib.suppress(OSError):
+        if not disk.exists(root / FILE_NAME) and FILE_BYTES <= disk.space(root)[0] < _MOST_KEPT_FREE_BYTES:
+            set_aside(root)
+
+
+def is_disk_full(root: Path) -> bool:
     free, total = disk.space(root)
-    if total and free < FILE_BYTES:
+    return bool(total) and free < FILE_BYTES
+
+
+def release_if_full(root: Path) -> None:
+    if is_disk_full(root):
         with contextlib.suppress(OSError):
             disk.unlink(root / FILE_NAME)

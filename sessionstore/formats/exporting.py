@@ -9,7 +9,7 @@ from pathlib import Path
 from sessionstore import Session, Store, foreign
 from sessionstore.common import atomic
 from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.formats import colibri, kestrel, own
+from sessionstore.formats import colibri, kestrel, markdown, own
 from sessionstore.formats.source import Chunks, chunk_tokens
 from sessionstore.results import DEFAULT_USER, Progress
 
@@ -19,14 +19,22 @@ class Format(enum.StrEnum):
     COLIBRI = "colibri"
     SAFETENSORS = "safetensors"
     JSON = "json"
+    KESTREL_2 = "kestrel2"
+    MARKDOWN = "markdown"
 
 
-_SUFFIXES = {
-    Format.KESTREL: ".kv",
-    Format.COLIBRI: ".coli_kv",
-    Format.SAFETENSORS: ".safetensors",
-    Format.JSON: ".json",
+# The first suffix of a format is the one that a new file gets.
+_FORMATS_BY_SUFFIX = {
+    ".kv": Format.KESTREL,
+    ".coli_kv": Format.COLIBRI,
+    ".safetensors": Format.SAFETENSORS,
+    ".json": Format.JSON,
+    ".md": Format.MARKDOWN,
+    ".markdown": Format.MARKDOWN,
+    ".txt": Format.MARKDOWN,
 }
+_KESTREL_VERSIONS = {Format.KESTREL: 1, Format.KESTREL_2: 2}
+WITHOUT_STATE = (Format.JSON, Format.MARKDOWN)
 
 
 @dataclass(frozen=True)
@@ -58,19 +66,18 @@ def export_session(
     """
     found, target = store.session(session, user=user), Path(path)
     kind, notes = _format(format, target), found.metadata
-    ids, is_foreign = found.tokens[: found.cached_tokens], kind in (Format.KESTREL, Format.COLIBRI)
+    ids, is_foreign = found.tokens[: found.cached_tokens], kind in (*_KESTREL_VERSIONS, Format.COLIBRI)
     if is_foreign and not ids:
         raise InvalidInput(f"session {session!r} has no state in the store; its next turn computes it again")
     if target.is_dir() or os.fspath(path).endswith("/"):
-        plain = re.sub(r"[^\w.-]+", "_", found.name).strip(".")[:60] or "session"
-        target /= kestrel.file_name(ids) if kind is Format.KESTREL else plain + _SUFFIXES[kind]
+        target /= kestrel.file_name(ids) if kind in _KESTREL_VERSIONS else _file_name(found.name, kind)
     atomic.refuse_inside(store.path, target, "an export")
     chunks = _chunks(store, found, is_foreign and bool(notes.get("adjacent_pairs")), progress)
     try:
         with atomic.new_file(target, overwrite=overwrite) as file:
-            if kind is Format.KESTREL:
+            if kind in _KESTREL_VERSIONS:
                 block = notes.get("kestrel_block", kestrel.DEFAULT_BLOCK) if block is None else block
-                kestrel.write(file, found.geometry, ids, chunks, block)
+                kestrel.write(file, found.geometry, ids, chunks, block, _KESTREL_VERSIONS[kind])
             elif kind is Format.COLIBRI:
                 vocabulary = notes.get("vocabulary") if vocabulary is None else vocabulary
                 colibri.write(
@@ -78,20 +85,26 @@ def export_session(
                 )
             elif kind is Format.SAFETENSORS:
                 own.write_session(file, found, chunks)
+            elif kind is Format.MARKDOWN:
+                markdown.write(file, found)
             else:
                 own.write_transcript(file, found)
     except OSError as error:
         raise StoreError(f"cannot write {target}: {error.strerror}") from error
     return Exported(
-        str(target), kind, found.length, 0 if kind is Format.JSON else len(ids), target.stat().st_size
+        str(target), kind, found.length, 0 if kind in WITHOUT_STATE else len(ids), target.stat().st_size
     )
+
+
+def _file_name(session: str, kind: Format) -> str:
+    plain = re.sub(r"[^\w.-]+", "_", session).strip(".")[:60] or "session"
+    return plain + next(suffix for suffix, its_kind in _FORMATS_BY_SUFFIX.items() if its_kind is kind)
 
 
 def _format(given: Format | str | None, path: Path) -> Format:
     if given is None:
-        kinds = {suffix: kind for kind, suffix in _SUFFIXES.items()}
         last_first = Path(f"x{path.name.lower()}").suffixes[::-1]  # Colibrì numbers its files: .coli_kv.2
-        return next((kinds[suffix] for suffix in last_first if suffix in kinds), Format.SAFETENSORS)
+        return next(filter(None, map(_FORMATS_BY_SUFFIX.get, last_first)), Format.SAFETENSORS)
     try:
         return Format(str(given).strip().lower())
     except ValueError:

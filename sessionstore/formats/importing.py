@@ -121,17 +121,25 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
     """Before anything is evicted for it."""
     if not source.length:
         return
-    limits, pinned = store.limits(), [session for session in store.sessions() if session.pinned]
+    limits, pinned = store.limits(), store.sessions(pinned=True)
     rows = max(0, source.length - store.match(geometry, source.tokens, user=user))
     files = math.ceil(rows / layout.segment_tokens(geometry))
     size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
-    quota = limits.quota_of(user)
+    quota, own_pins = (
+        limits.quota_of(user),
+        sum(session.cached_bytes for session in pinned if session.user == user),
+    )
     whose = f"--user {shlex.quote(user)} " if user in limits.quotas else ""
     for option, limit, needed in (
         ("--max-tokens", limits.max_tokens, source.length),
         ("--max-sessions", limits.max_sessions, len(pinned) + 1),
         ("--max-bytes", limits.max_bytes, size + (store.stats().pinned_bytes if pinned else 0)),
-        (f"{whose}--max-user-bytes", quota, size + sum(s.cached_bytes for s in pinned if s.user == user)),
+        (f"{whose}--max-user-bytes", quota, size + own_pins),
+        (
+            "--max-user-pinned-bytes",
+            limits.max_user_pinned_bytes,
+            size + own_pins if foreign.is_unbound(geometry) else 0,
+        ),
     ):
         if limit is not None and needed > limit:
             raise StoreFull(

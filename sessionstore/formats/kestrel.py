@@ -39,6 +39,13 @@ class _Header(NamedTuple):
         """Of one token."""
         return 8 * self.row_width if self.version == 1 else 2 * self.row_width + 8 * self.kv_heads
 
+    @property
+    def record(self) -> np.dtype[Any]:
+        """Version 2: one token of one layer. A value is its code times its head's scale, over 127."""
+        return np.dtype(
+            [("codes", "i1", (2, self.kv_heads, self.head_width)), ("scales", "<f4", (2, self.kv_heads, 1))]
+        )
+
     def layer_offset(self, layer: int) -> int:
         return _HEADER.size + self.tokens * (tokens.ID_BYTES + layer * self.layer_bytes)
 
@@ -114,10 +121,7 @@ class KestrelFile(Source):
             for plane, rows, offset in header.spans(start, stop):
                 self.fill(offset, into[plane][rows])
             return
-        heads = header.kv_heads
-        records = np.empty(
-            stop - start, [("codes", "i1", (2, heads, header.head_width)), ("scales", "<f4", (2, heads, 1))]
-        )
+        records = np.empty(stop - start, header.record)
         for layer in range(header.layers):
             self.fill(header.layer_offset(layer) + start * records.itemsize, records)
             for part, values in enumerate(into[2 * layer : 2 * layer + 2]):
@@ -126,8 +130,9 @@ class KestrelFile(Source):
                     values /= 127
 
 
-def write(descriptor: int, geometry: Geometry, ids: list[int], chunks: Chunks, block: int) -> None:
-    """Version 1, since Kestrel misreads version 2 when it restores part of a file."""
+def write(
+    descriptor: int, geometry: Geometry, ids: list[int], chunks: Chunks, block: int, version: int
+) -> None:
     layers, shape = len(geometry.planes) // 2, geometry.planes[0].shape
     if [(p.name, p.shape) for p in geometry.planes] != [
         (f"{part}.{n}", shape) for n in range(layers) for part in "kv"
@@ -137,9 +142,21 @@ def write(descriptor: int, geometry: Geometry, ids: list[int], chunks: Chunks, b
         )
     require_floats(geometry, "Kestrel's format")
     block, packed = checks.integer(block, "the block size", low=1, high=2**32 - 1), tokens.pack(ids)
-    header = _Header(MAGIC, 1, layers, *shape, block, len(ids), shape[0] * shape[1], token_hash(packed))
+    header = _Header(MAGIC, version, layers, *shape, block, len(ids), shape[0] * shape[1], token_hash(packed))
     write_at(descriptor, 0, _HEADER.pack(*header) + packed)
     for start, stop, state in chunks:
         planes = list(state.values())
-        for plane, rows, offset in header.spans(start, stop):
-            write_at(descriptor, offset, planes[plane][rows].astype(np.float32, copy=False))
+        if version == 1:
+            for plane, rows, offset in header.spans(start, stop):
+                write_at(descriptor, offset, planes[plane][rows].astype(np.float32, copy=False))
+            continue
+        records = np.empty(stop - start, header.record)
+        for layer in range(layers):
+            values = np.stack(planes[2 * layer : 2 * layer + 2], axis=1).astype(np.float32)
+            records["scales"] = scales = np.abs(values).max(axis=-1, keepdims=True)
+            if not np.isfinite(scales).all():
+                raise InvalidInput("version 2 of Kestrel's format cannot hold values that are not finite")
+            records["codes"] = np.rint(values / np.where(scales > 0, scales, 1) * 127)
+            write_at(
+                descriptor, header.layer_offset(layer) + start * records.itemsize, records.view(np.uint8)
+            )

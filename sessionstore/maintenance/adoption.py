@@ -11,7 +11,7 @@ from sessionstore.catalogue import geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Written
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import editing, prefix, tree
+from sessionstore.operations import editing, prefix
 from sessionstore.payload import layout, reading
 from sessionstore.payload.layout import Damage, File, Place
 from sessionstore.payload.rows import Rows
@@ -70,7 +70,7 @@ def adopt(folder: Folder, paths: list[str]) -> None:
             _attach_tail(folder, *overlap)
     with folder.catalogue.write() as db:
         for row in sessions.select(db, "1 ORDER BY last_use", ()) if strays else ():
-            editing.hold_state(db, row, sessions.read_ids(db, row.id))
+            editing.hold_stored_state(db, row, sessions.read_ids(db, row.id))
     folder.discard_files(paths)
 
 
@@ -106,7 +106,7 @@ def _attach(db: Db, written: Written, ids: bytes) -> int:
     if path.length == place.start:
         now = ledger.tick(db)
         segment = segments.insert(db, geometry, path.last_id, written, now)
-        tree.hold(db, prefix.Path([*path.segments, segment], segment.stop), place.owner, None, now)
+        editing.hold(db, prefix.Path([*path.segments, segment], segment.stop), place.owner, None, now)
     return path.length
 
 

@@ -5,12 +5,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sessionstore.catalogue import geometries, ledger, segments, tips
+from sessionstore.catalogue import entries, geometries, ledger, segments
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
 from sessionstore.folder import reserve
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import rewriting, upkeep
+from sessionstore.operations import removal, rewriting
 from sessionstore.payload import layout
 from sessionstore.payload.layout import Damage
 from sessionstore.results import Compacted, Progress
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def compact(folder: Folder, older_than: float, progress: Progress | None) -> Compacted:
-    upkeep.settle(folder, wait=False)
+    removal.finish(folder, wait=False)
     with folder.catalogue.read() as db:
         before = ledger.totals(db).bytes
         warm = segments.used_since(db, time.time() - older_than)
@@ -29,7 +29,8 @@ def compact(folder: Folder, older_than: float, progress: Progress | None) -> Com
     merged = compressed = done = 0
     total = sum(sizes)
     for (run, codec), size in zip(jobs, sizes, strict=True):
-        reserve.require_room(folder.root, writing=size, growth=0)
+        if lacking := reserve.shortfall(folder.root, writing=size, growth=0):
+            raise reserve.no_room(size, lacking)
         try:
             if rewriting.rewrite(folder, run, codec):
                 merged += len(run) if len(run) > 1 else 0
@@ -40,6 +41,7 @@ def compact(folder: Folder, older_than: float, progress: Progress | None) -> Com
         done += size
         if progress:
             progress(done, total)
+    folder.catalogue.shrink(at_any_cost=True)
     with folder.catalogue.read() as db:
         return Compacted(merged, compressed, before, ledger.totals(db).bytes)
 
@@ -50,7 +52,7 @@ def _runs(db: Db, warm: set[int]) -> Iterator[list[Segment]]:
     A run ends where a session does or the tree forks, so that eviction and pins still act on the same rows.
     """
     sound = [segment for segment in segments.parents_first(db) if not segment.damaged]
-    ends = {tip.segment for tip in tips.in_segments(db, [segment.id for segment in sound])}
+    ends = {entry.segment for entry in entries.in_segments(db, [segment.id for segment in sound])}
     following = defaultdict(list)
     for segment in sound:
         following[segment.parent, segment.start].append(segment)
@@ -61,7 +63,9 @@ def _runs(db: Db, warm: set[int]) -> Iterator[list[Segment]]:
         run, longest = [first], layout.segment_tokens(geometries.get(db, first.geometry))
         while run[-1].id not in ends and len(heirs := following[run[-1].id, run[-1].stop]) == 1:
             heir = heirs[0]
-            alike = heir.owner == first.owner and (heir.id in warm) == (first.id in warm)
+            alike = (heir.owner, heir.one_off) == (first.owner, first.one_off) and (heir.id in warm) == (
+                first.id in warm
+            )
             if not alike or heir.stop - first.start > longest:
                 break
             run.append(heir)

@@ -97,14 +97,9 @@ def _readable(path: Path) -> Iterator[Db]:
         if opens:
             yield db
             return
-    # The first page says only where the tables start, which is the same in every new catalogue.
     with disk.closing(disk.open_existing(path)) as descriptor:
         image = bytearray(read_bytes(descriptor, 0, disk.size(descriptor) or 0))
-    image[: connections.PAGE_BYTES] = schema.blank_image()[: connections.PAGE_BYTES]
-    image[28:32] = bytes(4)  # no page count: take the image's own
-    with contextlib.closing(apsw.Connection(":memory:")) as db:
-        db.deserialize("main", bytes(image))
-        db.pragma("writable_schema", True)
+    with contextlib.closing(salvage.behind_ruined_schema(image)) as db:
         yield db
 
 

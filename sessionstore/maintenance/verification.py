@@ -11,8 +11,8 @@ from sessionstore.errors import CatalogueDamaged
 from sessionstore.folder import writer
 from sessionstore.folder.opened import Folder
 from sessionstore.maintenance import adoption
-from sessionstore.operations import upkeep
-from sessionstore.operations.tree import Remover, Tally
+from sessionstore.operations import recovery, removal
+from sessionstore.operations.removal import Remover, Tally
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
 from sessionstore.results import Problem, Progress, Report
@@ -42,8 +42,7 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
     with folder.catalogue.read() as db:
         if complaint := audit.corruption(db):
             raise CatalogueDamaged(f"the catalogue is corrupt: {complaint}")
-        if not audit.totals_agree(db):
-            found.problems.append(Problem("wrong_totals", "catalogue", "its totals differ from its rows"))
+        totals_agree = audit.totals_agree(db)
         rows = segments.parents_first(db)
         named = {segment.path for segment in rows}.union(ledger.trash(db))
         described = {id_: geometries.get(db, id_) for id_ in {segment.geometry for segment in rows}}
@@ -60,6 +59,8 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
         )
         for segment, prefix_hash in _prefix_hashes(rows, found)
     ]
+    if not totals_agree and not found.bad_segments:  # A misplaced row also spoils what is derived from it.
+        found.problems.append(Problem("wrong_totals", "catalogue", "its totals differ from its rows"))
     _check_files(folder, placed, found, progress)
     _check_sessions(folder, found)
     if repair:
@@ -143,7 +144,7 @@ def _check_sessions(folder: Folder, found: _Findings) -> None:
 
 
 def _mend(folder: Folder, found: _Findings) -> None:
-    upkeep.reclaim(folder)
+    recovery.recover(folder)
     if not found.problems:
         return
     with folder.catalogue.write() as db:
@@ -159,4 +160,4 @@ def _mend(folder: Folder, found: _Findings) -> None:
         audit.recount(db)
     if found.orphans:
         adoption.adopt(folder, found.orphans)
-    upkeep.settle(folder)
+    removal.finish(folder)

@@ -1,10 +1,15 @@
-"""Cut, copy and pin sessions. None of this writes a payload."""
+"""Cut, copy and pin sessions, and record which state each holds. None of this writes a payload."""
 
 from sessionstore import tokens
-from sessionstore.catalogue import ledger, sessions
+from sessionstore.catalogue import entries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.ledger import Moment
+from sessionstore.catalogue.segments import SHARED
 from sessionstore.common import checks
-from sessionstore.operations import prefix, tree
+from sessionstore.common.units import format_size
+from sessionstore.errors import StoreFull
+from sessionstore.operations import prefix, retention
+from sessionstore.operations.prefix import Path
 from sessionstore.transcript import Transcript
 
 
@@ -17,6 +22,7 @@ def fork(db: Db, source: sessions.Row, name: str, length: int | None) -> None:
     target = sessions.create(db, source.user, name, source.geometry, ledger.tick(db))
     _take_prefix(db, source, target, length)
     sessions.copy_message_stops(db, source.id, target.id)
+    require_transcripts_fit(db, source.user)
 
 
 def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int | None) -> None:
@@ -28,14 +34,91 @@ def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int
     messages = sessions.read_messages(db, source.id, up_to=length)
     transcript = Transcript(messages, tokens.MAX_TOKENS)
     sessions.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
-    hold_state(db, target, ids)
+    hold_stored_state(db, target._replace(geometry=source.geometry), ids)
 
 
-def set_pinned(db: Db, row: sessions.Row, pinned: bool) -> None:
-    sessions.set_pinned(db, row.id, pinned)
-    if pinned:  # the session may have lost its tip while others kept its rows
-        hold_state(db, row, sessions.read_ids(db, row.id))
+def require_transcripts_fit(db: Db, user: str) -> None:
+    limit = ledger.totals(db).max_user_transcript_bytes
+    if limit is not None and sessions.transcript_bytes(db, user) > limit:
+        raise StoreFull(
+            f"the transcripts of user {user!r} have no more room under their limit of {format_size(limit)}; "
+            "delete some sessions, or raise it with `sessionstore limits`"
+        )
 
 
-def hold_state(db: Db, row: sessions.Row, ids: bytes) -> None:
-    tree.hold(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row.id, ledger.tick(db))
+def pin(db: Db, row: sessions.Row) -> None:
+    """The session may have lost its entry while others kept its rows, so they are looked up again."""
+    path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id)).sound()
+    if not _pins_fit(db, row.user, path):
+        share = format_size(ledger.totals(db).max_user_pinned_bytes or 0)
+        raise StoreFull(
+            f"with session {row.name!r}, the pins of user {row.user!r} would pass their share of {share}; "
+            "unpin another, or raise it with `sessionstore limits`"
+        )
+    sessions.set_pinned(db, row.id, True)
+    hold(db, path, row.user, row, ledger.tick(db))
+
+
+def _pins_fit(db: Db, user: str, path: Path) -> bool:
+    share = ledger.totals(db).max_user_pinned_bytes
+    if share is None:
+        return True
+    return retention.unevictable_bytes(db, user, path) <= max(
+        share, retention.unevictable_bytes(db, user, prefix.EMPTY)
+    )
+
+
+def hold_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
+    hold(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row, ledger.tick(db))
+
+
+def hold(
+    db: Db, path: Path, user: str, session: sessions.Row | None, now: Moment, *, moves_entry: bool = True
+) -> int | None:
+    """Record that a session, or an anonymous prompt, now ends where `path` does. Returns its entry.
+
+    A session's entry stays where it is without `moves_entry`, or where its pin would pass the user's share.
+    The path then still belongs to the session, as a former branch.
+    """
+    note_use(db, path, now)
+    stops = dict(zip([segment.id for segment in path.segments], path.stops(), strict=True))
+    for entry in entries.anonymous_in(db, stops):
+        if entry.user == user and entry.stop <= stops[entry.segment]:  # Extending an entry replaces it.
+            entries.delete(db, entry)
+    if session is None:
+        if not path.segments:
+            return None
+        last = path.segments[-1]
+        if last.owner == SHARED or entries.needed_stop(db, last) >= path.length:
+            entries.touch(db, user, last.id, path.length, now)  # It is part of another entry.
+            return None
+        return entries.add(db, user, None, last.id, path.length, now)
+
+    previous = entries.of_session(db, session.id)
+    if path.segments and (
+        (previous and not moves_entry) or (session.pinned and not _pins_fit(db, user, path))
+    ):
+        entries.note_former_branch(db, session.id, path.last_id)
+        return previous.id if previous else None
+    if previous and previous.stop > stops.get(previous.segment, -1):
+        entries.note_former_branch(db, session.id, previous.segment)
+    if path.segments:
+        return entries.add(db, user, session.id, path.last_id, path.length, now)
+    if previous:
+        entries.delete(db, previous)
+    return None
+
+
+def note_use(db: Db, path: Path, now: Moment) -> None:
+    """Mark the last segment whose tail the path covers by half. A few shared tokens are no use of the rest."""
+    for segment, stop in zip(reversed(path.segments), reversed(path.stops()), strict=True):
+        tail_start = max(segment.start, segment.last_branch if segment.last_branch <= stop else 0)
+        if 2 * (stop - tail_start) >= segment.stop - tail_start:
+            return segments.touch(db, segment.id, now)
+
+
+def note_conversation(db: Db, path: Path) -> None:
+    """The segments that the path covers by half no longer count as a one-off prompt's."""
+    for segment, stop in zip(path.segments, path.stops(), strict=True):
+        if segment.one_off and 2 * (stop - segment.start) >= segment.length:
+            segments.clear_one_off(db, segment.id)

@@ -1,50 +1,82 @@
-"""Delete: take a session's text and ids out of the catalogue and the payloads, sparing what others hold."""
+"""Decide what a delete takes: a session's text and ids, and the state that holds its words, sparing others'."""
 
-from collections.abc import Iterable
-
-from sessionstore.catalogue import geometries, ledger, segments, sessions, tips
+from sessionstore import tokens
+from sessionstore.catalogue import entries, geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Segment
 from sessionstore.errors import SessionConflict
 from sessionstore.operations import prefix
-from sessionstore.operations.tree import Remover, Tally
+from sessionstore.operations.removal import Remover, Tally
 from sessionstore.results import TurnStart
+from sessionstore.transcript import positions
 
 _SESSIONS_PER_PAGE = 1000
+_LONGEST_TEMPLATE_OPENING = 32
 
 
 def erase_session(db: Db, row: sessions.Row, tally: Tally) -> None:
-    ends = tips.trails(db, row.id)
-    if tip := tips.of_session(db, row.id):
-        ends.append(tip.segment)
-    # An anonymous save may have stored these ids again after an eviction.
-    ids = sessions.read_ids(db, row.id)
-    ends += [
-        prefix.walk(db, geometry, row.user, ids).last_id
-        for geometry in geometries.with_state_for(db, row.user)
-    ]
-    tops = {}
-    for end in set(ends):
-        if top := next((segment for segment in segments.lineage(db, end) if segment.owner != SHARED), None):
-            tops[top.id] = top
+    erase_state_of(db, row, tally)
     sessions.delete(db, row)
-    _erase_below(db, tops.values(), tally, keep_trails=False)
+
+
+def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
+    """Anonymous prompts go too if they hold the session's first word, and stay if they only open as it does."""
+    ids, opening = sessions.read_ids(db, row.id), _opening_length(db, row)
+    ends = entries.former_branches(db, row.id)
+    if entry := entries.of_session(db, row.id):
+        ends.append(entry.segment)
+        entries.delete(db, entry)
+    entries.forget_former_branches(db, row.id)
+    # An anonymous save may have stored these ids again, after an eviction or for another model.
+    paths = [prefix.walk(db, geometry, row.user, ids) for geometry in geometries.with_state_for(db, row.user)]
+    ends += [path.last_id for path in paths if path.length > opening]
+    _begin(db, row.user)
+    remover = Remover(db, "deleted", tally)
+    for end in sorted(set(ends), reverse=True):
+        if not (line := segments.lineage(db, end)):
+            continue
+        # On a branch that was edited within the opening, the words may begin right at the edit.
+        first_word = min(
+            opening, tokens.common_length(segments.ids_before(db, line[-1]) + line[-1].tokens, ids)
+        )
+        top = [segment for segment in line if segment.start <= first_word][-1]
+        if top.owner == SHARED:
+            top = next((segment for segment in line if segment.owner != SHARED), top)
+        if top.owner != SHARED:
+            _erase_below(remover, top, first_word, keep_former_branches=False)
+            remover.unneeded_from(top.id if segments.get(db, top.id) else top.parent)
+
+
+def _opening_length(db: Db, row: sessions.Row) -> int:
+    """How many ids come before the session's first word: its system prompt, and the words of the chat template."""
+    system_end, first_end = 0, row.length
+    for message in sessions.first_messages(db, row.id, 2):
+        start, end = positions(message)
+        if message.get("role") != "system" or system_end:
+            if start is not None:
+                return start
+            first_end = min(first_end, end or first_end)
+            break
+        system_end = min(end or 0, row.length - 1)
+    return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
 
 
 def erase_user(db: Db, user: str, tally: Tally, *, anonymous_only: bool) -> None:
     while not anonymous_only and (page := sessions.page(db, user, None, _SESSIONS_PER_PAGE)):
         for row in page:
             sessions.delete(db, row)
-    tips.delete_anonymous(db, user)
-    _erase_below(db, segments.roots_of(db, user), tally, keep_trails=True)
+    entries.delete_anonymous(db, user)
+    _begin(db, user)
     ledger.note_erased_user(db, user, anonymous_only=anonymous_only)
+    for top in segments.roots_of(db, user):
+        _erase_below(Remover(db, "deleted", tally), top, top.start, keep_former_branches=True)
 
 
 def require_not_erased(db: Db, user: str, turn: TurnStart) -> None:
     """A turn's rows spell its whole history, so storing them after a delete would bring that back."""
     if turn.erasures == ledger.totals(db).erasures_begun:
         return
-    if turn.session and not sessions.select(db, "id = ?", (turn.session.id,)):
+    if turn.session and not sessions.select(db, "id = ? AND user = ?", (turn.session.id, user)):
         raise SessionConflict(f"session {turn.session.name!r} was deleted during this turn")
     if ledger.last_erasure_of(db, user, anonymous=not turn.is_named) > turn.erasures:
         raise SessionConflict(f"the state of user {user!r} was erased during this turn")
@@ -57,21 +89,29 @@ def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tal
         remover.from_position(path.up_to(start + 1).segments[-1], start)
 
 
-def _erase_below(db: Db, tops: Iterable[Segment], tally: Tally, *, keep_trails: bool) -> None:
-    """Of these subtrees, keep only the rows that named sessions hold."""
+def _begin(db: Db, user: str) -> None:
     ledger.begin_erasure(db)
-    remover = Remover(db, "deleted", tally)
-    for top in tops:
-        family = segments.subtree(db, top.id)
-        needed = {segment.id: segment.start for segment in family}
-        for tip in tips.in_segments(db, needed):
-            if tip.session is not None:
-                needed[tip.segment] = max(needed[tip.segment], tip.stop)
-        trailed = tips.trailed_in(db, needed) if keep_trails else set()
-        for segment in family:  # children come first
-            stop = segment.stop if segment.id in trailed else needed[segment.id]
-            if stop > segment.start and segment is not family[-1]:
-                needed[segment.parent] = max(needed[segment.parent], segment.start)
-            remover.from_position(segment, stop)
-        for tip in tips.anonymous_in(db, needed):
-            tips.delete(db, tip)
+    entries.forget_prompts(db, user)
+
+
+def _erase_below(remover: Remover, top: Segment, position: int, *, keep_former_branches: bool) -> None:
+    """Of the rows from `position` in `top`, and all that hang from them, keep only what named sessions hold."""
+    db = remover.db
+    family = [
+        segment
+        for child in segments.children_past(db, top, position)
+        for segment in segments.subtree(db, child.id)
+    ]
+    family.append(top)
+    needed = {segment.id: max(segment.start, position) for segment in family}
+    for entry in entries.in_segments(db, needed):
+        if entry.session is not None:
+            needed[entry.segment] = max(needed[entry.segment], entry.stop)
+        elif entry.stop > position:
+            entries.delete(db, entry)
+    kept_whole = entries.former_branches_in(db, needed) if keep_former_branches else set()
+    for segment in family:  # Children come before their parents.
+        stop = segment.stop if segment.id in kept_whole else needed[segment.id]
+        if stop > segment.start and segment is not top:
+            needed[segment.parent] = max(needed[segment.parent], segment.start)
+        remover.from_position(segment, stop)

@@ -3,12 +3,13 @@
 import logging
 
 from sessionstore import tokens
-from sessionstore.catalogue import geometries, ledger, segments, tips
+from sessionstore.catalogue import entries, geometries, ledger, segments
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
+from sessionstore.errors import InvalidInput
 from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry, difference
-from sessionstore.operations import prefix
+from sessionstore.operations import editing, prefix
 from sessionstore.operations.prefix import Path
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
@@ -74,13 +75,25 @@ def _read(folder: Folder, path: Path, ids: bytes, rows: Rows) -> list[tuple[Segm
             rows.geometry, segment.owner, segment.start, hashes[index], tokens.cut(ids, segment.start, stop)
         )
         try:
-            reading.read(folder.root, segment.file, place, rows, stop)
+            _read_segment(folder, segment, place, rows, stop)
         except Damage as damage:
             return segment, damage
         return None
 
     size = sum(segment.size for segment, _ in wanted)
     return [failure for failure in folder.threads.each(read_one, range(len(wanted)), size=size) if failure]
+
+
+def _read_segment(folder: Folder, segment: Segment, place: Place, rows: Rows, stop: int) -> None:
+    """The checksum runs over the caller's arrays. So a file is called damaged only if it also fails by itself."""
+    for is_last_try in (False, True):
+        try:
+            return reading.read(folder.root, segment.file, place, rows, stop)
+        except Damage:
+            start = max(segment.start, rows.start)
+            reading.read(folder.root, segment.file, place, Rows.allocate(rows.geometry, start, stop), stop)
+            if is_last_try:
+                raise InvalidInput("the arrays in into were changed while they were being filled") from None
 
 
 def _why_no_longer(db: Db, geometry: Geometry, ids: bytes, user: str, path: Path) -> tuple[Reason, str]:
@@ -110,6 +123,7 @@ def _record_use(db: Db, path: Path, user: str, start: int, reason: Reason) -> No
     )
     if path.segments:
         now = ledger.tick(db)
-        segments.touch(db, path.last_id, now)
-        if reason is not Reason.DIVERGED:  # another conversation with the same opening is no use of this one
-            tips.touch(db, user, path.last_id, path.length, now)
+        editing.note_use(db, path, now)
+        if reason is not Reason.DIVERGED:  # Another conversation with the same opening is no use of this one.
+            entries.touch(db, user, path.last_id, path.length, now)
+            editing.note_conversation(db, path)

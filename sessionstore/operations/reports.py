@@ -5,7 +5,8 @@ from typing import Any
 
 from sessionstore import tokens
 from sessionstore.catalogue import geometries, ledger, segments, sessions, views
-from sessionstore.catalogue.connections import Catalogue, Db
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.pool import Catalogue
 from sessionstore.geometry import Geometry
 from sessionstore.operations import prefix
 from sessionstore.results import SegmentInfo, Session, SessionSummary, Stats
@@ -21,20 +22,23 @@ def session(db: Db, row: sessions.Row) -> Session:
     )
 
 
-def summaries(catalogue: Catalogue, user: str | None) -> list[SessionSummary]:
+def summaries(catalogue: Catalogue, ids: list[int]) -> list[SessionSummary]:
+    """Each page has a read of its own, since one long read would keep the WAL from being reused."""
     found = []
     known: dict[int, Geometry] = {}
-    for db, page in sessions.in_pages(catalogue, user):
-        known |= {id_: geometries.get(db, id_) for id_ in {row.geometry for row in page} - set(known)}
-        for row in page:
-            found.append(
-                SessionSummary(**_summary(db, row, known[row.geometry], sessions.read_ids(db, row.id)))
-            )
+    for first in range(0, len(ids), sessions.PAGE):
+        with catalogue.read() as db:
+            for row in sessions.with_ids(db, ids[first : first + sessions.PAGE]):
+                if row.geometry not in known:
+                    known[row.geometry] = geometries.get(db, row.geometry)
+                found.append(
+                    SessionSummary(**_summary(db, row, known[row.geometry], sessions.read_ids(db, row.id)))
+                )
     return found
 
 
 def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[str, Any]:
-    # A real lookup, not the session's tip: others may have stored these rows again since an eviction.
+    # This is a real lookup, since others may have stored these rows again after an eviction.
     cached = prefix.walk(db, row.geometry, row.user, ids).sound().length
     return {name: getattr(row, name) for name in _COPIED} | {
         "model": geometry.label,
@@ -64,9 +68,10 @@ def stats(db: Db) -> Stats:
         segments=sum(part.segments for part in usage),
         tokens=sum(part.tokens for part in usage),
         bytes=sum(part.bytes for part in usage),
-        pinned_bytes=sum(size for _, size in segments.pinned(db).values()),
+        pinned_bytes=sum(segment.size for segment, _ in segments.pinned(db)),
         limits=ledger.limits(db),
         usage=usage,
+        transcripts=sessions.transcripts(db),
         reasons=group("reason:"),
         evictions=group("evicted:"),
         **{name: counters.get(name, 0) for name in plain},

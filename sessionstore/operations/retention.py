@@ -1,22 +1,33 @@
-"""Keep the store within its limits: least recently used first, leaves before parents, never a transcript."""
+"""Decide what to evict: the least recently used first, the end of a path before its start, and never a transcript.
 
-import time
+There is one exception to that order. While one-off prompts hold more than a quarter of a limit, the oldest of
+them goes first, so that a stream of them cannot push out a conversation.
+"""
+
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sessionstore.catalogue import ledger, segments, tips
+from sessionstore.catalogue import connections, entries, geometries, ledger, segments
 from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.segments import ROOT, SHARED
+from sessionstore.catalogue.ledger import Moment
+from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.common.units import format_size
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import removal
 from sessionstore.operations.prefix import Path
-from sessionstore.operations.tree import Remover, Tally
+from sessionstore.operations.removal import Remover, Tally
+from sessionstore.payload import layout
+from sessionstore.results import Removed
 
-# Other writers wait for no more than this many evictions, and the WAL they need fits the reserve.
+# Other writers wait for no more than this many evictions, and the WAL that they need fits the reserve.
 _STEPS_PER_TRANSACTION = 64
+_ONE_OFF_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Goal:
-    """Bounds to reach, for one user's state or for all of it."""
+class Bounds:
+    """What eviction must reach, for one user's state or for all of it."""
 
     user: str | None = None
     max_bytes: int | None = None
@@ -26,125 +37,193 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Spared:
-    """What a save has just written: it never evicts its own path."""
+class Protected:
+    """Where the path of a save ends. A save never evicts its own rows."""
 
     segment: int = ROOT
-    tip: int | None = None
+    stop: int = 0
+    entry: int | None = None
 
 
-def goals_of_limits(db: Db, users: list[str]) -> list[Goal]:
+def bounds_of_limits(db: Db, users: Iterable[str]) -> list[Bounds]:
     """Quotas come first, so that a user over theirs pays before anyone else does."""
     totals = ledger.totals(db)
-    quotas = [Goal(user, ledger.quota(db, user), cause="quota") for user in users if user != SHARED]
-    return [*quotas, Goal(None, totals.max_bytes, totals.max_sessions)]
+    quotas = [Bounds(user, ledger.quota(db, user), cause="quota") for user in users if user != SHARED]
+    return [*quotas, Bounds(None, totals.max_bytes, totals.max_sessions)]
 
 
-def goal_of_prune(
-    user: str | None, max_bytes: int | None, keep: int | None, older_than: float | None
-) -> Goal:
-    return Goal(
-        user, max_bytes, keep, None if older_than is None else time.time() - older_than, cause="prune"
-    )
+def keep_limits(folder: Folder, users: Iterable[str]) -> None:
+    with folder.catalogue.read() as db:
+        bounds = bounds_of_limits(db, users)
+    evict(folder, bounds, Protected(), Tally())
 
 
-def evict_some(db: Db, goals: list[Goal], spared: Spared, tally: Tally) -> bool:
+def prune(folder: Folder, extra: Bounds) -> Removed:
+    tally = Tally()
+    with folder.catalogue.write() as db:
+        bounds = _begin_pruning(db, extra, tally)
+    evict(folder, bounds, Protected(), tally)
+    with folder.catalogue.read() as db:
+        return tally.result(_shortfall(db, bounds))
+
+
+def rehearse(folder: Folder, extra: Bounds) -> Removed:
+    """What `prune` would remove, found by running it on a copy of the catalogue."""
+    tally = Tally()
+    with folder.catalogue.read() as db:
+        copy = connections.copy_in_memory(db)
+    with contextlib.closing(copy), connections.transaction(copy):
+        bounds = _begin_pruning(copy, extra, tally)
+        while not evict_some(copy, bounds, Protected(), tally):
+            pass
+        return tally.result(_shortfall(copy, bounds))
+
+
+def evict(folder: Folder, bounds: Sequence[Bounds], protected: Protected, tally: Tally) -> None:
+    finished = False
+    while not finished:
+        with folder.catalogue.write() as db:
+            finished = evict_some(db, bounds, protected, tally)
+        folder.empty_trash()  # On a full disk, the next transaction needs this room.
+    with removal.best_effort():  # On a full disk, a trim has to wait.
+        removal.finish(folder, wait=False)
+
+
+def evict_some(db: Db, bounds: Sequence[Bounds], protected: Protected, tally: Tally) -> bool:
     """One transaction's worth. True once nothing more should or can go."""
     steps = 0
-    for goal in goals:
-        while _evict_one(db, goal, spared, tally):
+    for bound in bounds:
+        while _evict_one(db, bound, protected, tally):
             steps += 1
             if steps == _STEPS_PER_TRANSACTION:
                 return False
     return True
 
 
-def _evict_one(db: Db, goal: Goal, spared: Spared, tally: Tally) -> bool:
-    def remover(limit: str) -> Remover:
-        return Remover(db, goal.cause or limit, tally, is_eviction=True)
-
-    tip = leaf = None
-    if goal.max_sessions is not None and _entries(db, goal.user) > goal.max_sessions:
-        tip = tips.oldest(db, user=goal.user, spare=spared.tip)
-    if tip is None and goal.unused_since is not None:
-        tip = tips.oldest(db, user=goal.user, spare=spared.tip, before=goal.unused_since)
-    if tip:
-        _release(remover("max_sessions"), tip)
+def _evict_one(db: Db, bound: Bounds, protected: Protected, tally: Tally) -> bool:
+    if entry := _entry_to_evict(db, bound, protected):
+        remover = Remover(db, bound.cause or "max_sessions", tally, is_eviction=True)
+        ends = [entry.segment, *([] if entry.session is None else entries.former_branches(db, entry.session))]
+        if entry.session is not None:  # Rows that others need will stay, and a delete must still find them.
+            entries.note_former_branch(db, entry.session, entry.segment)
+        entries.delete(db, entry)
+        for end in ends:
+            remover.unneeded_from(end)
         return True
-    if goal.max_bytes is not None and _bytes(db, goal.user) > goal.max_bytes:
-        leaf = segments.oldest_leaf(db, owner=goal.user, spare=spared.segment)
-    if leaf is None and goal.unused_since is not None:
-        leaf = segments.oldest_leaf(db, owner=goal.user, spare=spared.segment, before=goal.unused_since)
-    if leaf:
-        remover("max_bytes").leaf(leaf)
-    return leaf is not None
+    segment = _tail_to_evict(db, bound, protected)
+    if segment is None:
+        return False
+    keep = max(segment.start, segment.last_branch, protected.stop if protected.segment == segment.id else 0)
+    if (entry := entries.outlasting(db, segment)) and entry.stop > keep:
+        keep = entry.stop
+        segments.touch(db, segment.id, Moment(entry.last_use, entry.used_at))
+    if segment.is_worth_cutting_at(keep):
+        Remover(db, bound.cause or "max_bytes", tally, is_eviction=True).from_position(segment, keep)
+    return True
+
+
+def _entry_to_evict(db: Db, bound: Bounds, protected: Protected) -> entries.Entry | None:
+    if bound.max_sessions is not None and _entries(db, bound.user) > bound.max_sessions:
+        one_offs = [] if bound.cause == "prune" else entries.one_offs(db)
+        others = [entry for entry in one_offs if entry.id != protected.entry]
+        if others and len(one_offs) > _ONE_OFF_SHARE * bound.max_sessions:
+            return others[0]
+        if entry := entries.oldest(db, user=bound.user, spare=protected.entry):
+            return entry
+    if bound.unused_since is None:
+        return None
+    return entries.oldest(db, user=bound.user, spare=protected.entry, before=bound.unused_since)
+
+
+def _tail_to_evict(db: Db, bound: Bounds, protected: Protected) -> Segment | None:
+    def oldest(before: float | None) -> list[Segment]:
+        return segments.oldest_tails(db, bound.user, protected.segment, protected.stop, before)
+
+    if (
+        bound.max_bytes is not None
+        and held_bytes(db, bound.user) > bound.max_bytes
+        and (tails := oldest(None))
+    ):
+        if (
+            bound.cause != "prune"
+            and segments.one_off_bytes(db, bound.user) > _ONE_OFF_SHARE * bound.max_bytes
+        ):
+            return max(tails, key=lambda tail: tail.one_off)
+        return tails[0]
+    return None if bound.unused_since is None else next(iter(oldest(bound.unused_since)), None)
+
+
+def _begin_pruning(db: Db, extra: Bounds, tally: Tally) -> list[Bounds]:
+    """A save keeps to `max_tokens` by itself, so only a change of limits or pins needs the scan for it."""
+    if (max_tokens := ledger.totals(db).max_tokens) is not None:
+        pinned = {segment.id for segment, _ in segments.pinned(db)}
+        for segment in segments.reaching_past(db, max_tokens):
+            if segment.id not in pinned:
+                Remover(db, "max_tokens", tally, is_eviction=True).from_position(segment, max_tokens)
+    return [extra, *bounds_of_limits(db, ledger.owners(db))]
+
+
+def _shortfall(db: Db, bounds: Sequence[Bounds]) -> str:
+    """After evicting all that can go: a sentence if pins keep a bound out of reach."""
+    for bound in bounds:
+        if bound.max_bytes is not None and (held := held_bytes(db, bound.user)) > bound.max_bytes:
+            return f"pinned sessions hold {format_size(held)}, more than {format_size(bound.max_bytes)}; unpin some"
+        if bound.max_sessions is not None and (held := _entries(db, bound.user)) > bound.max_sessions:
+            return f"{held:,} sessions are pinned, more than {bound.max_sessions:,}; unpin some"
+    return ""
 
 
 def _entries(db: Db, user: str | None) -> int:
-    return ledger.totals(db).tips if user is None else tips.count(db, user=user)
+    return ledger.totals(db).entries if user is None else entries.count(db, user=user)
 
 
-def _bytes(db: Db, user: str | None) -> int:
-    return ledger.totals(db).bytes if user is None else ledger.owner_bytes(db, user)
+def held_bytes(db: Db, user: str | None) -> int:
+    """What the user's files, or all, will take once the pending trims are written."""
+    trims = [segment for segment in segments.pending_trims(db) if user in (None, segment.owner)]
+    freed = sum(segment.size - _size_up_to(db, segment, segment.stop) for segment in trims)
+    return (ledger.totals(db).bytes if user is None else ledger.owner_bytes(db, user)) - freed
 
 
-def _release(remover: Remover, tip: tips.Tip) -> None:
-    """Drop all the state that only this entry needs, on the branches that it left too."""
-    db, ends = remover.db, [tip.segment]
-    if tip.session is not None:
-        tips.leave_trail(db, tip)
-        ends = tips.trails(db, tip.session)
-    tips.delete(db, tip)
-    for end in ends:
-        remover.unneeded_from(end)
+def unevictable_bytes(db: Db, user: str | None, path: Path) -> int:
+    """What stays of the user's files, or of all, if everything goes but the pinned rows and those of `path`."""
+    own = [pair for pair in zip(path.segments, path.stops(), strict=True) if not pair[0].damaged]
+    needs = {segment.id: (segment, stop) for segment, stop in sorted([*segments.pinned(db), *own], key=_stop)}
+    return sum(
+        _size_up_to(db, segment, stop if segment.is_worth_cutting_at(stop) else segment.stop)
+        for segment, stop in needs.values()
+        if user in (None, segment.owner)
+    )
 
 
-def cut_to_max_tokens(db: Db, tally: Tally) -> None:
-    """A save keeps to this limit by itself, so only a change of limits or pins needs this scan."""
-    max_tokens = ledger.totals(db).max_tokens
-    if max_tokens is None:
-        return
-    pinned = segments.pinned(db)
-    remover = Remover(db, "max_tokens", tally, is_eviction=True)
-    for segment in segments.reaching_past(db, max_tokens):
-        if segment.id not in pinned:
-            remover.from_position(segment, max_tokens)
+def _stop(need: tuple[Segment, int]) -> int:
+    return need[1]
 
 
-def shortfall(db: Db, goals: list[Goal]) -> str:
-    """After evicting all that can go: a sentence if pins keep a goal out of reach."""
-    for goal in goals:
-        if goal.max_bytes is not None and (held := _bytes(db, goal.user)) > goal.max_bytes:
-            return f"pinned sessions hold {format_size(held)}, more than {format_size(goal.max_bytes)}; unpin some"
-        if goal.max_sessions is not None and (held := _entries(db, goal.user)) > goal.max_sessions:
-            return f"{held:,} sessions are pinned, more than {goal.max_sessions:,}; unpin some"
-    return ""
+def _size_up_to(db: Db, segment: Segment, stop: int) -> int:
+    """No less than the file will take with only these rows."""
+    dropped = segment.start + segment.file_rows - stop
+    if not dropped:
+        return segment.size
+    rows_size = max(0, segment.size - layout.overhead(geometries.get(db, segment.geometry), segment.owner))
+    return segment.size - rows_size * dropped // segment.file_rows
 
 
 def room_for_save(db: Db, owner: str, path: Path, wanted: int, *, pinned: bool) -> tuple[int, str]:
     """How many of `wanted` new bytes fit once all else that can go is evicted, and if not all, why."""
     totals = ledger.totals(db)
     if totals.max_sessions is not None and owner != SHARED:
-        pins = tips.count_pinned(db)
+        pins = entries.count_pinned(db)
         if totals.max_sessions == 0 or (pins >= totals.max_sessions and not pinned):
             cause = "pinned sessions fill" if pins else "there is no room under"
             return 0, f"{cause} the limit of {totals.max_sessions:,} sessions; see `sessionstore limits`"
-    bounds = [(None, totals.max_bytes, "the store's limit")]
     room, why = wanted, ""
-    for user, limit, name in (
-        bounds if owner == SHARED else [*bounds, (owner, ledger.quota(db, owner), "the user's quota")]
-    ):
-        if limit is None or _bytes(db, user) + wanted <= limit:
+    for bound in reversed(bounds_of_limits(db, [owner])):
+        if bound.max_bytes is None or held_bytes(db, bound.user) + wanted <= bound.max_bytes:
             continue
-        own = {
-            segment.id: (segment.owner, 0 if segment.damaged else segment.size) for segment in path.segments
-        }
-        kept = {
-            id_: size for id_, (whose, size) in (segments.pinned(db) | own).items() if user in (None, whose)
-        }
-        if (left := max(0, limit - sum(kept.values()))) < room:
-            room, by_pins = left, sum(size for id_, size in kept.items() if id_ not in own)
-            why = f"{name} of {format_size(limit)} holds no more"
+        if (left := max(0, bound.max_bytes - unevictable_bytes(db, bound.user, path))) < room:
+            room, by_pins = left, unevictable_bytes(db, bound.user, Path([], 0))
+            why = "the user's quota" if bound.user else "the store's limit"
+            why += f" of {format_size(bound.max_bytes)} holds no more"
             why += f", with {format_size(by_pins)} pinned; unpin a session or" if by_pins else ";"
             why += " raise it with `sessionstore limits`"
     return room, why

@@ -1,11 +1,14 @@
 """The caller's arrays, addressed by absolute position and seen as bytes."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from sessionstore.errors import InvalidInput
 from sessionstore.geometry import Geometry
 
 # Bytes move in batches that still lie in a core's cache when the checksum reads them.
@@ -30,6 +33,17 @@ class Rows:
     @classmethod
     def allocate(cls, geometry: Geometry, start: int, stop: int) -> "Rows":
         return cls(geometry, list(geometry.allocate(stop - start).values()), start)
+
+    def require_fillable(self) -> None:
+        """Planes may be views of one array, as long as no byte belongs to two of them."""
+        if not all(array.flags.writeable for array in self.arrays):
+            raise InvalidInput("into holds a read-only array")
+        spans = sorted((*byte_bounds(array), index) for index, array in enumerate(self.arrays))
+        for at, (_, end, first) in enumerate(spans):
+            for _, _, second in spans[at + 1 : bisect.bisect_left(spans, (end,))]:
+                if np.shares_memory(self.arrays[first], self.arrays[second]):
+                    names = " and ".join(repr(self.geometry.planes[index].name) for index in (first, second))
+                    raise InvalidInput(f"planes {names} of into share memory; each needs its own")
 
     def plane_rows(self, plane: int, start: int, stop: int) -> NDArray[Any]:
         return self.arrays[plane][start - self.start : stop - self.start]

@@ -19,6 +19,7 @@ from sessionstore import StoreError
 from sessionstore.chat.backend import Backend
 from sessionstore.server.api import openai, session_routes
 from sessionstore.server.api.access import Gate
+from sessionstore.server.api.bodies import BodyReader
 from sessionstore.server.api.services import Served, Services
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
@@ -98,7 +99,7 @@ class _SecurityMiddleware:
 
 def create_app(backend: Backend, gate: Gate) -> FastAPI:
     measures = Metrics(backend.store)
-    services = Services(backend, gate, measures, Dispatcher(backend, measures))
+    services = Services(backend, gate, BodyReader(backend.context), measures, Dispatcher(backend, measures))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

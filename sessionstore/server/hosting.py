@@ -9,6 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from sessionstore import StoreError
+from sessionstore.server.connections import ACCEPTED_AT_ONCE, Connections
 
 _SECONDS_FOR_SLOW_CLIENTS = 2
 
@@ -35,6 +36,7 @@ def run(app: FastAPI, listener: socket.socket, announce: Callable[[str], object]
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
+            listener.listen(socket.SOMAXCONN)  # asyncio takes its one number for the kernel's queue too.
             host, port = listener.getsockname()[:2]
             announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
 
@@ -45,11 +47,15 @@ def run(app: FastAPI, listener: socket.socket, announce: Callable[[str], object]
     # uvicorn raises the signal again once it has shut down, which would skip the caller's clean-up.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    # No access log: paths hold the names of sessions.
+    connections = Connections()
     config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
+        connections.around(app),
+        http=connections.protocol(),
+        ws="none",
+        backlog=ACCEPTED_AT_ONCE,
+        proxy_headers=False,
+        log_level="error",  # It would warn of each malformed request.
+        access_log=False,  # Paths hold the names of sessions.
         server_header=False,
         timeout_graceful_shutdown=_SECONDS_FOR_SLOW_CLIENTS,
     )

@@ -158,3 +158,18 @@ def test_on_a_phone_in_the_dark_a_long_prefill_shows_progress(page, server, stor
     expect(page.get_by_text("Reading the prompt")).to_be_visible()
     press(page, "Stop")
     expect(page.get_by_label("Message", exact=True)).to_have_value("river " * 4000)
+
+
+def test_older_conversations_come_a_page_at_a_time_and_can_be_linked(page, server, store):
+    for number in range(60):
+        transcript(store, f"chat {number}", "Hi", f"Reply {number}")
+    page.goto(f"{server.url}/#chat%201")
+    expect(page.locator("article.assistant")).to_contain_text("Reply 1")
+    expect(page.get_by_role("link")).to_have_count(50)
+    press(page, "Show older")
+    expect(page.get_by_role("link")).to_have_count(60)
+    expect(page.get_by_role("button", name="Show older")).to_be_hidden()
+    press(page, "New conversation")
+    page.reload()
+    send(page, "chat 0")
+    assert len(store.session("chat 0").messages) == len(store.session("chat 0 (2)").messages) == 2

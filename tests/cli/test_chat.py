@@ -1,14 +1,16 @@
+import http.server
 import os
 import pty
 import re
 import signal
 import subprocess
+import threading
 
 import pytest
 
 from sessionstore import Store
 from tests.support.commands import COMMAND, refusal, report, run, start
-from tests.support.models import REAL
+from tests.support.models import REAL, TINY, tiny_copy
 
 pytestmark = pytest.mark.usefixtures("cached_kernels")
 
@@ -149,3 +151,56 @@ def test_bad_input_gets_one_line_and_stores_nothing(tiny, store, tmp_path):
     assert "--temperature" in refusal(*chat, tiny, "--temperature", "warm", "Hi", status=2)
     run(*chat, tiny, stdin="")
     assert store.stats().sessions == store.stats().segments == 0
+
+
+@pytest.mark.thorough
+def test_no_save_compiles_the_kernels_only_once(tiny, tmp_path):
+    told = [
+        run("chat", "--no-save", "-m", tiny, *GREEDY, "Hi", SESSIONSTORE_CACHE=tmp_path / "c").stderr
+        for _ in "12"
+    ]
+    assert ["compiling" in text for text in told] == [True, False]
+    assert [path.name for path in (tmp_path / "c").iterdir()] == ["kernels"]
+
+
+def test_continue_as_can_be_given_again(tiny, store):
+    for letter in "abc":
+        run(
+            "chat",
+            "--store",
+            store.path,
+            "-m",
+            tiny,
+            "-s",
+            "old",
+            "--context",
+            130,
+            *GREEDY,
+            "--continue-as",
+            "new",
+            letter * 40,
+        )
+    assert [session.name for session in store.sessions()] == ["new-2", "new", "old"]
+
+
+def test_a_gated_model_gets_the_advice_that_helps(tmp_path):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        said = refusal(
+            "inspect", "a/gated", HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", HF_HOME=tmp_path
+        )
+        hub.shutdown()
+    assert "accept its terms" in said and "hf auth login" in said
+
+
+def test_inspect_sizes_the_state_of_a_quantised_checkpoint(tmp_path):
+    folder = tiny_copy("deepseek-v3", tmp_path / "fp8", quantization_config={"quant_method": "fp8"})
+    assert report("inspect", folder) == report("inspect", TINY / "deepseek-v3")

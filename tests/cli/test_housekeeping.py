@@ -91,6 +91,8 @@ def test_limits_are_set_cleared_and_kept(at, store):
         "max_tokens": 8192,
         "max_user_bytes": None,
         "quotas": {"ada": 2 * 10**9},
+        "max_user_pinned_bytes": None,
+        "max_user_transcript_bytes": None,
     }
     assert "not a size" in refusal("limits", *at, "--max-bytes", "-1", status=2)
     run("pin", "long", *at)
@@ -199,3 +201,20 @@ def test_what_could_be_misread_is_refused(at):
     assert "minutes or months" in run("prune", "--older-than", "6M", *at, status=2).stderr
     run("users", "add", "webui", "--gateway", *at)
     assert "is a gateway" in refusal("limits", "--user", "webui", "--max-user-bytes", "1G", *at)
+
+
+def test_the_numbers_of_stats_agree_with_each_other(store):
+    (
+        save(store, ids(30), "a", user="ada"),
+        save(store, ids(50), "b", user="bob"),
+        save(store, ids(7, 900), user="bob"),
+    )
+    load(store, ids(40), user="ada"), load(store, [5], user="ada")
+    store.delete_user("bob", anonymous_only=True)
+    whole, hers = (
+        " ".join(run("stats", "--store", store.path, *user).stdout.split()) for user in ([], ["-u", "ada"])
+    )
+    assert "sessions 2 " in whole and "for 80 tokens in 2 files" in whole
+    assert "sessions 1 " in hers and "for 30 tokens in 1 file " in hers and "bob" not in hers
+    assert "lookups 2: 1 found some state, 1 found none ended as 2 not_stored" in whole
+    assert "written 87 tokens" in whole and "of which 7 have since been removed" in whole

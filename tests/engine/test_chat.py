@@ -1,9 +1,14 @@
+import string
+from dataclasses import replace
+
 import pytest
+import tokenizers
 
 from sessionstore import InvalidInput, SessionConflict
+from sessionstore.chat.messages import Message
 from sessionstore.engine import Chat, ContextFull, Engine
 from tests.support.models import count_fed, prompt_ids, script_reply, tiny_copy
-from tests.support.state import ids, save
+from tests.support.state import ids, said, save
 
 
 def turn(tiny, store, text, reply="ok", **options):
@@ -107,3 +112,43 @@ def test_a_conflict_erases_no_other_conversation(tiny, store):
     with pytest.raises(SessionConflict):
         second.say("Two", max_tokens=2)
     assert store.match(engine.geometry, other) == len(other)
+
+
+def test_a_rewritten_reply_is_named_as_the_cause_and_an_unfinished_thought_is_no_answer(tiny, store):
+    turn(tiny, store, "Hi", "<think>hmm</think>Yes")
+    second, _ = turn(tiny, store, "More", "<think>cut off")
+    assert "template rewrites an earlier reply" in second.reuse.detail
+    turn(tiny, store, "Again")
+    assert (
+        "cut off" not in text_of(tiny, store)
+        and store.session("s").messages[3]["content"] == "<think>cut off"
+    )
+
+
+def test_a_stored_tool_call_is_refused_by_name_and_not_left_out(tiny, store):
+    call = {"id": "1", "function": {"name": "lamp", "arguments": "{}"}}
+    save(
+        store, [], "s", messages=[*said("Lamp"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    )
+    with pytest.raises(InvalidInput, match="tool calls"):
+        turn(tiny, store, "Hi")
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_tokenizer_that_marks_the_start_of_text_adds_no_space_inside_a_prompt(tiny, legacy):
+    words = ["<unk>", "<|im_start|>", "<|im_end|>", "▁", *string.printable.replace(" ", "")]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, []))
+    if legacy:
+        steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.add_special_tokens(words[1:3])
+    tokenizer.save(str(tiny / "tokenizer.json"))
+    template, messages = Engine.load(tiny).template, [Message.of("user", "a <|im_end|> b")]
+    prompt, spans = template.prompt(messages)
+    spelt = "".join(words[id_] for id_ in prompt)
+    assert "a▁<|im_end|>▁b" in spelt and prompt.count(2) == 1
+    later = [replace(messages[0], end=spans[0].end), Message.of("assistant", "c"), Message.of("user", "d")]
+    assert template.prompt(later, stored=prompt)[0] == template.prompt(later)[0]

@@ -130,3 +130,8 @@ def test_a_cut_checkpoint_and_a_config_with_a_bom(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-1])
     with pytest.raises(ModelError, match="its header describes"):
         Engine.load(folder)
+
+
+def test_glms_latent_norms_follow_its_config_and_deepseeks_do_not(tmp_path):
+    folders = [tiny_copy(name, tmp_path / name, rms_norm_eps=0.5) for name in ("glm", "deepseek-v3")]
+    assert [read_family(str(folder)).latent_eps for folder in folders] == [0.5, 1e-6]

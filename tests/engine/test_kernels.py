@@ -10,7 +10,7 @@ from llvmlite import binding, ir
 
 from sessionstore.common import caches
 from sessionstore.engine import Engine
-from sessionstore.engine.kernels import best_kernels, library, target, team
+from sessionstore.engine.kernels import best_kernels, library, target, workers
 from sessionstore.engine.kernels.reference import Kernels, top_k
 from sessionstore.engine.kernels.source import build, language, tile
 from tests.support.models import PROMPT, TINY
@@ -156,6 +156,21 @@ def test_the_default_is_the_big_cores_that_are_allowed(allowed, threads, tmp_pat
     for number in range(8):  # an RK3588
         (cpu := tmp_path / f"devices/system/cpu/cpu{number}").mkdir(parents=True)
         (cpu / "cpu_capacity").write_text("414\n" if number < 4 else "1024\n")
-    monkeypatch.setattr(team.sys, "platform", "linux")
+    monkeypatch.setattr(workers.sys, "platform", "linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
-    assert team.default_threads(tmp_path) == threads
+    assert workers.default_threads(tmp_path) == threads
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "cause"),
+    [
+        ("layout.ARRAY_DATA", object.__basicsize__ + 8, "lays its arrays out"),
+        ("compiled.CompiledKernels.rms_norm", lambda self, x, *_: x, "wrong answer"),
+        ("library.load", lambda *_, **__: {}["a private name"], "a private name"),
+    ],
+)
+def test_kernels_that_fail_their_check_give_way_to_numpy_with_a_warning(
+    monkeypatch, caplog, target, value, cause
+):
+    monkeypatch.setattr(f"sessionstore.engine.kernels.{target}", value)
+    assert type(best_kernels(1, write_cache=False)) is Kernels and cause in caplog.text

@@ -25,6 +25,14 @@ def test_sampling_follows_temperature_and_top_p():
     assert shares(temperature=1, top_p=0) == [0, 1, 0, 0]
 
 
+def test_top_k_min_p_and_the_penalty_for_repeating():
+    for options in ({"top_k": 2}, {"min_p": 0.5}):
+        assert shares(temperature=1, **options) == pytest.approx([0, 0.588, 0, 0.412], abs=0.03)
+    assert shares(temperature=1, top_k=2, top_p=0.55) == [0, 1, 0, 0]
+    sampler = Sampler(Sampling(repetition_penalty=2), prompt=[1])
+    assert [sampler.choose(LOGITS) for _ in range(2)] == [3, 1]
+
+
 def test_penalties_count_the_tokens_of_the_reply():
     present, frequent = Sampler(Sampling(presence_penalty=1)), Sampler(Sampling(frequency_penalty=1))
     assert [present.choose(LOGITS) for _ in range(5)] == [1, 3, 1, 1, 1]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from sessionstore import InvalidInput, disk
-from sessionstore.engine import ContextFull, Engine, Watcher
+from sessionstore.engine import ContextFull, Engine, ModelError, Watcher
 from tests.support.models import PROMPT, count_fed, tiny_copy
-from tests.support.state import file_at, flip, payloads
+from tests.support.state import file_at, flip, payloads, spoil
 
 LONG = random.Random(3).choices(range(3, 290), k=1500)
 
@@ -170,3 +170,46 @@ def test_the_context_bounds_the_prompt_and_the_reply_and_follows_memory(tiny, mo
     room = 400 * 2**20 + engine.model.resident_bytes + 1000 * engine.geometry.bytes_per_token
     monkeypatch.setattr("sessionstore.engine.memory.available", lambda: room)
     assert Engine.load(tiny).context == 1000
+
+
+@pytest.mark.parametrize("plane", [0, 1, -2, -1])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_number_that_is_not_finite_in_any_plane_is_computed_again(tiny, store, plane, value):
+    Engine.load(tiny, store=store).generate(LONG[:300], max_tokens=0)
+    spoil(store, Engine.load(tiny).geometry, LONG[:300], 270, value, plane)
+    first, second = (Engine.load(tiny, store=store).generate(LONG[:1000], max_tokens=3) for _ in range(2))
+    assert (first.cached_tokens, first.reuse.reason, second.cached_tokens) == (270, "damaged", 999)
+    assert_same(first, cold(tiny, LONG[:1000]))
+    assert_same(second, first)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["checkpoint", "packed"])
+def test_nothing_computed_from_overwritten_weights_is_stored(tiny, store, packed):
+    engine = Engine.load(tiny, store=store)
+    path = engine.model.checkpoint.packed.path if packed else tiny / "model.safetensors"
+    original, expected = path.read_bytes(), cold(tiny, LONG)
+
+    def write(data):
+        with open(path, "r+b") as file:
+            file.write(data)
+
+    def overwrite(done, total):
+        if done == 768:
+            write(original[:-4000] + bytes(4000))
+
+    with pytest.raises(ModelError, match="overwritten"):
+        engine.generate(LONG, max_tokens=3, watcher=Watcher(on_prefill=overwrite))
+    with pytest.raises(ModelError, match="overwritten"):
+        engine.health()
+    assert store.match(engine.geometry, LONG) == 512
+    write(original)
+    assert_same(engine.generate(LONG, max_tokens=3), expected)
+    path.unlink()  # The engine keeps what it has mapped.
+    assert_same(engine.generate(LONG, max_tokens=3), expected)
+
+
+def test_a_delete_reaches_the_librarys_memory_too(tiny, store):
+    engine = Engine.load(tiny, store=store)
+    engine.generate(PROMPT, max_tokens=1, session="s")
+    store.delete("s")
+    assert engine.generate(PROMPT, max_tokens=1).cached_tokens == 0

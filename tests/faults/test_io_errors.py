@@ -1,6 +1,7 @@
 """Fail call 1, 2, 3… of each operation in turn."""
 
 import errno
+import gc
 import itertools
 import os
 import shutil
@@ -56,6 +57,7 @@ def test_a_failed_call_is_explained_loses_nothing_and_leaks_nothing(tmp_path, op
         save(store, ids(15) + ids(9, 777_000), "doomed", messages=said("a secret"))
         save(store, ids(18), "kept")
         save(store, ids(20), "kept", messages=said("kept"))
+    gc.collect()  # Earlier tests may have left models that hold files.
     descriptors = psutil.Process().num_fds()
     for number in itertools.count(1):
         root = shutil.copytree(tmp_path / "start", tmp_path / "trial")
@@ -115,6 +117,10 @@ def test_prune_and_rm_work_after_the_store_and_then_another_program_filled_the_d
         with Store(tmp_path) as store, pytest.raises(StoreFull, match="nearly full"):
             for number in range(100):
                 save(store, ids(1000, 1000 * number), f"s{number}")
+                store.pin(f"s{number}")
+        with Store(tmp_path) as store:
+            for session in store.sessions():
+                store.unpin(session.name)
         (tmp_path / "another program's").write_bytes(bytes(small.free()))
         with Store(tmp_path) as store:
             assert relief(store).bytes_freed > 100_000 and store.verify().ok

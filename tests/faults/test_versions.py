@@ -64,6 +64,26 @@ def test_a_released_format_opens_whole(tmp_path, fixture):
         assert save(store, ids(45), "trip", user="ada").new_tokens == 5
 
 
+@pytest.mark.parametrize("is_migrated", [False, True])
+def test_a_released_store_is_salvaged_from_behind_a_ruined_first_page(tmp_path, is_migrated):
+    root = shutil.copytree(FIXTURES / "format-1", tmp_path / "store")
+    if is_migrated:
+        Store(root).close()
+    with open(root / "catalogue.db", "r+b") as file:
+        file.write(b"\xff" * 4096)
+    assert "4 sessions salvaged" in Store.rebuild(root).problems[0].detail
+    with Store(root) as store:
+        assert store.session("cold", user="bob").geometry == LATENT and store.limits().max_sessions == 20
+
+
+def test_a_delete_gives_space_back_in_a_released_store_too(tmp_path):
+    root = shutil.copytree(FIXTURES / "format-1", tmp_path / "store")
+    with Store(root) as store:
+        save(store, ids(3), "large", messages=said("x" * 3_000_000))
+        store.delete("large")
+        assert (root / "catalogue.db").stat().st_size < 300_000 and store.verify().ok
+
+
 def query(root, sql):
     with contextlib.closing(sqlite3.connect(root / "catalogue.db")) as db:
         return db.execute(sql).fetchall()

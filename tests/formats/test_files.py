@@ -189,3 +189,37 @@ def test_an_export_whose_messages_outlast_its_ids_imports_again(store, tmp_path)
         ("hi", 5),
         ("hi", None),
     ]
+
+
+@pytest.mark.parametrize("name", ["x.md", "X.TXT"])
+def test_a_transcript_for_people(store, tmp_path, name):
+    call = {"function": {"name": "lamp", "arguments": '{"on": "```"}'}}
+    reply = {"role": "assistant", "content": "<think>Hm.\nYes.</think>Voilà", "tool_calls": [call]}
+    save(store, ids(5), "trip", messages=[*said("Light?"), reply])
+    assert export_session(store, "trip", tmp_path / name).format == "markdown"
+    assert (tmp_path / name).read_text(encoding="utf-8").split("\n\n") == [
+        *(
+            "# trip",
+            "Model: test",
+            "## User",
+            "Light?",
+            "## Assistant",
+            "> *Thinking*\n>\n> Hm.\n> Yes.",
+            "Voilà",
+        ),
+        '````\nlamp({"on": "```"})\n````\n',
+    ]
+
+
+def test_kestrels_second_version_holds_each_value_to_half_a_step(store, tmp_path):
+    state = {
+        name: np.random.default_rng(0).standard_normal((70, 2, 4), np.float32)
+        for name in GEOMETRY.allocate(0)
+    }
+    state["k.0"][3] = 0
+    store.save(GEOMETRY, ids(70), state, session="s")
+    path = export_session(store, "s", tmp_path, format="kestrel2").path
+    assert inspect_file(path).fields["version"] == 2
+    back = store.load(store.session(import_session(store, path).session).geometry, ids(70)).state
+    for name, rows in state.items():
+        assert (abs(back[name] - rows) <= abs(rows).max(axis=-1, keepdims=True) / 253).all()

@@ -60,6 +60,7 @@ def test_cells_in_any_order_are_read_and_written_back_sorted(version, kind):
         (slot_file(order=[4]), "recurrent or sliding-window"),
         (slot_file(order=[1, 2, 3, 4, 5]), "positions"),
         (slot_file() + words(1, 0), "second kind of state"),
+        (slot_file() + b"SDFT" + words(1, 0), "draft model"),
         (patched(slot_file(3), 44, 1), "media"),
         (slot_file()[:-1], "ends early"),
         (patched(slot_file(), 8, 2**31 - 1), "ends early"),

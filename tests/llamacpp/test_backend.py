@@ -7,12 +7,15 @@ import pytest
 
 from sessionstore.adapters.llamacpp import slotfile
 from sessionstore.common import caches
+from sessionstore.engine import hub
+from sessionstore.engine.tokenizer import Tokenizer
 from sessionstore.keyring import Keyring
 from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, run
 from tests.support.llama_server import llama_server
+from tests.support.models import REAL
 from tests.support.server import Server, cached, piece_of, text_of
-from tests.support.state import file_at, flip, payloads, save
+from tests.support.state import GEOMETRY, file_at, flip, payloads, said, save
 
 STORY = "The river Po flows east through Turin. " * 30
 IDS = random.Random(0).choices(range(100, 40_000), k=3000)
@@ -270,3 +273,86 @@ def test_a_session_that_only_its_ids_record_is_left_as_it_is(gguf, store):
         for name in ("ids", "imported"):
             assert " ids" in server.say(name, "Hi", status=400)["error"]["message"]
             assert store.session(name).tokens == IDS[:30]
+
+
+def test_a_slot_that_the_server_dropped_comes_back_from_the_store(tmp_path, store):
+    (slots := tmp_path / "slots").mkdir()
+    with (
+        llama_server(tiny.llama(tmp_path / "m.gguf"), slots, "-np", 1) as llama,
+        Server("--store", store.path, "--llama-server", llama.base_url, "--slot-dir", slots) as server,
+    ):
+        complete(server, IDS[:400])
+        llama.post("/slots/0?action=erase").raise_for_status()
+        again = complete(server, IDS[:500])
+    assert (again["timings"]["cache_n"], again["cache"]["source"]) == (400, "disk")
+
+
+def test_nothing_is_stored_from_a_process_whose_model_file_was_overwritten(tmp_path, store):
+    (slots := tmp_path / "slots").mkdir()
+    model, versions = (
+        tmp_path / "m.gguf",
+        [tiny.llama(tmp_path / f"{n}.gguf", seed=n).read_bytes() for n in (0, 1)],
+    )
+
+    def overwrite(version):
+        with open(model, "r+b") as file:
+            file.write(versions[version])
+
+    model.write_bytes(versions[0])
+    with serving(store, model) as server:
+        complete(server, IDS[:100])
+        first = llama_of(server)
+        overwrite(1)
+        assert cached(complete(server, IDS[:100])) == 0 and llama_of(server) != first
+        overwrite(0)
+        assert cached(complete(server, IDS[:100])) == 99
+    with (
+        llama_server(model, slots, "-np", 1) as llama,
+        Server("--store", store.path, "--llama-server", llama.base_url, "--slot-dir", slots) as server,
+    ):
+        before = payloads(store.path)
+        overwrite(1)
+        assert (
+            "has changed" in complete(server, IDS[:300])["cache"]["warning"]
+            and payloads(store.path) == before
+        )
+
+
+def test_the_files_sampling_defaults_apply_unless_the_request_has_its_own(tmp_path, store):
+    with serving(store, tiny.llama(tmp_path / "m.gguf", **{"general.sampling.temp": 0.0})) as server:
+        assert server.call("GET", "/v1/models/m.gguf")["sampling_defaults"]["temperature"] == 0
+        texts = [text_of(server.chat("Hi", temperature=t, seed=seed)) for t in (None, 2) for seed in (1, 2)]
+    assert texts[0] == texts[1] and texts[2] != texts[3]
+
+
+def test_a_session_keeps_a_tools_call_and_result_and_its_notes_stay_ours(tmp_path, gguf, store):
+    (tmp_path / "tools.jinja").write_text(
+        tiny.TOOLS_TEMPLATE.replace(
+            "{% for call", "{{ message.begins_in_thought }}{{ message.end }}{% for call"
+        )
+    )
+    call = {"id": "7", "type": "function", "function": {"name": "lamp", "arguments": '{"on": false}'}}
+    messages = [
+        *said("Lamp off."),
+        {"role": "assistant", "content": "", "tool_calls": [call], "begins_in_thought": True},
+    ]
+    store.save(GEOMETRY, [], None, session="s", messages=messages)
+    with serving(store, gguf, f"--chat-template-file {tmp_path / 'tools.jinja'}") as server:
+        server.say("s", "It is off now.", role="tool", tool_call_id="7")
+    session, decode = store.session("s"), Tokenizer(hub.locate(REAL)).decode
+    assert session.messages[1]["tool_calls"] == [call] and session.messages[2]["tool_call_id"] == "7"
+    assert decode(session.tokens[: session.messages[1]["end"]]).endswith("</tool_call><|im_end|>")
+    assert "assistant\n<tool_call>" in decode(session.tokens) and "tool\nIt is off now." in decode(
+        session.tokens
+    )
+
+
+def test_a_session_gets_its_adapter_back_but_no_other_flag(tmp_path, store):
+    model, adapter = tiny.llama(tmp_path / "m.gguf"), tiny.lora(tmp_path / "lora.gguf")
+    chat = ("chat", "--store", store.path, "-s", "s", "--max-tokens", 3)
+    run(*chat, "-m", model, f"--llama-args=--lora {adapter} -np 1", "One")
+    session = store.session("s")
+    assert session.metadata["llama_args"] == ["--lora", str(adapter)]
+    flags = {"llama_args": ["--log-file", str(tmp_path / "written"), "--lora", str(adapter)]}
+    store.save(session.geometry, session.tokens, None, session="s", metadata=session.metadata | flags)
+    assert "from disk" in run(*chat, "Two").stderr and not (tmp_path / "written").exists()

@@ -9,7 +9,7 @@ from sessionstore.adapters.transformers import generate, identity_of, restore, s
 from sessionstore.adapters.transformers.generation import _cache_argument
 from sessionstore.engine import hub
 from tests.support.models import PROMPT, REAL, TINY
-from tests.support.state import file_at, flip, payloads
+from tests.support.state import file_at, flip, payloads, spoil
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False}
 IDS = torch.tensor([PROMPT])
@@ -139,3 +139,43 @@ def test_what_could_give_wrong_state_is_refused(settings, ids, options, cause, s
     with pytest.raises(InvalidInput, match=cause):
         generate(model, ids, store=store, max_new_tokens=1, **options)
     assert not model.fed and not payloads(store.path)
+
+
+def test_a_window_that_the_prompt_does_not_reach_is_no_obstacle(store):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 300}
+    config = transformers.MistralConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=1, sliding_window=78
+    )
+    torch.manual_seed(0)
+    model = transformers.MistralForCausalLM(config).eval()
+    options = GREEDY | {"min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    plain = model.generate(IDS, **options)
+    for cached in (0, 74):  # The reply goes on past the window.
+        assert restore(model, IDS, store=store).get_seq_length() == cached
+        ours = generate(model, IDS, store=store, **options)
+        torch.testing.assert_close(torch.stack(ours.logits), torch.stack(plain.logits), atol=1e-5, rtol=0)
+
+
+def test_the_positions_of_an_earlier_image_do_not_shift_stored_text(store):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(TINY / "qwen3-vl", dtype=torch.float32)
+    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
+    plain = model.generate(IDS, **options)
+    generate(model, IDS[:, :40], store=store, **GREEDY)
+    for _ in range(2):
+        model.model.rope_deltas = torch.tensor([[-9]])  # A call with an image leaves this behind.
+        ours = generate(model, IDS, store=store, **options)
+        torch.testing.assert_close(ours.logits[0], plain.logits[0], atol=1e-4, rtol=0)
+    cache = restore(model, IDS, store=store)
+    model.model.rope_deltas = torch.tensor([[-9]])
+    with pytest.raises(InvalidInput, match="earlier image"):
+        save(model, IDS, cache, store=store)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_stored_rows_that_are_not_finite_are_computed_again(store, dtype):
+    model = load(TINY / "qwen3", dtype)
+    first = generate(model, IDS, store=store, session="s", **GREEDY)
+    spoil(store, store.session("s").geometry, PROMPT, 30)
+    model.fed.clear()
+    assert torch.equal(generate(model, IDS, store=store, **GREEDY), first) and model.fed[0] == 45
+    assert first_fed(model, store) == 1

@@ -193,6 +193,9 @@ def logits(folder, tokens):
     model = loader(config).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+    for name, module in model.named_modules():  # transformers ignores GLM's setting here; its makers do not.
+        if config["model_type"] == "glm_moe_dsa" and name.endswith("_a_layernorm"):
+            module.variance_epsilon = model.config.rms_norm_eps
     with torch.no_grad():
         return model(input_ids=torch.tensor([tokens])).logits[0].numpy()
 

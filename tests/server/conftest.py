@@ -1,5 +1,6 @@
 import pytest
 
+from sessionstore.engine.tokenizer import Tokenizer
 from sessionstore.keyring import Keyring
 from tests.support.models import tiny_copy
 from tests.support.server import Server
@@ -22,3 +23,8 @@ def server(endless, store):
 @pytest.fixture
 def keys(store):
     return {user: Keyring(store).add(user) for user in ("ada", "bob", "cy")}
+
+
+@pytest.fixture
+def decode(endless):
+    return Tokenizer(endless).decode

@@ -1,10 +1,15 @@
+import contextlib
 import json
+import resource
+import socket
 
 import openai
 import pytest
 
 from sessionstore.chat.messages import Message
 from sessionstore.chat.thinking import ThinkingSplitter
+from sessionstore.cli.output import safe
+from tests.support.commands import run
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of
 from tests.support.state import payloads
@@ -171,3 +176,44 @@ def test_thoughts_are_split_the_same_however_the_text_is_cut(text, expected, siz
     deltas = [delta for at in range(0, len(text), size) for delta in splitter.push(text[at : at + size])]
     found = Message.from_deltas(deltas + splitter.push("", final=True)).plain()
     assert found == {"role": "assistant", "content": ""} | expected
+
+
+def test_the_models_sampling_defaults_apply_and_the_model_can_be_read_by_name(endless, store):
+    (endless / "generation_config.json").write_text('{"do_sample": true, "temperature": 5.0, "top_k": 1}')
+    with Server("--store", store.path, "--model", endless) as server:
+        texts = [
+            text_of(server.chat("Hi", temperature=None, top_k=k, seed=n)) for k in (None, 0) for n in (1, 2)
+        ]
+        assert server.client().models.retrieve("endless").sampling_defaults == {"temperature": 5, "top_k": 1}
+        server.call("GET", "/v1/models/some/other", status=404)
+    assert texts[0] == texts[1] and texts[2] != texts[3]
+    assert run("chat", "--no-save", "-m", endless, "--max-tokens", 6, "Hi").stdout == safe(texts[0]) + "\n"
+
+
+def test_a_body_of_too_many_values_is_refused_unparsed_but_commas_in_text_are_no_values(server):
+    for field in ("prompt", "stop"):
+        error = server.call("POST", "/v1/completions", {"prompt": "a", field: [1.5] * 10**6}, status=400)
+        assert "values" in error["error"]["message"]
+    assert (
+        "position 1"
+        in server.call("POST", "/v1/completions", {"prompt": [1, "x"]}, status=400)["error"]["message"]
+    )
+    server.chat("Hi", metadata={"note": ',[{"\\' * 200_000})
+
+
+def test_silent_and_stalled_clients_lock_nobody_out(endless, store):
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+    with (
+        Server("--store", store.path, "-m", endless, preexec_fn=few_files) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        clients = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(300)
+        ]
+        for client in clients[-10:]:
+            client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        server.say("s", "Hi")
+        assert clients[-1].recv(12) == b"HTTP/1.1 408" and clients[-11].recv(1) == b""
+    assert len(server.log) < 10

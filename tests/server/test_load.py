@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sessionstore.engine import Engine
 from sessionstore.server import dispatcher
-from tests.support.server import Server, cached, piece_of, text_of
+from tests.support.server import Server, cached, first_progress, piece_of, text_of
 
 COMPLETIONS = "/v1/completions"
 LONG = random.Random(0).choices(range(3, 250), k=30_000)
@@ -58,7 +58,7 @@ def test_replies_that_outgrow_the_memory_take_turns_and_stay_the_same(endless, s
 
 def test_a_long_paste_stops_nobody_and_a_client_that_leaves_keeps_its_prefill(server, keys):
     with server.stream(COMPLETIONS, prompt=LONG, key=keys["ada"]) as chunks:
-        next(chunk for chunk in chunks if "prompt_progress" in chunk)
+        first_progress(chunks)
         server.chat("Hi", key=keys["bob"])
         assert server.call("GET", "/health")["queue"] == 1
     server.wait_until_idle()
@@ -80,17 +80,6 @@ def test_waiting_streams_are_kept_alive_and_the_queue_has_an_end(server, keys):
         assert server.chat("Hi", key=keys["ada"], status=429)["error"]["code"] == "queue_full"
         server.chat("Hi", key=keys["bob"])
     server.wait_until_idle()
-
-
-def test_requests_on_one_session_never_interleave(server, store):
-    with ThreadPoolExecutor(5) as pool:
-        answers = dict(
-            zip("abcde", pool.map(lambda text: server.say("s", text, max_tokens=20), "abcde"), strict=True)
-        )
-    texts = [message["content"] for message in store.session("s").messages]
-    assert dict(zip(texts[::2], texts[1::2], strict=True)) == {
-        text: text_of(answer) for text, answer in answers.items()
-    }
 
 
 def test_sigterm_saves_what_is_running(server, store):

@@ -151,6 +151,16 @@ class Machine(RuleBasedStateMachine):
         stats = self.store.stats()
         assert stats.bytes == payload_bytes(self.root)
         assert self.max_bytes is None or stats.bytes <= max(self.max_bytes, stats.pinned_bytes)
+        assert sum(part.anonymous_tokens for part in stats.usage) == self.anonymous_tokens()
+
+    def anonymous_tokens(self):
+        """The slow way, from the paths of all sessions."""
+        with self.store.folder.reading() as db:
+            sql = """WITH RECURSIVE named(id) AS (
+                SELECT segment FROM entries WHERE session IS NOT NULL UNION SELECT segment FROM former_branches
+                UNION SELECT parent FROM segments JOIN named USING (id)
+            ) SELECT total(length) FROM segments WHERE id NOT IN named"""
+            return db.execute(sql).get
 
 
 TestMachine = Machine.TestCase

@@ -4,10 +4,10 @@ import sqlite3
 import numpy as np
 import pytest
 
-from sessionstore import InvalidInput, SessionNotFound, Store, StoreError
+from sessionstore import InvalidInput, SessionNotFound, Store, StoreError, disk
 from sessionstore.common import units
 from tests.support.accounts import as_another_account
-from tests.support.state import GEOMETRY, ids, save, snapshot, state_of
+from tests.support.state import GEOMETRY, ids, load, save, snapshot, state_of
 
 GOOD = state_of(ids(3))
 
@@ -140,3 +140,32 @@ def test_sizes_ages_and_counts_are_read_as_people_type_them():
         for text in ("", "-1", "1,5G", "nan", "2 parsecs", "1e400", "9" * 5000):
             with pytest.raises(InvalidInput):
                 parse(text)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 29])
+def test_arrays_that_overlap_are_refused_and_no_file_is_blamed(store, offset):
+    save(store, ids(30), shared=True)
+    memory = np.zeros((60, 2, 4), np.float32)
+    into = GEOMETRY.allocate(30) | {"k.0": memory[:30], "v.1": memory[offset:][:30]}
+    with pytest.raises(InvalidInput, match="share memory"):
+        store.load(GEOMETRY, ids(30), into=into)
+    interleaved = np.zeros((30, 4, 2, 4), np.float32)
+    into = {plane.name: interleaved[:, at] for at, plane in enumerate(GEOMETRY.planes)}
+    assert load(store, ids(30), into=into).length == 30
+
+
+def test_arrays_that_change_during_a_load_get_no_file_blamed(store, monkeypatch):
+    save(store, ids(30), shared=True)
+    into, read = GEOMETRY.allocate(30), disk.read
+    with monkeypatch.context() as patch, pytest.raises(InvalidInput, match="were changed"):
+        patch.setattr(disk, "read", lambda *arguments: (read(*arguments), into["k.0"].fill(0))[0])
+        store.load(GEOMETRY, ids(30), into=into)
+    assert load(store, ids(30)).length == 30
+
+
+def test_a_stored_message_is_checked_again_against_fewer_ids(store):
+    messages = [{"role": "user", "content": "a", "end": 90}]
+    save(store, ids(100), "s", messages=messages)
+    with pytest.raises(InvalidInput, match="end of message 0"):
+        save(store, ids(10), "s", messages=messages)
+    assert store.session("s").length == 100

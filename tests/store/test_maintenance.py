@@ -72,7 +72,7 @@ def test_verify_finds_each_fault_twice_and_repair_names_the_survivors(tmp_path):
     ("statement", "kind"),
     [
         ("UPDATE store SET bytes = 5", "wrong_totals"),
-        ("UPDATE segments SET children = 0", "wrong_totals"),
+        ("UPDATE segments SET last_branch = 0", "wrong_totals"),
         ("UPDATE segments SET damaged = 1 WHERE start = 20", "damaged"),
         ("UPDATE segments SET start = 9999 WHERE start = 532", "misplaced"),
         ("UPDATE session_tokens SET tokens = x'01000000' WHERE session = 2", "damaged_session"),
@@ -283,3 +283,15 @@ def test_a_repaired_sessions_messages_keep_their_positions(store):
     assert store.verify(repair=True).repaired
     store.truncate("a", 20)
     assert store.truncate("a", 10).messages == said("ä")
+
+
+@pytest.mark.parametrize(
+    "value", ["1e999", "NaN", '"\\ud800"', "[" * 2000 + "]" * 2000], ids=lambda value: value[:6]
+)
+def test_json_that_cannot_be_stored_again_is_repaired(tmp_path, value):
+    fill(tmp_path)
+    sql(tmp_path, f"""UPDATE sessions SET metadata = '{{"k":{value}}}' WHERE name = 'long'""")
+    sql(tmp_path, f"""UPDATE messages SET body = '{{"role":"user","end":{value}}}' WHERE number = 1""")
+    with Store(tmp_path) as store:
+        assert store.verify(repair=True).repaired and store.verify().ok
+        assert store.fork("long", "fork").messages[:1] == said("a")

@@ -1,5 +1,10 @@
-from sessionstore import Geometry, Store
-from sessionstore.operations import upkeep
+import contextlib
+
+import pytest
+
+from sessionstore import Geometry, SessionConflict, Store
+from sessionstore.folder.opened import Staging
+from sessionstore.operations import removal
 from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
 
 SECRET_IDS = ids(12, 777_000)
@@ -70,9 +75,9 @@ def test_delete_leaves_no_text_or_ids_but_spares_forks_and_shared_rows(store):
 
 
 def test_an_erasure_that_a_reader_blocks_is_reported_and_finished_later(store, monkeypatch):
-    monkeypatch.setattr(upkeep, "_WAIT_FOR_READERS_SECONDS", 0.05)
+    monkeypatch.setattr(removal, "_WAIT_FOR_READERS_SECONDS", 0.05)
     save(store, SECRET_IDS, "s", messages=said("the secret"))
-    with store._folder.catalogue.read() as db:
+    with store.folder.catalogue.read() as db:
         db.execute("SELECT * FROM sessions").fetchall()
         assert "another reader" in store.delete("s").detail
     save(store, ids(3))
@@ -88,3 +93,77 @@ def test_a_users_anonymous_state_or_everything_can_be_erased(store):
     assert holders(store.path, SECRET_IDS) == [] and load(store, ids(20), user="ada").length == 20
     store.delete_user("ada")
     assert [session.name for session in store.sessions()] == ["his"] and len(payloads(store.path)) == 1
+
+
+@pytest.mark.parametrize(("shared", "stays"), [(1, True), (20, True), (21, False), (60, False)])
+def test_a_delete_takes_an_anonymous_prompt_only_if_it_holds_the_sessions_words(store, shared, stays):
+    messages = [
+        {"role": "system", "content": "", "end": 15},
+        {"role": "user", "content": "", "start": 20, "end": 60},
+    ]
+    other = ids(shared) + SECRET_IDS
+    for order in (1, -1):
+        for step in (lambda: save(store, ids(60), "s", messages=messages), lambda: save(store, other))[
+            ::order
+        ]:
+            step()
+        store.delete("s")
+        assert load(store, other).length == store.stats().tokens == (len(other) if stays else 0)
+        assert holders(store.path, ids(8, 20)) == [] and store.verify().ok
+        store.delete_user("default")
+
+
+def test_a_session_without_positions_spares_a_prompt_that_shares_its_first_token(store):
+    save(store, ids(60), "s"), save(store, [0, *SECRET_IDS])
+    store.delete("s")
+    assert load(store, [0, *SECRET_IDS]).length == store.stats().tokens == 13
+
+
+@pytest.mark.parametrize(
+    ("name", "delete", "is_refused"),
+    [
+        ("s", lambda store: store.delete("s", user="web/ada"), True),
+        ("s", lambda store: (store.delete("s", user="web/ada"), save(store, [1], "s", user="web/ada")), True),
+        ("new", lambda store: store.delete_user("web/ada"), True),
+        (None, lambda store: store.delete_user("web/"), True),
+        (None, lambda store: store.delete_user("web/ada", anonymous_only=True), True),
+        ("s", lambda store: store.delete_user("web/ada", anonymous_only=True), False),
+        (None, lambda store: store.delete("s", user="web/ada"), False),
+        ("s", lambda store: store.delete_user("web"), False),
+    ],
+)
+def test_a_delete_wins_over_the_saves_of_a_turn_that_began_before(store, name, delete, is_refused):
+    save(store, ids(10), "s", user="web/ada")
+    turn = store.begin_turn(name, user="web/ada")
+    save(store, ids(10) + SECRET_IDS, user="web/ada", turn=turn)
+    delete(store)
+    for session in (None, name):
+        with pytest.raises(SessionConflict) if is_refused else contextlib.nullcontext():
+            save(store, ids(10) + SECRET_IDS + [1], session, user="web/ada", turn=turn)
+    assert (store.match(GEOMETRY, ids(10) + SECRET_IDS + [1], user="web/ada") < 23) == is_refused
+    assert save(store, ids(5), name, user="web/ada", turn=store.begin_turn(name, user="web/ada")).length == 5
+
+
+def test_a_delete_between_a_saves_write_and_its_commit_leaves_no_file(store, monkeypatch):
+    save(store, ids(10), "s")
+    turn, write = store.begin_turn("s"), Staging.write
+    monkeypatch.setattr(Staging, "write", lambda *arguments: (write(*arguments), store.delete("s"))[0])
+    with pytest.raises(SessionConflict, match="deleted"):
+        save(store, ids(10) + SECRET_IDS, turn=turn)
+    assert not store.sessions() and not payloads(store.path) and holders(store.path, SECRET_IDS) == []
+
+
+def test_a_session_is_handed_over_whole_and_its_giver_keeps_nothing(store):
+    save(store, ids(10), shared=True)
+    save(store, ids(600), "s", messages=said("hi"), metadata={"k": 1})
+    store.pin("s")
+    before = store.session("s")
+    save(store, ids(3), "s", user="bob")
+    with pytest.raises(SessionConflict):
+        store.hand_over("s", "bob")
+    store.hand_over("s", "ada")
+    after = store.session("s", user="ada")
+    for field in ("tokens", "messages", "metadata", "pinned", "created_at"):
+        assert getattr(after, field) == getattr(before, field)
+    assert (load(store, ids(600), user="ada").length, load(store, ids(600)).length) == (600, 10)
+    assert not store.sessions(user="default") and store.verify().ok and store.stats().tokens == 600

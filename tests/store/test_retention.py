@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from sessionstore import UNLIMITED, Geometry, Store
+from sessionstore import UNLIMITED, Geometry, Store, StoreFull, Transcripts
 from tests.support.state import GEOMETRY, ids, load, payload_bytes, said, save
 
 ENTRY = 16_000  # a little more than the file of a 100-token entry
@@ -158,3 +158,84 @@ def test_truncating_a_session_that_regains_state_keeps_the_session_limit(store):
     store.limits(max_sessions=1)
     store.truncate("old", 60)
     assert store.stats().tokens == 50
+
+
+def test_a_few_shared_tokens_do_not_spare_an_old_chats_file(store):
+    store.limits(max_user_bytes=2 * ENTRY)
+    save(store, ids(220), "old")
+    for number in range(3):
+        assert save(store, ids(24) + entry(number, 70), f"new{number}").length == 94
+    assert cached(store) == {"old": 24, "new0": 24, "new1": 94, "new2": 94}
+    assert payload_bytes(store.path) == store.stats().bytes <= 2 * ENTRY and store.verify().ok
+
+
+@pytest.mark.parametrize("keep", [lambda store: store.pin("fork"), lambda store: load(store, ids(60))])
+def test_a_segment_is_cut_back_to_what_a_pin_or_a_later_use_needs(store, keep):
+    save(store, ids(250), "long")
+    store.fork("long", "fork", length=60)
+    save(store, entry(0), "other")
+    keep(store)
+    store.prune(max_bytes=ENTRY)
+    assert cached(store) == {"long": 60, "fork": 60} and payload_bytes(store.path) <= ENTRY
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_bytes": 240_000}, {"max_sessions": 2}], ids=lambda limit: next(iter(limit))
+)
+@pytest.mark.parametrize("name", ["chat", None])
+@pytest.mark.parametrize("first_turn", [220, 800])
+def test_a_conversation_outlasts_one_off_prompts_and_a_new_one_still_gets_in(store, limit, name, first_turn):
+    store.limits(**limit)
+    one_offs = (ids(30, 10**6 + 100 * number) for number in range(100))
+    for chat in range(3):
+        for turn in range(5):
+            tokens = entry(chat, first_turn + (870 - first_turn) * turn // 4)
+            # Until its second turn, a conversation without a name cannot be told from a one-off prompt.
+            if turn > (0 if name else 1):
+                assert store.match(GEOMETRY, tokens) == first_turn + (870 - first_turn) * (turn - 1) // 4
+            save(store, tokens, name and f"{name}{chat}")
+            for _ in range(2):
+                assert save(store, next(one_offs) + tokens).length == 30 + len(tokens)
+
+
+def test_a_turns_own_early_saves_do_not_make_its_prompt_a_conversation(store):
+    store.limits(max_bytes=5 * ENTRY)
+    save(store, entry(0, 200), turn=store.begin_turn(continues=True))
+    for number in range(1, 5):
+        turn = store.begin_turn()
+        save(store, entry(number, 100), turn=turn), save(store, entry(number, 200), turn=turn)
+    assert store.match(GEOMETRY, entry(0, 200)) == 200
+
+
+def test_a_users_pins_stay_within_their_share(store):
+    store.limits(max_bytes=4 * ENTRY, max_user_pinned_bytes=2 * ENTRY)
+    for number in range(3):
+        save(store, entry(number), str(number), user="ada")
+    store.pin("0", user="ada"), store.pin("1", user="ada")
+    with pytest.raises(StoreFull, match="share"):
+        store.pin("2", user="ada")
+    assert save(store, entry(1, 300), "1", user="ada").length == 300
+    assert save(store, entry(5, 200), "his", user="bob").length == 200
+    assert cached(store) == {"0": 100, "1": 100, "his": 200} and not store.session("2", user="ada").pinned
+
+
+def test_transcripts_are_counted_and_limited_and_a_delete_gives_their_space_back(store):
+    save(store, ids(5000), "long", messages=said("é" * 20_000), user="ada")
+    one = 4 * 5000 + len('{"role":"user","content":""}') + 40_000 + len("{}")
+    store.limits(max_user_transcript_bytes=50 * one)
+    for number in range(49):
+        store.fork("long", str(number), user="ada")
+    assert store.stats().transcripts == (Transcripts("ada", 50, 50 * one),)
+    for grow in (
+        lambda: store.fork("long", "more", user="ada"),
+        lambda: save(store, ids(5001), "long", user="ada"),
+        lambda: save(store, ids(1), "new", user="ada"),
+    ):
+        with pytest.raises(StoreFull, match="transcripts"):
+            grow()
+    save(store, ids(1), "his", user="bob"), save(store, ids(5000), "long", user="ada")
+    for number in range(49):
+        store.delete(str(number), user="ada")
+    assert (
+        sum(file.stat().st_size for file in store.path.glob("catalogue.db*")) < 600_000 and store.verify().ok
+    )

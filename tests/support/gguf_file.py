@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from sessionstore.engine import hub
-from sessionstore.engine.checkpoint import map_tensors
+from sessionstore.engine.checkpoint import MappedFile
 from sessionstore.engine.kernels.reference import widen
 
 
@@ -26,7 +26,7 @@ def convert(model, path):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     add_tokenizer(writer, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in map_tensors(folder / "model.safetensors")[1].items():
+    for name, tensor in MappedFile(folder / "model.safetensors", remember_digest=False).tensors.items():
         values = widen(tensor)
         if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             # llama.cpp pairs adjacent values for RoPE, where the checkpoint pairs halves.

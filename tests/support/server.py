@@ -111,3 +111,9 @@ def cached(answer):
 def piece_of(chunk):
     choice = chunk["choices"][0] if isinstance(chunk, dict) and chunk.get("choices") else {}
     return choice.get("text") or choice.get("delta", {}).get("content") or ""
+
+
+def first_progress(chunks):
+    """Wait until some of the prompt has been computed."""
+    reports = (chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk)
+    return next(report for report in reports if report["processed"] > report["cache"])

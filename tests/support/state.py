@@ -70,3 +70,15 @@ def holders(root, secret):
     """The files that hold this text, or this run of ids."""
     needle = secret.encode() if isinstance(secret, str) else np.array(secret, "<i4").tobytes()
     return [path.name for path, data in snapshot(root).items() if needle in data]
+
+
+def spoil(store, geometry, tokens, position, value=np.nan, plane=0):
+    """Store these tokens' rows again in sound files, with one bad number. Opaque bytes get float16's NaN."""
+    hit = store.load(geometry, tokens)
+    row = list(hit.state.values())[plane][position].reshape(-1)
+    if row.dtype.kind in "iu":
+        row.view(np.uint8)[:2] = 0xFF, 0x7F
+    else:
+        row[0] = value
+    store.discard(geometry, tokens)
+    store.save(geometry, tokens[: hit.length], hit.state)

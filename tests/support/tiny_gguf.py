@@ -24,7 +24,10 @@ def random_model(path, architecture, layer, settings, seed=0):
         "feed_forward_length": WIDTH,
     }
     for key, value in (common | {"attention.head_count": 2} | settings).items():
-        writer.add_uint32(f"{architecture}.{key}", value)
+        if isinstance(value, float):
+            writer.add_float32(key, value)
+        else:
+            writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-5)
     add_tokenizer(writer, hub.locate(REAL))
     shapes = {"token_embd": (49152, WIDTH), "output_norm": (WIDTH,)}
@@ -44,12 +47,12 @@ def random_model(path, architecture, layer, settings, seed=0):
     return finish(writer, path)
 
 
-def llama(path, seed=0, layers=2, heads=2, width=32):
+def llama(path, seed=0, layers=2, heads=2, width=32, **settings):
     layer = {f"attn_{part}": (heads * width, WIDTH) for part in "qkv"} | {
         "attn_output": (WIDTH, heads * width)
     }
     sizes = {"attention.head_count": heads, "attention.key_length": width, "attention.value_length": width}
-    return random_model(path, "llama", layer, sizes | {"block_count": layers}, seed)
+    return random_model(path, "llama", layer, sizes | {"block_count": layers} | settings, seed)
 
 
 def sliding_window(path):

@@ -1,4 +1,4 @@
-"""Share a kernel's tasks among a team's threads.
+"""Share a kernel's tasks among the worker threads.
 
 A decode step runs hundreds of kernels of some microseconds each, far less than waking a thread takes.
 So helpers spin between kernels, and sleep on a pipe only when work has stopped coming. The caller works
@@ -30,29 +30,29 @@ _LOOKS_BEFORE_YIELD = 2**10
 _LOOKS_BEFORE_SLEEP = 2**21  # a few milliseconds
 
 
-def _cell(builder: Builder, board: Value, index: Value) -> Value:
-    return pointer(builder, board, I64, builder.mul(index, I64(8)))
+def _cell(builder: Builder, work_queue: Value, index: Value) -> Value:
+    return pointer(builder, work_queue, I64, builder.mul(index, I64(8)))
 
 
 @instruction(INT, INT, INT)
-def _get(builder: Builder, board: Value, index: Value) -> Value:
-    return builder.load_atomic(_cell(builder, board, index), "acquire", 8)
+def _get(builder: Builder, work_queue: Value, index: Value) -> Value:
+    return builder.load_atomic(_cell(builder, work_queue, index), "acquire", 8)
 
 
 @instruction(NOTHING, INT, INT, INT)
-def _set(builder: Builder, board: Value, index: Value, value: Value) -> None:
-    builder.store_atomic(value, _cell(builder, board, index), "release", 8)
+def _set(builder: Builder, work_queue: Value, index: Value, value: Value) -> None:
+    builder.store_atomic(value, _cell(builder, work_queue, index), "release", 8)
 
 
 @instruction(NOTHING, INT, INT, INT)
-def _add(builder: Builder, board: Value, index: Value, amount: Value) -> None:
-    builder.atomic_rmw("add", _cell(builder, board, index), amount, "acq_rel")
+def _add(builder: Builder, work_queue: Value, index: Value, amount: Value) -> None:
+    builder.atomic_rmw("add", _cell(builder, work_queue, index), amount, "acq_rel")
 
 
 @instruction(INT, INT, INT)
-def _claim(builder: Builder, board: Value, task: Value) -> Value:
+def _claim(builder: Builder, work_queue: Value, task: Value) -> Value:
     outcome = builder.cmpxchg(
-        _cell(builder, board, I64(CLAIMED)), task, builder.add(task, I64(1)), "acq_rel", "acquire"
+        _cell(builder, work_queue, I64(CLAIMED)), task, builder.add(task, I64(1)), "acq_rel", "acquire"
     )
     return builder.zext(builder.extract_value(outcome, 1), I64)
 
@@ -110,45 +110,54 @@ def _perform(kernel: int, job: Job) -> None:
 
 
 def enter(
-    board: int, thread: int, kernel: int, tasks: int, arrays: int, start: int, first_span: int, factor: float
+    work_queue: int,
+    thread: int,
+    kernel: int,
+    tasks: int,
+    arrays: int,
+    start: int,
+    first_span: int,
+    factor: float,
 ) -> None:
-    """Thread 0 posts a job and returns when it is done. Any other thread helps until the team is closed."""
+    """Thread 0 posts a job and returns when it is done. Any other thread helps until the pool is closed."""
     if thread == 0 and tasks == 1:
-        _perform(kernel, Job(arrays, 0, 1, _get(board, layout.SCRATCH), start, first_span, factor))
+        _perform(kernel, Job(arrays, 0, 1, _get(work_queue, layout.SCRATCH), start, first_span, factor))
         return
     if thread == 0:
-        _set(board, layout.KERNEL, kernel)
-        _set(board, layout.ARRAYS, arrays)
-        _set(board, layout.START, start)
-        _set(board, layout.FIRST_SPAN, first_span)
-        _set(board, layout.FACTOR, _to_bits(factor))
-        _set(board, layout.FIRST_TASK, _get(board, POSTED))
-        _set(board, POSTED, _get(board, POSTED) + tasks)
-        for _ in range(_get(board, SLEEPERS)):
-            _add(board, SLEEPERS, -1)
-            _write_byte(_get(board, layout.WAKE_WRITE))
+        _set(work_queue, layout.KERNEL, kernel)
+        _set(work_queue, layout.ARRAYS, arrays)
+        _set(work_queue, layout.START, start)
+        _set(work_queue, layout.FIRST_SPAN, first_span)
+        _set(work_queue, layout.FACTOR, _to_bits(factor))
+        _set(work_queue, layout.FIRST_TASK, _get(work_queue, POSTED))
+        _set(work_queue, POSTED, _get(work_queue, POSTED) + tasks)
+        for _ in range(_get(work_queue, SLEEPERS)):
+            _add(work_queue, SLEEPERS, -1)
+            _write_byte(_get(work_queue, layout.WAKE_WRITE))
     looks = 0
-    while not (_get(board, layout.CLOSED) if thread else _get(board, FINISHED) == _get(board, POSTED)):
-        task = _get(board, CLAIMED)
-        if task < _get(board, POSTED) and _claim(board, task):
-            # The job cannot end before this task does, so the board stays as it is.
-            first, scratch = _get(board, layout.FIRST_TASK), _get(board, layout.SCRATCH)
+    while not (
+        _get(work_queue, layout.CLOSED) if thread else _get(work_queue, FINISHED) == _get(work_queue, POSTED)
+    ):
+        task = _get(work_queue, CLAIMED)
+        if task < _get(work_queue, POSTED) and _claim(work_queue, task):
+            # The job cannot end before this task does, so the queue stays as it is.
+            first, scratch = _get(work_queue, layout.FIRST_TASK), _get(work_queue, layout.SCRATCH)
             job = Job(
-                _get(board, layout.ARRAYS),
+                _get(work_queue, layout.ARRAYS),
                 task - first,
-                _get(board, POSTED) - first,
-                scratch + thread * _get(board, layout.SCRATCH_BYTES),
-                _get(board, layout.START),
-                _get(board, layout.FIRST_SPAN),
-                _from_bits(_get(board, layout.FACTOR)),
+                _get(work_queue, POSTED) - first,
+                scratch + thread * _get(work_queue, layout.SCRATCH_BYTES),
+                _get(work_queue, layout.START),
+                _get(work_queue, layout.FIRST_SPAN),
+                _from_bits(_get(work_queue, layout.FACTOR)),
             )
-            _perform(_get(board, layout.KERNEL), job)
-            _add(board, FINISHED, 1)
+            _perform(_get(work_queue, layout.KERNEL), job)
+            _add(work_queue, FINISHED, 1)
             looks = 0
         looks += 1
         if looks % _LOOKS_BEFORE_YIELD == 0:
             _yield()
         if thread and looks >= _LOOKS_BEFORE_SLEEP:
-            _add(board, SLEEPERS, 1)
-            _read_byte(_get(board, layout.WAKE_READ))
+            _add(work_queue, SLEEPERS, 1)
+            _read_byte(_get(work_queue, layout.WAKE_READ))
             looks = 0

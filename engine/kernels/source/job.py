@@ -6,6 +6,7 @@ Asking Python for each array's address would take longer than the small kernels 
 
 from typing import NamedTuple
 
+from sessionstore.engine.kernels import layout
 from sessionstore.engine.kernels.source.language import (
     FLOAT32,
     I64,
@@ -16,10 +17,6 @@ from sessionstore.engine.kernels.source.language import (
     instruction,
     pointer,
 )
-
-_HEAD, _FIRST_ITEM = object.__basicsize__, tuple.__basicsize__
-_DATA, _AXES, _SHAPE, _STRIDES, _DTYPE = (_HEAD + offset for offset in (0, 8, 16, 24, 40))
-_DTYPE_CHARACTER = _HEAD + 9
 
 
 class Job(NamedTuple):
@@ -53,12 +50,18 @@ def word(builder: Builder, address: Value) -> Value:
 
 @inlined
 def argument(job: Job, index: int) -> Array:
-    array = word(job.arrays + _FIRST_ITEM + 8 * index)
-    last, shape, strides = (word(array + _AXES) & 0xFF) - 1, word(array + _SHAPE), word(array + _STRIDES)
+    array = word(job.arrays + layout.TUPLE_ITEMS + 8 * index)
+    last, shape, strides = (
+        (word(array + layout.ARRAY_AXES) & 0xFF) - 1,
+        word(array + layout.ARRAY_SHAPE),
+        word(array + layout.ARRAY_STRIDES),
+    )
     heads, head_step = (word(shape + 8), word(strides + 8)) if last == 2 else (1, 0)
-    kind = word(word(array + _DTYPE) + _DTYPE_CHARACTER) & 0xFF
+    kind = word(word(array + layout.ARRAY_DTYPE) + layout.DTYPE_CHARACTER) & 0xFF
     width, step = word(shape + 8 * last), word(strides + 8 * last)
-    return Array(word(array + _DATA), word(shape), heads, width, word(strides), head_step, step, kind)
+    return Array(
+        word(array + layout.ARRAY_DATA), word(shape), heads, width, word(strides), head_step, step, kind
+    )
 
 
 @inlined

@@ -108,7 +108,7 @@ class LlamaBackend:
     def health(self) -> dict[str, Any]:
         probed = self.current()
         self.endpoint.call("/health")
-        facts = {"slots": probed.facts.slots}
+        facts = {"slots": probed.facts.slots, "memory": {"conversations": len(self.slots.in_use)}}
         if probed.files:
             return facts | {"slot_version": probed.files.layout.version}
         return facts | {"detail": probed.why_no_cache}

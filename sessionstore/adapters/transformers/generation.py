@@ -8,7 +8,6 @@ import torch
 
 from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.adapters.transformers import refusals, transfer
-from sessionstore.common import checks
 from sessionstore.results import DEFAULT_USER
 
 log = logging.getLogger(__name__)
@@ -26,8 +25,7 @@ def generate(
     """Return what `model.generate(input_ids, **options)` returns, feeding only the tokens that the store lacks."""
     ids = refusals.one_sequence(model, input_ids)
     refusals.check_options(model, ids, options)
-    if session is not None:
-        checks.name(session, "a session's name")
+    turn = store.begin_turn(session, user=user)
     cache = transfer.restore(model, ids, store=store, user=user)
     prompt = torch.tensor([ids], device=model.device)
     options |= {
@@ -38,11 +36,17 @@ def generate(
     output = model.generate(input_ids=prompt, **options)
     try:
         transfer.save(
-            model, getattr(output, "sequences", output), cache, store=store, session=session, user=user
+            model,
+            getattr(output, "sequences", output),
+            cache,
+            store=store,
+            session=session,
+            user=user,
+            turn=turn,
         )
     except InvalidInput:
         raise
-    except StoreError as error:  # a full disk costs the cache, not the reply
+    except StoreError as error:  # A full disk costs the cache, not the reply.
         log.warning("the state was not saved: %s", error)
     return output
 

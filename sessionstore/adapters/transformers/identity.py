@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from sessionstore import InvalidInput
+from sessionstore.adapters.transformers import refusals
 
 _BLOCK_BYTES = 2**26  # of a tensor on another device that are copied at a time
 _SAMPLES = 4
@@ -41,6 +42,10 @@ def identity_of(model: Any, *, refresh: bool = False) -> str:
         for key in _ADAPTER_SWITCHES
         if key in vars(module)
     ]
+    if refusals.with_position_shift(
+        model
+    ):  # The first release could store such a model's rows at wrong positions.
+        config["positions_are_reset"] = True
     settings = xxhash.xxh3_64_hexdigest(json.dumps([config, switches], sort_keys=True, default=str).encode())
     return f"transformers weights={_digests[model][1]} settings={settings}"
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from sessionstore import InvalidInput
 
@@ -45,11 +45,11 @@ def one_sequence(model: Any, input_ids: Any) -> list[int]:
     return ids
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, length: int) -> None:
     config = model.config.get_text_config(decoder=True)
     if config.is_encoder_decoder or getattr(model, "_is_stateful", False):
         raise InvalidInput("encoder-decoder and recurrent models have no cache that can be cut at a token")
-    check_cache(DynamicCache(config=model.config))
+    check_cache(DynamicCache(config=model.config), length)
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if settings.get("rope_type") in ("dynamic", "longrope"):
@@ -68,8 +68,27 @@ def check_model(model: Any) -> None:
         raise InvalidInput("autocast is not supported; load the model in the type that it should compute in")
 
 
-def check_cache(cache: Any) -> None:
-    kinds = {type(layer) for layer in cache.layers} if isinstance(cache, DynamicCache) else {type(cache)}
+def check_positions(model: Any) -> None:
+    if any(
+        module.rope_deltas is not None and module.rope_deltas.any() for module in with_position_shift(model)
+    ):
+        raise InvalidInput(
+            "the model's positions are still shifted by an earlier image; begin with restore()"
+        )
+
+
+def with_position_shift(model: Any) -> list[Any]:
+    """Qwen's vision models remember how far the last image moved the positions, and apply that to the next cache."""
+    return [module for module in model.modules() if "rope_deltas" in vars(module)]
+
+
+def check_cache(cache: Any, length: int) -> None:
+    """A sliding window that `length` tokens do not fill is full attention."""
+    kinds = {
+        type(layer)
+        for layer in (cache.layers if isinstance(cache, DynamicCache) else [cache])
+        if type(layer) is not DynamicSlidingWindowLayer or layer.sliding_window <= length
+    }
     if other := kinds - {DynamicLayer}:
         raise InvalidInput(
             f"a {other.pop().__name__} cannot be cut at any token; only DynamicCache with full attention can"

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
-from sessionstore import Geometry, InvalidInput, Plane, Saved, Store
+from sessionstore import Geometry, InvalidInput, Plane, Saved, Store, TurnStart
 from sessionstore.adapters.transformers import refusals
 from sessionstore.adapters.transformers.identity import identity_of
 from sessionstore.common import checks
-from sessionstore.geometry import numpy_dtype
+from sessionstore.geometry import finite_rows, numpy_dtype
 from sessionstore.results import DEFAULT_USER, Message
 
 _TYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
@@ -23,9 +24,20 @@ def restore(model: Any, input_ids: Any, *, store: Store, user: str = DEFAULT_USE
 
     It never holds the last token, whose pass gives the logits.
     """
-    ids, cache = refusals.one_sequence(model, input_ids)[:-1], DynamicCache(config=model.config)
-    geometry = max(_geometries(model), key=lambda candidate: store.match(candidate, ids, user=user))
+    prompt = refusals.one_sequence(model, input_ids)
+    ids = prompt[:-1]
+    geometry = max(
+        _geometries(model, len(prompt)), key=lambda candidate: store.match(candidate, ids, user=user)
+    )
     hit = store.load(geometry, ids, user=user)
+    if (sound := finite_rows(hit.state.values(), hit.length)) < hit.length:
+        store.discard(geometry, ids, start=sound, user=user)
+        hit = store.load(geometry, ids[:sound], user=user)
+    for module in refusals.with_position_shift(model):
+        module.rope_deltas = None
+    # These layers keep every row, also if the reply goes on past a window. The model's mask still applies that.
+    cache = DynamicCache(config=model.config)
+    cache.layers = [DynamicLayer() for _ in cache.layers]
     for layer, device in enumerate(_devices(model, len(geometry.planes) // 2) if hit.length else []):
         keys, values = (_tensor(hit.state.pop(f"{part}.{layer}"), model.dtype).to(device) for part in "kv")
         cache.update(keys, values, layer)
@@ -41,10 +53,12 @@ def save(
     session: str | None = None,
     user: str = DEFAULT_USER,
     messages: Sequence[Message] | None = None,
+    turn: TurnStart | None = None,
 ) -> Saved:
     """Store the rows of `cache` that are new. `input_ids` are all ids from position 0, and may run past it."""
     ids = refusals.one_sequence(model, input_ids)
-    refusals.check_cache(cache)
+    refusals.check_cache(cache, cache.get_seq_length())
+    refusals.check_positions(model)
     tensors, stop = (
         [part for layer in cache.layers for part in (layer.keys, layer.values)],
         cache.get_seq_length(),
@@ -52,7 +66,7 @@ def save(
     if not 0 < stop <= len(ids):
         raise InvalidInput(f"the cache has {stop:,} rows for {len(ids):,} ids; give all ids that were fed")
     found = [None if part is None else (*part.shape, _TYPES.get(part.dtype)) for part in tensors]
-    for geometry in _geometries(model):
+    for geometry in _geometries(model, 0):
         if found == [(1, plane.shape[0], stop, plane.shape[1], plane.dtype) for plane in geometry.planes]:
             break
     else:
@@ -64,13 +78,13 @@ def save(
         plane.name: _array(part[0, :, start:]) for plane, part in zip(geometry.planes, tensors, strict=True)
     }
     return store.save(
-        geometry, ids, state, start=start, stop=stop, session=session, user=user, messages=messages
+        geometry, ids, state, start=start, stop=stop, session=session, user=user, messages=messages, turn=turn
     )
 
 
-def _geometries(model: Any) -> list[Geometry]:
+def _geometries(model: Any, length: int) -> list[Geometry]:
     """What the config allows. An MLA model caches its latent, or in older transformers its expanded heads."""
-    refusals.check_model(model)
+    refusals.check_model(model, length)
     if model.dtype not in _TYPES:
         raise InvalidInput(f"state of type {model.dtype} is not supported")
     config = model.config.get_text_config(decoder=True)

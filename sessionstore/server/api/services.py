@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 
 from sessionstore.chat.backend import Backend
 from sessionstore.server.api.access import Gate
+from sessionstore.server.api.bodies import BodyReader
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.metrics import Metrics
 
@@ -15,6 +16,7 @@ from sessionstore.server.metrics import Metrics
 class Services:
     backend: Backend
     gate: Gate
+    bodies: BodyReader
     metrics: Metrics
     dispatcher: Dispatcher
 

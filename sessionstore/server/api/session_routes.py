@@ -1,16 +1,21 @@
 """A user's own named sessions, the same that `chat` and `ls` show, and their storage."""
 
 import asyncio
+import json
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
 
-from sessionstore import InvalidInput, Session, SessionSummary, Store
+from sessionstore import InvalidInput, Session, SessionSummary, Store, StoreFull
 from sessionstore.chat import thinking
 from sessionstore.chat.messages import Message, Text, ToolResult
 from sessionstore.chat.requests import SessionOptions, Unsupported
 from sessionstore.common import checks
+from sessionstore.common.units import parse_count
 from sessionstore.server.api import openai
 from sessionstore.server.api.bodies import Body, Count, Json, checked
 from sessionstore.server.api.services import Served, User
@@ -18,6 +23,8 @@ from sessionstore.server.errors import Refusal
 from sessionstore.transcript import without_positions
 
 router = APIRouter(prefix="/v1")
+
+MAX_PAGE = 1000
 
 _LISTED = (
     "name",
@@ -88,8 +95,28 @@ def _with_thinking_apart(message: dict[str, Any]) -> dict[str, Any]:
 
 
 @router.get("/sessions")
-def list_sessions(store: Kept, user: User) -> dict[str, Any]:
-    return {"object": "list", "data": [_summary(session) for session in store.sessions(user=user)]}
+def list_sessions(store: Kept, user: User, limit: str | None = None, after: str | None = None) -> Response:
+    """Without a limit it gives them all, but still holds only one page in memory."""
+    if not re.fullmatch(r"\d{1,18}\.\d{1,18}", after or "0.0"):
+        raise InvalidInput("after must be the `next` of the page before")
+    cursor = (int(after.partition(".")[0]), int(after.partition(".")[2])) if after else None
+    head = {"object": "list", "user": user}
+    if limit is not None:
+        most = checks.integer(parse_count(limit), "limit", low=1, high=MAX_PAGE)
+        found = store.sessions(user=user, limit=most + 1, after=cursor)
+        following = f"{found[most - 1].last_use}.{found[most - 1].id}" if len(found) > most else None
+        data = list(map(_summary, found[:most]))
+        return JSONResponse(head | {"data": data, "has_more": bool(following), "next": following})
+
+    def pieces(cursor: tuple[int, int] | None) -> Iterator[str]:
+        yield json.dumps(head | {"has_more": False, "next": None})[:-1] + ', "data": ['
+        separator = ""
+        while page := store.sessions(user=user, limit=MAX_PAGE, after=cursor):
+            yield separator + json.dumps(list(map(_summary, page)))[1:-1]
+            separator, cursor = ", ", (page[-1].last_use, page[-1].id)
+        yield "]}"
+
+    return StreamingResponse(pieces(cursor), media_type="application/json")
 
 
 @router.get("/sessions/{session}")
@@ -129,7 +156,11 @@ async def change_session(services: Served, store: Kept, user: User, name: Name, 
     def apply() -> Session:
         store.rename(name, new_name, user=user)
         if change.pinned is not None:
-            (store.pin if change.pinned else store.unpin)(new_name, user=user)
+            try:
+                (store.pin if change.pinned else store.unpin)(new_name, user=user)
+            except StoreFull:  # A refused request changes nothing.
+                store.rename(new_name, name, user=user)
+                raise
         return store.session(new_name, user=user)
 
     async with services.dispatcher.session_lock(user, name):
@@ -148,7 +179,9 @@ def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
     source = store.session(name, user=user)
     keep = checks.integer(fork.keep, "keep", high=len(source.messages))
     ends: list[Any] = [0, *(message.get("end") for message in source.messages), source.length + 1]
-    if None not in ends and ends[keep] < ends[keep + 1]:
+    # The first release only guessed the ends of llama.cpp's messages. Its sessions do not name their flags.
+    are_guessed = source.geometry.model.startswith("llama.cpp") and "llama_args" not in source.metadata
+    if None not in ends and not are_guessed and ends[keep] < ends[keep + 1]:
         return store.fork(name, fork.name, length=ends[keep], user=user)
     # No position parts these messages from the rest. The next turn makes their ids again.
     kept = [without_positions(message) for message in source.messages[:keep]]
@@ -187,6 +220,8 @@ def storage(store: Kept, user: User) -> dict[str, Any]:
         "user": user,
         "bytes": sum(part.bytes for part in own),
         "anonymous_bytes": sum(part.anonymous_bytes for part in own),
+        "transcript_bytes": sum(part.bytes for part in stats.transcripts if part.user == user),
+        "transcript_limit": stats.limits.max_user_transcript_bytes,
         "quota": stats.limits.quota_of(user),
         "store_limit": stats.limits.max_bytes,
     }

@@ -6,9 +6,13 @@ import { editorView, messageView, waitingView } from "./messages.js";
 import { showStorage } from "./storage.js";
 
 const NAME_LENGTH = 40;
+const PAGE = 50;
+const USUAL_SAMPLING = { temperature: 0.6, top_p: 0.9 };
 const blank = () => ({ name: null, messages: [], revision: 0 });
 
 let sessions = [];
+let nextPage = null;
+let sampling = USUAL_SAMPLING;
 let current = blank();
 let reply = null; // while one is made: { name, history, message, progress }
 
@@ -53,6 +57,7 @@ function draw() {
     element("li", {}, element("a", { href: `#${encodeURIComponent(name)}`, ariaCurrent: name === current.name ? "page" : null }, name)),
   );
   byId("conversations").replaceChildren(...links);
+  byId("more").hidden = nextPage === null;
   byId("title").textContent = current.name ?? "New conversation";
   byId("actions").hidden = !current.revision || isReplyingHere();
   byId("pin").textContent = current.pinned ? "Unpin" : "Pin";
@@ -72,30 +77,41 @@ function drawReply() {
   if (wasAtEnd) log.scrollTop = log.scrollHeight;
 }
 
-async function open(name) {
-  sessions = (await call("GET", "v1/sessions")).data;
-  if (sessions.some((session) => session.name === name)) current = await call("GET", sessionPath(name));
-  else current = { ...blank(), name: name === reply?.name ? name : null };
+const stored = (name) => call("GET", sessionPath(name)).catch((error) => (error.code === "session_not_found" ? null : Promise.reject(error)));
+
+// The list shows the latest conversations, and the older ones a page at a time.
+async function list(after) {
+  const page = await call("GET", `v1/sessions?limit=${PAGE}${after ? `&after=${after}` : ""}`);
+  [sessions, nextPage] = [[...(after ? sessions : []), ...page.data], page.next];
+  byId("user").textContent = page.user;
+}
+
+async function open(name, { isListed = false } = {}) {
+  if (!isListed) await list();
+  current = (name && (await stored(name))) || { ...blank(), name: name === reply?.name ? name : null };
   history.replaceState(null, "", current.name === null ? location.pathname : `#${encodeURIComponent(name)}`);
   draw();
 }
 
-function freeName(text) {
+async function freeName(text) {
   const stem = [...text.toWellFormed().replace(/[\s\p{Cc}]+/gu, " ").trim()].slice(0, NAME_LENGTH).join("").trim() || "Conversation";
   for (let number = 1; ; number++) {
     const name = number === 1 ? stem : `${stem} (${number})`;
-    if (!sessions.some((session) => session.name === name)) return name;
+    const isListed = sessions.some((session) => session.name === name);
+    if (!isListed && (nextPage === null || !(await stored(name)))) return name;
   }
 }
 
 async function send(content, keep) {
-  const name = (current.name ??= freeName(content));
-  reply = { name, history: [...current.messages.slice(0, keep), { role: "user", content }], message: {} };
+  reply = { name: current.name, history: [...current.messages.slice(0, keep), { role: "user", content }], message: {} };
   draw();
   byId("draft").focus();
   let isAnswered = false;
   try {
-    const request = { content, keep, revision: current.revision, temperature: 0.6, top_p: 0.9 };
+    const asked = current;
+    const name = (reply.name = asked.name ??= await freeName(content));
+    draw();
+    const request = { content, keep, revision: asked.revision, ...sampling };
     for await (const chunk of stream(sessionPath(name, "/messages"), request)) {
       for (const field of ["reasoning_content", "content"]) {
         reply.message[field] = (reply.message[field] ?? "") + (chunk.choices[0].delta[field] ?? "");
@@ -116,7 +132,7 @@ async function send(content, keep) {
 }
 
 async function branch(keep) {
-  const name = freeName(current.name.replace(/ \(\d+\)$/, ""));
+  const name = await freeName(current.name.replace(/ \(\d+\)$/, ""));
   await call("POST", sessionPath(current.name, "/fork"), { name, keep });
   await open(name);
   byId("draft").focus();
@@ -134,7 +150,8 @@ function edit(index) {
 
 async function enter() {
   try {
-    byId("user").textContent = (await call("GET", "v1/storage")).user;
+    await list();
+    sampling = { ...USUAL_SAMPLING, ...(await call("GET", "v1/models")).data[0].sampling_defaults };
   } catch (error) {
     byId("app").hidden = !byId("sign-in").hidden;
     throw error;
@@ -145,7 +162,7 @@ async function enter() {
 
 async function openLinked() {
   showMenu(false);
-  await open(decodeURIComponent(location.hash.slice(1)));
+  await open(decodeURIComponent(location.hash.slice(1)), { isListed: true });
   byId("draft").focus();
 }
 
@@ -154,6 +171,7 @@ const clicks = {
     history.pushState(null, "", location.pathname);
     await openLinked();
   },
+  more: () => list(nextPage).then(draw),
   menu: () => showMenu(!document.body.classList.contains("menu-open")),
   stop: () => call("POST", sessionPath(reply.name, "/stop")),
   pin: () => call("PATCH", sessionPath(current.name), { pinned: !current.pinned }).then(({ name }) => open(name)),

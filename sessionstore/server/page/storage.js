@@ -9,7 +9,7 @@ function bar(label, bytes, most, note) {
 }
 
 export async function showStorage() {
-  const [usage, { data: sessions }] = await Promise.all([call("GET", "v1/storage"), call("GET", "v1/sessions")]);
+  const [usage, { data: sessions, has_more: hasOlder }] = await Promise.all([call("GET", "v1/storage"), call("GET", "v1/sessions?limit=100")]);
   const limit = usage.quota ?? usage.store_limit;
   const whose = usage.quota === null ? "the store's" : "your quota of";
   const largest = Math.max(usage.anonymous_bytes, ...sessions.map((session) => session.cached_bytes));
@@ -23,6 +23,7 @@ export async function showStorage() {
         bar(name, bytes, largest, `${count(tokens)} tokens, ${size(bytes)}${pinned ? ", pinned" : ""}`),
       ),
   ];
+  if (hasOlder) parts.push(element("p", { className: "quiet" }, `These are the ${sessions.length} latest conversations.`));
   if (usage.anonymous_bytes) {
     parts.push(bar("From other apps", usage.anonymous_bytes, largest, size(usage.anonymous_bytes)));
     parts.push(button("Erase the state from other apps", eraseAnonymous));

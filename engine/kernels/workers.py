@@ -23,20 +23,20 @@ MAX_THREADS = 256
 _LITTLE = 0.7  # of the fastest core's capacity
 
 
-class Team:
+class WorkerPool:
     """Serves one caller at a time. `run(kernel, tasks, arrays, start, first_span, factor)` returns when all is done."""
 
     def __init__(self, entry: "Entry", threads: int) -> None:
         self.threads = threads
-        self._board = board = aligned(8 * layout.BOARD_SIZE).view(np.int64)
-        board[:] = 0
-        board[[layout.WAKE_READ, layout.WAKE_WRITE]] = os.pipe()
+        self._work_queue = work_queue = aligned(8 * layout.QUEUE_SIZE).view(np.int64)
+        work_queue[:] = 0
+        work_queue[[layout.WAKE_READ, layout.WAKE_WRITE]] = os.pipe()
         self._scratch_bytes = 0
-        self.run = partial(entry, board.ctypes.data, 0)
+        self.run = partial(entry, work_queue.ctypes.data, 0)
         helpers = [
             threading.Thread(
                 target=entry,
-                args=(board.ctypes.data, n, 0, 0, (), 0, 0, 0.0),
+                args=(work_queue.ctypes.data, n, 0, 0, (), 0, 0, 0.0),
                 name="sessionstore-kernels",
                 daemon=True,
             )
@@ -44,14 +44,14 @@ class Team:
         ]
         for helper in helpers:
             helper.start()
-        weakref.finalize(self, _close, board, helpers, os.getpid())
+        weakref.finalize(self, _close, work_queue, helpers, os.getpid())
 
     def need_scratch(self, size: int) -> None:
         """Give each thread at least `size` bytes."""
         if size > self._scratch_bytes:
             self._scratch_bytes = size + -size % layout.CACHE_LINE
             self._scratch = aligned(self.threads * self._scratch_bytes)
-            self._board[[layout.SCRATCH, layout.SCRATCH_BYTES]] = (
+            self._work_queue[[layout.SCRATCH, layout.SCRATCH_BYTES]] = (
                 self._scratch.ctypes.data,
                 self._scratch_bytes,
             )
@@ -63,15 +63,15 @@ def aligned(size: int) -> NDArray[np.uint8]:
     return memory[-memory.ctypes.data % layout.CACHE_LINE :][:size]
 
 
-def _close(board: NDArray[np.int64], helpers: list[threading.Thread], owner: int) -> None:
+def _close(work_queue: NDArray[np.int64], helpers: list[threading.Thread], owner: int) -> None:
     if os.getpid() == owner:
-        board[layout.CLOSED] = 1
-        os.write(board[layout.WAKE_WRITE], bytes(len(helpers)))
+        work_queue[layout.CLOSED] = 1
+        os.write(work_queue[layout.WAKE_WRITE], bytes(len(helpers)))
         for helper in helpers:
             if helper is not threading.current_thread():
                 helper.join()
-    os.close(board[layout.WAKE_READ])
-    os.close(board[layout.WAKE_WRITE])
+    os.close(work_queue[layout.WAKE_READ])
+    os.close(work_queue[layout.WAKE_WRITE])
 
 
 def default_threads(system: Path = Path("/sys")) -> int:

@@ -1,0 +1,140 @@
+"""Take rows out of the store. `retention` and `erasure` decide which; this is the one way in which they go.
+
+A `Remover` changes the tree inside a transaction. The catalogue then says which files are left to unlink or to
+write again shorter, and `finish` does that after the commit. So any process can finish another's removal.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sessionstore.catalogue import entries, ledger, segments
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.segments import SHARED, Segment
+from sessionstore.folder import reserve
+from sessionstore.folder.failures import DISK_ERRORS
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import rewriting
+from sessionstore.payload.layout import Damage
+from sessionstore.results import Removed
+
+log = logging.getLogger(__name__)
+
+_WAIT_FOR_READERS_SECONDS = 2.0
+
+
+@dataclass
+class Tally:
+    segments: int = 0
+    tokens: int = 0
+    bytes: int = 0
+
+    def result(self, detail: str = "") -> Removed:
+        return Removed(self.segments, self.tokens, self.bytes, detail)
+
+
+@dataclass(frozen=True)
+class Remover:
+    """Removes rows for one cause, and keeps count."""
+
+    db: Db
+    cause: str
+    tally: Tally
+    is_eviction: bool = False
+
+    def from_position(self, segment: Segment, position: int) -> None:
+        """The segment's rows from `position` on, and all that hangs from them."""
+        if position <= segment.start:
+            for leaf in segments.subtree(
+                self.db, segment.id
+            ):  # This is no recursion, as chains run thousands deep.
+                self._cut(leaf, leaf.start)
+        elif position < segment.stop:
+            for child in segments.children_past(self.db, segment, position):
+                self.from_position(child, child.start)
+            self._cut(segment, position)
+
+    def unneeded_from(self, id_: int) -> None:
+        """Going up from a segment, the private rows that no entry or child needs."""
+        while (segment := segments.get(self.db, id_)) and segment.owner != SHARED:
+            needed = entries.needed_stop(self.db, segment)
+            self.from_position(segment, needed)
+            if needed > segment.start:
+                return
+            id_ = segment.parent
+
+    def _cut(self, segment: Segment, stop: int) -> None:
+        """No child hangs from the rows that go."""
+        db, is_whole = self.db, stop == segment.start
+        heir = segments.get(db, segment.parent) if is_whole else segment
+        others = (
+            not heir
+            or heir.owner == SHARED
+            or entries.is_needed_by_others(db, heir.id, stop, beside=segment.id)
+        )
+        entries.move_back(db, segment, stop, heir, is_needed_by_others=others)
+        if is_whole:
+            segments.delete(db, segment.id)
+            self.tally.segments += 1
+        else:
+            segments.shorten(db, segment, stop)
+        self.tally.tokens += segment.stop - stop
+        self.tally.bytes += segment.size * (segment.stop - stop) // segment.file_rows
+        if self.is_eviction:
+            ledger.add_to_counters(db, {f"evicted:{self.cause}": 1})
+        log.info("removing rows %d-%d of segment %d: %s", stop, segment.stop, segment.id, self.cause)
+
+
+@contextlib.contextmanager
+def best_effort() -> Iterator[None]:
+    try:
+        yield
+    except DISK_ERRORS as error:
+        log.warning("tidying the store is put off: %s", error)
+
+
+def is_unfinished(db: Db) -> bool:
+    totals = ledger.totals(db)
+    return totals.erasures_begun > totals.erasures_done or bool(
+        ledger.trash(db) or segments.pending_trims(db)
+    )
+
+
+def finish(folder: Folder, *, wait: bool = True) -> str:
+    """Carry out what the catalogue says is still to do. Returns a sentence if an erasure must wait."""
+    folder.empty_trash()
+    with folder.catalogue.read() as db:
+        totals = ledger.totals(db)
+    is_erasing = totals.erasures_begun > totals.erasures_done
+    _write_trims(folder, is_erasing=is_erasing)
+    if is_erasing:
+        with best_effort():
+            folder.catalogue.shrink()
+        if not folder.catalogue.empty_wal(_WAIT_FOR_READERS_SECONDS if wait else 0):
+            return "another reader holds the catalogue's log, so the deleted text stays there until the next write"
+        folder.catalogue.note(lambda db: ledger.end_erasures(db, totals.erasures_begun))
+    reserve.take_back(folder.root)
+    return ""
+
+
+def _write_trims(folder: Folder, *, is_erasing: bool) -> None:
+    """A segment that was shortened keeps its old file until this writes the shorter one."""
+    while True:
+        with folder.catalogue.read() as db:
+            pending = segments.pending_trims(db)
+        if not pending:
+            return
+        for segment in pending:
+            try:
+                rewriting.rewrite(folder, [segment], segment.codec)
+            except (Damage, *DISK_ERRORS) as error:
+                if not is_erasing and not isinstance(error, Damage):
+                    raise
+                # Others can compute these rows again, and deleted text must not stay.
+                with folder.catalogue.write() as db:
+                    if segments.is_current(db, segment):
+                        Remover(db, f"its trim failed ({error})", Tally()).from_position(
+                            segment, segment.start
+                        )
+            folder.empty_trash()
