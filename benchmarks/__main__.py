@@ -26,6 +26,7 @@ SUITES = {
     "scale": "scale",
     "server": "serving",
     "batching": "batching",
+    "overload": "overload",
     "adapters": "adapters",
 }
 DOCS = Path(__file__).parents[1] / "docs"
@@ -49,7 +50,7 @@ def machine(folder):
     )
     return (
         f"Measured on {os.cpu_count()} cores of {cpu.get('model name', platform.machine())} ({vectors})"
-        f"{' in a virtual machine' * ('hypervisor' in cpu.get('flags', ''))}, with "
+        f"{' in a virtual machine' if 'hypervisor' in cpu.get('flags', '') else ''}, with "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB and "
         f"{disk.fstype}. Python {platform.python_version()}, {packages}. llama.cpp is the one that "
         "llama-cpp-python ships, compiled for this CPU."

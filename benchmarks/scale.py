@@ -5,6 +5,8 @@ from unittest import mock
 
 from benchmarks.measure import command, in_process, in_turn, random_ids, random_state, seconds
 from sessionstore import UNLIMITED, Geometry, Store
+from tests.support.models import tiny_copy
+from tests.support.server import Server
 
 TINY = Geometry.gqa("tiny", layers=1, kv_heads=1, head_dim=4)
 STATE = random_state(TINY, 40)
@@ -59,6 +61,18 @@ def run(results, work):
         ),
         2,
     )
+    first_page = {
+        folder: lambda folder=folder: command("ls", "--limit", 50, "--store", folder)[0]
+        for folder in (few, many)
+    }
+    add_row("`ls --limit 50`", in_turn(9, first_page), 1.5)
+    model = tiny_copy("qwen3", work / "model")
+    with Server("--store", few, "-m", model) as small, Server("--store", many, "-m", model) as large:
+        route = {
+            each: lambda each=each: seconds(each.call, "GET", "/v1/sessions?limit=50")
+            for each in (small, large)
+        }
+        add_row("the first page of `GET /v1/sessions`", in_turn(51, route), 1.5)
     with Store(few) as small, Store(many) as large:
         add_row(
             "`match`",
@@ -94,6 +108,8 @@ def run(results, work):
     for words in (["ls", "--json"], ["verify"], ["prune", "--max-bytes", "0"]):
         (fast, lean), (slow, fat) = (command(*words, "--store", folder) for folder in (some, many))
         rows.append([f"`{' '.join(words)}`", f"{fast:.1f} s, {lean:.0f} MiB", f"{slow:.1f} s, {fat:.0f} MiB"])
+        if words[0] == "ls":
+            results.at_most("`ls --json` at 100,000 sessions", slow, 10, " s")
         results.at_most(
             f"time or memory of `{words[0]}` at ten times the sessions", max(slow / fast, fat / lean), 12
         )

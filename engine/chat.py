@@ -1,9 +1,8 @@
 """A named conversation on the bundled engine. It is a thin front to the turn in `sessionstore.chat`."""
 
-import contextlib
 from typing import Any
 
-from sessionstore import InvalidInput, SessionNotFound
+from sessionstore import InvalidInput
 from sessionstore.chat import turn
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
@@ -37,15 +36,15 @@ class Chat:
     def messages(self) -> list[dict[str, Any]]:
         return [message.to_json() for message in self._history.messages]
 
+    @property
+    def revision(self) -> int:
+        return self._history.revision
+
     def reload(self) -> None:
         """Take up the session as the store has it now."""
-        engine = self.engine
-        if self._history.revision:
-            self._history = History(self.session, metadata=self._history.metadata)
-        if engine.store:
-            with contextlib.suppress(SessionNotFound):
-                stored = engine.store.session(self.session, user=self.user)
-                self._history = History.of(stored, engine.geometry_of(stored), engine.decode)
+        stored = turn.read_history(self.engine, self.user, self.session)
+        if stored.revision or self._history.revision:
+            self._history = stored
 
     def say(self, text: str, *, watcher: Watcher | None = None, **sampling: Any) -> Result:
         """Add a message, make the reply, and save both. Other options are the fields of `Sampling`.

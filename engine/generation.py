@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from sessionstore.chat import thinking
 from sessionstore.chat.events import Emit, Event, Prefill, TextDelta
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
-from sessionstore.chat.requests import NEVER_RAN, Finish, Request, Reuse
+from sessionstore.chat.requests import NEVER_RAN, Finish, Request
 from sessionstore.chat.slots import discard_bad_rows
 from sessionstore.engine.errors import NotFinite
 from sessionstore.engine.kernels.reference import Floats
@@ -55,6 +56,7 @@ class EngineGeneration(Generation[EngineSlot]):
             self._begins_in_thought = tokenizer.decode(prompt.ids[-4:]).rstrip().endswith(thinking.OPEN)
             if request.splits_thinking and tokenizer.id_of(thinking.CLOSE) is not None:
                 self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought)
+        self._suspects_store = False
         self._saving: Future[None] | None = None
 
     @property
@@ -73,8 +75,10 @@ class EngineGeneration(Generation[EngineSlot]):
             try:
                 self._decode()
             except NotFinite:
-                if not self._discard_bad_rows():
+                if not self._start_over():
                     raise
+        if self._suspects_store and self.finish_reason:
+            self._discard_from(0)
 
     @contextlib.contextmanager
     def rows(self, slot: EngineSlot) -> Iterator[Rows]:
@@ -109,17 +113,24 @@ class EngineGeneration(Generation[EngineSlot]):
         self._slot.reserve()
         return True
 
-    def _discard_bad_rows(self) -> bool:
+    def _start_over(self) -> bool:
         """Prepare to compute reused rows again. False if there were none, so that the model itself is at fault."""
         slot, restored = self._slot, self._restored
         first_bad = finite_rows(slot.state.values(), restored or len(slot.ids))
-        if first_bad == restored:  # They are finite, but may be so large that they overflow.
+        # Finite rows may be so large that they overflow. Only a cold run can tell that from a fault of the model.
+        self._suspects_store = 0 < restored == first_bad
+        if self._suspects_store:
             first_bad = 0
-        detail = discard_bad_rows(self._engine.store, slot.geometry, self.ids, first_bad, self.user)
+        else:
+            self._discard_from(first_bad)
         del slot.ids[first_bad:]
         self._restored = self._saved_to = first_bad
-        self.reuse = Reuse(first_bad, self.reuse.source if first_bad else "none", 0, Reason.DAMAGED, detail)
+        self.reuse = replace(self.reuse, tokens=first_bad, source=self.reuse.source if first_bad else "none")
         return restored > 0
+
+    def _discard_from(self, start: int) -> None:
+        detail = discard_bad_rows(self._engine.store, self._slot.geometry, self.ids, start, self.user)
+        self.reuse = replace(self.reuse, reason=Reason.DAMAGED, detail=detail)
 
     # The rest is what the scheduler calls, on whichever thread is stepping.
 

@@ -11,7 +11,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from sessionstore.chat.messages import Media, Message, ToolCall
-from sessionstore.chat.prompts import Span, locate, require_tokenisable, texts_in
+from sessionstore.chat.prompts import Span, locate, require_tokenisable, texts_in, words_of
 from sessionstore.chat.requests import Unsupported
 from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
@@ -65,6 +65,8 @@ class ChatTemplate:
         if mark is None:
             raise InvalidInput("the messages use all of Unicode's noncharacters; remove them")
         guarded = [self._guarded(message, mark) for message in plain]
+        if guarded != plain:  # A control token that is broken up becomes many tokens.
+            require_tokenisable(texts_in(guarded), context, self._tokenizer.encode)
         if plain and plain[0]["role"] == IMPORTED_ROLE:
             guarded[0] = plain[0]  # Its control tokens are real ones.
             marked = self._after_import(guarded, mark, thinking, now)
@@ -80,10 +82,8 @@ class ChatTemplate:
         if kept and decode(kept[-1:] + ids) != decode(kept[-1:]) + text[chars:]:
             # This tokenizer changes the text where it joins the stored ids, so they cannot be used.
             return self.prompt(messages, thinking=thinking, now=now)
-        contents = [message["content"] for message in guarded[len(spans) :]]
-        for start, end in locate(contents, rest, token_ends, self._tokenizer.special):
-            spans.append(Span(len(kept) + start, len(kept) + end))
-        return kept + ids, spans
+        words = list(map(words_of, guarded[len(spans) :]))
+        return kept + ids, spans + locate(words, rest, token_ends, self._tokenizer.special, len(kept))
 
     def _guarded(self, message: Fields, mark: str) -> Fields:
         """Break up text that looks like a control token, so that it stays text."""
@@ -129,7 +129,7 @@ class ChatTemplate:
             piece = piece[len(self._tokenizer.decode(before)) :]
             if not piece or not text.startswith(piece, chars):
                 break
-            spans.append(Span(message.start or previous, message.end))
+            spans.append(Span(message.start, message.end))
             chars, previous = chars + len(piece), message.end
         return spans, chars
 

@@ -12,6 +12,9 @@ ALTER TABLE trails RENAME TO former_branches;
 ALTER TABLE store RENAME COLUMN tips TO entries;
 CREATE INDEX entries_by_segment ON entries (segment, stop);
 CREATE INDEX entries_by_use ON entries (pinned, last_use);
+-- An anonymous entry may await a session whose first turn has not ended. This is the hash of that session's name.
+ALTER TABLE entries ADD COLUMN awaits BLOB;
+CREATE INDEX entries_awaiting ON entries (user, awaits) WHERE awaits IS NOT NULL;
 CREATE INDEX former_branches_by_segment ON former_branches (segment);
 CREATE TRIGGER entry_added AFTER INSERT ON entries BEGIN UPDATE store SET entries = entries + 1; END;
 CREATE TRIGGER entry_removed AFTER DELETE ON entries BEGIN UPDATE store SET entries = entries - 1; END;

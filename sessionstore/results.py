@@ -93,7 +93,7 @@ class TurnStart:
 
     session: Session | None
     """None if the turn names no session, or one that does not exist yet."""
-    is_named: bool
+    name: str | None
     continues: bool
     erasures: int
     clock: int

@@ -122,11 +122,13 @@ class Store:
         checks.name(user, "a user's name")
         with self.folder.reading() as db:
             row = None if session is None else sessions.find(db, user, _session_name(session))
-            totals, is_named = ledger.totals(db), session is not None
-            if is_named:
+            totals = ledger.totals(db)
+            if session is not None:
                 editing.require_transcripts_fit(db, user)
             stored = reports.session(db, row) if row else None
-            return TurnStart(stored, is_named, continues or is_named, totals.erasures_begun, totals.clock)
+            return TurnStart(
+                stored, session, continues or session is not None, totals.erasures_begun, totals.clock
+            )
 
     def save(
         self,
@@ -222,6 +224,7 @@ class Store:
         self,
         *,
         user: str | None = None,
+        prefix: str = "",
         model: str | None = None,
         pinned: bool = False,
         order: str = "used",
@@ -229,7 +232,7 @@ class Store:
         limit: int | None = None,
         after: tuple[int, int] | None = None,
     ) -> list[SessionSummary]:
-        """One user's sessions or everyone's, or only the pinned ones, or those whose model's name holds `model`.
+        """One user's sessions or everyone's. They can be filtered by the start of their name, their model, or a pin.
 
         `order` is "used" (the latest first), "name", "user" or "tokens". In the first order, `after` gives the next
         page: it is the `last_use` and the `id` of the session that ended the page before.
@@ -243,6 +246,7 @@ class Store:
                 ids = sessions.listed(
                     db,
                     user=_optional_user(user),
+                    prefix=prefix and _session_name(prefix),
                     geometries=geometries.labelled(db, model) if model else None,
                     pinned=pinned,
                     order=order,
@@ -299,7 +303,8 @@ class Store:
 
     def delete(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
         """Erase a session's ids, messages and state, but for rows that are shared or another session's."""
-        return self._remove(lambda db, tally: erasure.erase_session(db, _session(db, name, user), tally))
+        checks.name(user, "a user's name")
+        return self._remove(lambda db, tally: erasure.erase_session(db, user, _session_name(name), tally))
 
     def delete_user(self, user: str, *, anonymous_only: bool = False) -> Removed:
         """Erase all of a user's sessions and state, or only the state that belongs to no session."""

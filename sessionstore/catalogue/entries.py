@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sessionstore import tokens
 from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.ledger import Moment
+from sessionstore.catalogue.ledger import Moment, name_hash
 from sessionstore.catalogue.segments import SHARED, Segment
 
 # Forks of one session end at the same place, and a load cannot tell them apart.
@@ -84,9 +84,18 @@ def needed_stop(db: Db, segment: Segment) -> int:
 def add(db: Db, user: str, session: int | None, segment: int, stop: int, now: Moment) -> int:
     """Add an anonymous entry, or move a session's one entry here."""
     sql = """INSERT INTO entries
-             VALUES (NULL, ?1, ?2, ?3, ?4, coalesce((SELECT pinned FROM sessions WHERE id = ?2), 0), ?5, ?6)
+             VALUES (NULL, ?1, ?2, ?3, ?4, coalesce((SELECT pinned FROM sessions WHERE id = ?2), 0), ?5, ?6, NULL)
              ON CONFLICT DO UPDATE SET segment = ?3, stop = ?4, last_use = ?5, used_at = ?6 RETURNING id"""
     return int(db.execute(sql, (user, session, segment, stop, *now)).get)
+
+
+def set_awaiting(db: Db, entry: int, name: str) -> None:
+    db.execute("UPDATE entries SET awaits = ? WHERE id = ?", (name_hash(name), entry))
+
+
+def awaiting(db: Db, user: str, name: str) -> list[Entry]:
+    """What first turns of this session have saved without reaching their end."""
+    return _select(db, "user = ? AND awaits = ?", (user, name_hash(name)))
 
 
 def delete(db: Db, entry: Entry) -> None:

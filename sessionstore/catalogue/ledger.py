@@ -104,18 +104,18 @@ def note_erased_user(db: Db, user: str, *, anonymous_only: bool) -> None:
     sql = """INSERT INTO erased_users SELECT ?1, iif(?2, 0, erasures_begun), erasures_begun FROM store WHERE true
              ON CONFLICT DO UPDATE
              SET everything = max(everything, excluded.everything), anonymous = excluded.anonymous"""
-    db.execute(sql, (_name_hash(user), anonymous_only))
+    db.execute(sql, (name_hash(user), anonymous_only))
 
 
 def last_erasure_of(db: Db, user: str, *, anonymous: bool) -> int:
     """The count of deletes when the user was last erased. Erasing `NAME/` stands for all who begin with that."""
     names = [user, *(user[: at + 1] for at, letter in enumerate(user) if letter == "/")]
     sql = f"SELECT {'anonymous' if anonymous else 'everything'} FROM erased_users WHERE user_hash = ?"
-    return max(db.execute(sql, (_name_hash(name),)).get or 0 for name in names)
+    return max(db.execute(sql, (name_hash(name),)).get or 0 for name in names)
 
 
-def _name_hash(user: str) -> bytes:
-    return hashlib.sha256(user.encode()).digest()
+def name_hash(name: str) -> bytes:
+    return hashlib.sha256(name.encode()).digest()
 
 
 def end_erasures(db: Db, begun: int) -> None:

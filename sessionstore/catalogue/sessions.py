@@ -91,6 +91,7 @@ def listed(
     db: Db,
     *,
     user: str | None,
+    prefix: str,
     geometries: list[int] | None,
     pinned: bool,
     order: str,
@@ -104,6 +105,8 @@ def listed(
     filters: list[tuple[str, Sequence[Any]]] = [("pinned" if pinned else "1", ())]
     if user is not None:
         filters.append(("user = ?", (user,)))
+    if prefix:
+        filters.append(("name BETWEEN ? AND ?", (prefix, prefix + "\U0010ffff")))
     if geometries is not None:
         filters.append(("geometry IN (SELECT value FROM json_each(?))", (json.dumps(geometries),)))
     if after is not None:

@@ -44,6 +44,10 @@ class Generation(abc.ABC, Generic[OwnSlot]):
         self.warning = ""
 
     @property
+    def has_prefilled(self) -> bool:
+        return self.first_token_seconds is not None
+
+    @property
     def rows_needed(self) -> int:
         """What its slot takes of the pool's budget."""
         return 0
@@ -79,7 +83,7 @@ class Generation(abc.ABC, Generic[OwnSlot]):
             self.first_token_seconds = time.perf_counter() - self.request.arrived
 
     def result(self) -> Result:
-        prefilled = self.prefilled if self.first_token_seconds is None else self.prompt_tokens
+        prefilled = self.prompt_tokens if self.has_prefilled else self.prefilled
         return Result(
             tokens=self.ids[len(self.prompt.ids) :],
             text=Message.from_deltas(self.deltas).text,

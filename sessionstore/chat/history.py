@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sessionstore import Geometry, InvalidInput, Session
+from sessionstore import Geometry, InvalidInput, Session, SessionSummary
 from sessionstore.chat.messages import Message
 from sessionstore.common import checks
 from sessionstore.foreign import IMPORTED_ROLE, is_unbound
@@ -97,7 +97,7 @@ class History:
         return from_message([*turns, len(messages)][oldest])
 
 
-def conversation_of(session: Session) -> object:
+def conversation_of(session: SessionSummary) -> object:
     """Equal for a session and for all that it was carried over to."""
     return session.metadata.get(_FIRST_SESSION, session.created_at)
 

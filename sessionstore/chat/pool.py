@@ -135,7 +135,7 @@ class SlotPool:
         if claim.twin is None or claim.twin not in self._claims:
             return False
         earlier = claim.twin.generation
-        return earlier.first_token_seconds is None or earlier.request.cancel.is_set()
+        return not earlier.has_prefilled or earlier.request.cancel.is_set()
 
     def _admit(self, claim: _Claim) -> bool:
         running = Counter(other.user for other in self._claims if other.slot)

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ _SPACES = re.compile(r"\s*", re.ASCII)
 class Span(NamedTuple):
     """Where a message's own words begin, and where it ends, with the control token that closes it."""
 
-    start: int
+    start: int | None
     end: int
 
 
@@ -45,29 +45,54 @@ def require_tokenisable(texts: Sequence[str], context: int, tokenise: Callable[[
     if size > 8 * most_tokens:
         raise too_long
     if size > most_tokens:
-        whole = "\n".join(texts)
-        for first in range(0, len(whole), _WINDOW_CHARS):
-            most_tokens -= len(tokenise(whole[first : first + _WINDOW_CHARS]))
+        for window in windows(texts):
+            most_tokens -= len(tokenise(window))
             if most_tokens < 0:
                 raise too_long
 
 
+def windows(texts: Sequence[str]) -> Iterator[str]:
+    """Pieces that are quick to tokenise. They overlap a little, so that every token lies whole in one."""
+    whole = "\n".join(texts)
+    for first in range(0, len(whole), _WINDOW_CHARS):
+        yield whole[first : first + _WINDOW_CHARS + _MOST_CHARS_A_TOKEN]
+
+
 def texts_in(value: Any) -> list[str]:
-    """Every string in a message's JSON, but for the bytes of media."""
-    if isinstance(value, dict) and value.get("type", "text") in ("text", "function"):
-        value = list(value.values())
-    if isinstance(value, list):
-        return [text for item in value for text in texts_in(item)]
+    """Every string in some JSON."""
+    if isinstance(value, dict | list):
+        return [
+            text for item in (value.values() if isinstance(value, dict) else value) for text in texts_in(item)
+        ]
     return [value] if isinstance(value, str) else []
 
 
+def texts_to_tokenise(messages: Sequence[dict[str, Any]]) -> list[str]:
+    """Every string in the messages' JSON, but for the encoded bytes of media."""
+    texts = []
+    for message in messages:
+        content = message["content"]
+        said = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+        texts += texts_in(message | {"content": said})
+    return texts
+
+
+def words_of(message: dict[str, Any]) -> str:
+    """The part of a message that every template prints as it is, and last. A tool call has none."""
+    text = "" if "tool_calls" in message else str(message["content"])
+    return (text.rpartition(thinking.CLOSE)[2] if message["role"] == "assistant" else text).strip()
+
+
 def locate(
-    contents: Sequence[str], rendered: str, token_ends: Sequence[int], control_token: re.Pattern[str]
+    messages_words: Sequence[str],
+    rendered: str,
+    token_ends: Sequence[int],
+    control_token: re.Pattern[str],
+    first_position: int = 0,
 ) -> list[Span]:
-    """Find each message's content in the rendered prompt. `token_ends` has the character where each token ends."""
+    """Find each message's words in the rendered prompt. `token_ends` has the character where each token ends."""
     spans, position, closer = [], 0, ""
-    for content in contents:
-        words = content.rpartition(thinking.CLOSE)[2].strip()
+    for words in messages_words:
         first = found = rendered.find(words, position) if words else -1
         closing = None
         while (
@@ -86,5 +111,7 @@ def locate(
             position = found + len(
                 closer
             )  # It has no words, as a tool call has none, and ends as the last did.
-        spans.append(Span(bisect.bisect_right(token_ends, start), bisect.bisect_right(token_ends, position)))
+        spans.append(
+            Span(*(first_position + bisect.bisect_right(token_ends, at) for at in (start, position)))
+        )
     return spans

@@ -1,22 +1,21 @@
 """The one turn: read the session, render it, generate the reply on a back end, and save both."""
 
 import contextlib
-import itertools
 import logging
-from concurrent.futures import ThreadPoolExecutor
+import re
 from dataclasses import replace
 from typing import Any
 
-from sessionstore import InvalidInput, Reason, Saved, Session, SessionConflict, SessionNotFound, StoreError
+from sessionstore import InvalidInput, Reason, Session, SessionConflict, SessionNotFound, StoreError
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Emit
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.history import History, conversation_of
 from sessionstore.chat.messages import Message
-from sessionstore.chat.prompts import Prompt, texts_in
+from sessionstore.chat.prompts import Prompt, texts_to_tokenise
 from sessionstore.chat.requests import ContextFull, Reply, Request, SessionOptions, cache_report
 from sessionstore.chat.slots import Slot
-from sessionstore.common import checks
+from sessionstore.common import bulky, checks
 from sessionstore.results import TurnStart
 from sessionstore.tokens import common_length
 
@@ -24,8 +23,12 @@ log = logging.getLogger(__name__)
 
 _USUAL_REPLY_TOKENS = 256
 _LONG_PROMPT_CHARS = 2**15
-# Tokenising takes far more memory than the text, and each thread keeps what it once took.
-_one_long_prompt_at_a_time = ThreadPoolExecutor(1, "sessionstore-render")
+
+
+def read_history(backend: Backend, user: str, name: str) -> History:
+    """For a caller that keeps its own copy from turn to turn. It is empty if there is no such session."""
+    stored = stored_session(backend, user, name)
+    return History.of(stored, backend.geometry, backend.decode) if stored else History(name)
 
 
 def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> Reply:
@@ -39,7 +42,7 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
 
 def carry_over(backend: Backend, request: Request, history: History, name: str) -> History:
     """A new session for the request, with as many of the latest turns as leave it half of the free context."""
-    if _stored(backend, request.user, checks.name(name, "a session's name")):
+    if stored_session(backend, request.user, checks.name(name, "a session's name")):
         raise InvalidInput(f"session {name!r} already exists; choose another name")
     room = _reply_room(backend, request)
 
@@ -58,7 +61,7 @@ def carry_over(backend: Backend, request: Request, history: History, name: str) 
             return length(candidate) <= least + (backend.context - room - least) // 2
         return False
 
-    return history.carried_over(name, _stored(backend, request.user, history.name), fits)
+    return history.carried_over(name, stored_session(backend, request.user, history.name), fits)
 
 
 class _Turn:
@@ -69,6 +72,11 @@ class _Turn:
         self._backend, self._request, self._store = backend, request, backend.store
         self._start: TurnStart | None = None
         self._history = History().changed(thinking=request.thinking)
+
+    @property
+    def _stored(self) -> Session | None:
+        """The session as it was when the turn began."""
+        return self._start.session if self._start else None
 
     def run(self, emit: Emit) -> Reply:
         backend = self._backend
@@ -103,8 +111,11 @@ class _Turn:
         try:
             return self._prompt()
         except ContextFull:
-            self._history = carry_over(self._backend, self._request, self._history, free_name)
+            full = self._history
+            self._history = carry_over(self._backend, self._request, full, free_name)
             self._begin(free_name)
+            if full.revision and not stored_session(self._backend, self._request.user, full.name):
+                raise SessionConflict(f"session {full.name!r} was deleted during this turn") from None
             return self._prompt()
 
     def _begin(self, name: str | None) -> Session | None:
@@ -119,7 +130,7 @@ class _Turn:
             if name is not None:
                 raise
             log.warning("%s", error)  # Only the cache is at stake, so the reply is still made.
-        return self._start.session if self._start else None
+        return self._stored
 
     def _read(self, options: SessionOptions) -> None:
         stored, history = self._begin(options.name), options.history
@@ -135,21 +146,30 @@ class _Turn:
         )
 
     def _follow_carry_overs(self, options: SessionOptions, name: str) -> str:
-        """Go on where earlier turns carried this conversation: NAME, NAME-2 and so on. Returns the next name."""
-        first = self._start.session if self._start else None
-        for number in itertools.count(1):
-            candidate = name if number == 1 else f"{name}-{number}"
-            later = _stored(self._backend, self._request.user, candidate)
-            if not first or not later or conversation_of(later) != conversation_of(first):
-                break
-            if later.id > first.id:
-                self._read(SessionOptions(candidate, options.system))
-        return candidate
+        """Go on where earlier turns last carried this conversation: NAME, NAME-2 and so on. Returns the next name."""
+        checks.name(name, "a session's name")
+        if self._store is None or self._stored is None:
+            return name
+        numbered = {
+            int(found[1] or 1): session
+            for session in self._store.sessions(user=self._request.user, prefix=name)
+            if (found := re.fullmatch(r"(?:-(\d{1,9}))?", session.name[len(name) :]))
+            and conversation_of(session) == conversation_of(self._stored)
+        }
+        if not numbered:
+            return name
+        if (latest := numbered[max(numbered)]).id > self._stored.id:
+            if options.keep is not None or options.revision is not None:
+                raise InvalidInput(
+                    f"keep and revision must name the session that has taken over, {latest.name!r}"
+                )
+            self._read(SessionOptions(latest.name, options.system))
+        return f"{name}-{max(numbered) + 1}"
 
     def _prompt(self) -> tuple[Prompt, History]:
         """The prompt, and the conversation up to the message that it answers."""
         backend, asked = self._backend, self._history.followed_by(self._request.messages)
-        prompt = _render(backend, self._request, asked, self._start.session if self._start else None)
+        prompt = _render(backend, self._request, asked, self._stored)
         if not prompt.ids:
             raise InvalidInput("the prompt is empty; give at least one token")
         room = _reply_room(backend, self._request)
@@ -184,53 +204,43 @@ class _Turn:
             log.info("%s", error)
 
     def _save(self, generation: Generation[Any], slot: Slot | None, asked: History) -> None:
-        """A reply stands without its state. It fails only if its session's transcript cannot be saved."""
+        """Save the state and the transcript together. If the state cannot be saved, save the transcript alone."""
         has_rows = slot and self._start and self._request.save
         try:
             with generation.rows(slot) if has_rows else contextlib.nullcontext() as rows:
-                self._save_with(generation, rows, asked)
+                return self._save_with(generation, rows, asked)
         except (StoreError, OSError) as error:
             if isinstance(error, SessionConflict) and self._request.session:
                 raise
             log.warning("%s", error)
             generation.warning = str(error)
-            self._save_with(generation, None, asked)
+        self._save_with(generation, None, asked)
 
     def _save_with(self, generation: Generation[Any], rows: Rows | None, asked: History) -> None:
-        options, saved = self._request.session, None
-        stored = self._start.session if self._start else None
-        remembered = dict(self._backend.session_metadata)
-        # A turn that was cancelled before its first token leaves the session as it was.
-        if options is None or generation.finish_reason is None or generation.first_token_seconds is None:
-            saved = self._commit(generation, generation.ids, rows) if rows else None
-        elif self._request.prompt is not None:
-            metadata = (stored.metadata if stored else {}) | remembered
-            saved = self._commit(generation, generation.ids, rows, session=options.name, metadata=metadata)
-        elif generation.completion_tokens or generation.deltas:
+        options, remembered = self._request.session, dict(self._backend.session_metadata)
+        has_reply = generation.completion_tokens or generation.deltas
+        if options and generation.finish_reason and self._request.prompt is None and has_reply:
             ids, messages = _transcript(generation, asked, keeps_report=options.keeps_report)
-            metadata = asked.metadata | remembered
-            saved = self._commit(
-                generation,
-                ids,
-                rows,
-                session=asked.name,
-                messages=[message.to_json() for message in messages],
-                metadata=metadata,
-                if_revision=asked.revision,
+            after = History(asked.name, messages, ids, asked.metadata | remembered)
+            stored = [message.to_json() for message in messages]
+            session = {"session": after.name, "messages": stored, "metadata": after.metadata}
+            self._history = replace(
+                after, revision=self._commit(generation, ids, rows, **session, if_revision=asked.revision)
             )
-            self._history = History(asked.name, messages, ids, metadata, saved.revision or 0 if saved else 0)
-        elif rows:
-            saved = self._commit(generation, generation.ids, rows)
-        if saved and rows:
-            generation.warning = saved.detail
+        elif options and generation.finish_reason and not self._request.messages and generation.has_prefilled:
+            metadata = (
+                self._stored.metadata if self._stored else {}
+            ) | remembered  # This session has only ids.
+            self._commit(generation, generation.ids, rows, session=options.name, metadata=metadata)
+        elif rows:  # There is no session, or no reply yet, which leaves the session as it was.
+            self._commit(generation, generation.ids, rows)
 
-    def _commit(
-        self, generation: Generation[Any], ids: list[int], rows: Rows | None, **session: Any
-    ) -> Saved | None:
+    def _commit(self, generation: Generation[Any], ids: list[int], rows: Rows | None, **session: Any) -> int:
+        """It is on the disk when this returns. Gives the session's new revision."""
         if self._store is None or self._start is None:
-            return None
+            return 0
         state, start, stop = rows or (None, 0, 0)
-        return self._store.save(
+        saved = self._store.save(
             generation.prompt.geometry,
             ids,
             state,
@@ -241,6 +251,9 @@ class _Turn:
             turn=self._start,
             **session,
         )
+        if rows:
+            generation.warning = saved.detail
+        return saved.revision or 0
 
 
 def _transcript(
@@ -258,11 +271,11 @@ def _transcript(
 
 
 def _render(backend: Backend, request: Request, history: History, stored: Session | None) -> Prompt:
-    texts = texts_in([message.for_template() for message in history.messages])
+    texts = texts_to_tokenise([message.for_template() for message in history.messages])
     if isinstance(request.prompt, str):
         texts.append(request.prompt)
     if sum(map(len, texts)) > _LONG_PROMPT_CHARS:
-        return _one_long_prompt_at_a_time.submit(backend.render, request, history, stored).result()
+        return bulky.submit(lambda: backend.render(request, history, stored)).result()
     return backend.render(request, history, stored)
 
 
@@ -275,7 +288,7 @@ def _reply_room(backend: Backend, request: Request) -> int:
     return usual if most is None else min(most, max(usual, backend.context // 2))
 
 
-def _stored(backend: Backend, user: str, name: str) -> Session | None:
+def stored_session(backend: Backend, user: str, name: str) -> Session | None:
     with contextlib.suppress(SessionNotFound):
         return backend.store.session(name, user=user) if backend.store else None
     return None

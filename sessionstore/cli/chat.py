@@ -82,7 +82,7 @@ def chat(
     ] = False,
 ) -> None:
     """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
-    from sessionstore.chat.history import History
+    from sessionstore.chat.requests import Request, SessionOptions
     from sessionstore.chat.sampling import Sampling
     from sessionstore.cli import dialogue
 
@@ -103,13 +103,10 @@ def chat(
         backend = (choice.for_session(stored) if stored else choice).start(opened)
         stack.callback(backend.close)
         backends.warn_of_small_limits(backend, user)
-        history = History.of(stored, backend.geometry, backend.decode) if stored else History(name)
-        dialogue.Dialogue(
-            backend,
-            history.changed(system=system, thinking=thinking),
-            user,
-            Sampling(**{**_USUAL_SAMPLING, **backend.sampling_defaults, **sampling}),
-            continue_as=continue_as,
-            store_option=store,
-            is_named=session is not None,
-        ).run(message)
+        template = Request(
+            sampling=Sampling(**{**_USUAL_SAMPLING, **backend.sampling_defaults, **sampling}),
+            user=user,
+            session=SessionOptions(name, system, continue_as=continue_as),
+            thinking=thinking,
+        )
+        dialogue.Dialogue(backend, template, store_option=store, is_named=session is not None).run(message)

@@ -9,17 +9,17 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import typer
 
-from sessionstore import InvalidInput, SessionConflict, SessionNotFound
+from sessionstore import InvalidInput, SessionConflict
 from sessionstore.chat import thinking, turn
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import ContextFull, Reply, Request, Result, SessionOptions
-from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.requests import ContextFull, Reply, Request, Result
 from sessionstore.cli import output, reading
 from sessionstore.common.units import plural
 from sessionstore.results import DEFAULT_USER
@@ -40,18 +40,17 @@ def new_name() -> str:
 
 class Dialogue:
     def __init__(
-        self,
-        backend: Backend,
-        history: History,
-        user: str,
-        sampling: Sampling,
-        *,
-        continue_as: str | None,
-        store_option: str | None,
-        is_named: bool,
+        self, backend: Backend, template: Request, *, store_option: str | None, is_named: bool
     ) -> None:
-        self._backend, self._history, self._user, self._sampling = backend, history, user, sampling
-        self._continue_as, self._store_option = continue_as, store_option
+        """Each turn's request is the `template`, with a message and the conversation so far."""
+        assert template.session is not None
+        self._backend, self._template, self._options, self._store_option = (
+            backend,
+            template,
+            template.session,
+            store_option,
+        )
+        self._history = history = turn.read_history(backend, template.user, template.session.name)
         self._known_name = history.name if is_named else None
         self._interactive = False
 
@@ -87,16 +86,9 @@ class Dialogue:
                 self._turn(text[1:] if re.fullmatch(r"//\S+", text) else text)
         except SessionConflict as error:
             output.note(f"this turn was not saved: {error}")
-            self._reload()
+            self._history = turn.read_history(self._backend, self._template.user, self._history.name)
         except (ContextFull, InvalidInput) as error:
             output.note(str(error))
-
-    def _reload(self) -> None:
-        backend, self._history = self._backend, History(self._history.name)
-        if backend.store:
-            with contextlib.suppress(SessionNotFound):
-                stored = backend.store.session(self._history.name, user=self._user)
-                self._history = History.of(stored, backend.geometry, backend.decode)
 
     def _turn(self, text: str) -> None:
         before = self._history.name
@@ -115,16 +107,19 @@ class Dialogue:
             output.note(f"not all state was saved: {result.warning}")
         if result.prompt_tokens + reply.completion_tokens >= self._backend.context - 1:
             output.note("the reply filled the context")
-        if reply.history.revision and reply.history.name not in (self._known_name, self._continue_as):
+        if reply.history.revision and reply.history.name not in (self._known_name, self._options.continue_as):
             self._known_name = reply.history.name
             output.note(f"resume with: {self._command()}")
         if result.finish_reason == "cancelled" and not self._interactive:
             raise typer.Exit(130)
 
     def _request(self, text: str) -> Request:
-        session = SessionOptions(self._history.name, continue_as=self._continue_as, history=self._history)
-        return Request(
-            sampling=self._sampling, user=self._user, messages=[Message.of("user", text)], session=session
+        return replace(
+            self._template,
+            messages=[Message.of("user", text)],
+            session=replace(self._options, name=self._history.name, history=self._history),
+            cancel=threading.Event(),
+            arrived=time.perf_counter(),
         )
 
     def _reply(self, text: str) -> Reply:
@@ -151,7 +146,9 @@ class Dialogue:
         return reply
 
     def _ask_to_carry_over(self, text: str, error: ContextFull) -> History:
-        successor = turn.carry_over(self._backend, self._request(text), self._history, new_name())
+        successor = turn.carry_over(
+            self._backend, self._request(text), self._history.changed(system=self._options.system), new_name()
+        )
         advice = "go on in a new session, with the system prompt and the latest turns"
         if not self._interactive:
             raise ContextFull(f"{error}; to {advice}, add --continue-as NAME")
@@ -162,7 +159,7 @@ class Dialogue:
 
     def _command(self) -> str:
         words = ["sessionstore", "chat", "--session", self._history.name]
-        words += ["--user", self._user] if self._user != DEFAULT_USER else []
+        words += ["--user", self._template.user] if self._template.user != DEFAULT_USER else []
         return shlex.join(words + (["--store", self._store_option] if self._store_option else []))
 
 

@@ -80,13 +80,15 @@ def age_option(help: str) -> Any:
 
 
 def session_names(context: typer.Context, incomplete: str) -> list[str]:
-    """For shell completion, among the latest sessions."""
+    """For shell completion."""
     try:
         with existing_store(context.params.get("store") or None) as store:
-            found = store.sessions(user=context.params.get("user") or DEFAULT_USER, limit=_MOST_COMPLETED)
+            found = store.sessions(
+                user=context.params.get("user") or DEFAULT_USER, prefix=incomplete, limit=_MOST_COMPLETED
+            )
     except StoreError:
         return []
-    return [session.name for session in found if session.name.startswith(incomplete)]
+    return [session.name for session in found]
 
 
 StoreDir = Annotated[

@@ -70,7 +70,7 @@ def adopt(folder: Folder, paths: list[str]) -> None:
             _attach_tail(folder, *overlap)
     with folder.catalogue.write() as db:
         for row in sessions.select(db, "1 ORDER BY last_use", ()) if strays else ():
-            editing.hold_stored_state(db, row, sessions.read_ids(db, row.id))
+            editing.record_stored_state(db, row, sessions.read_ids(db, row.id))
     folder.discard_files(paths)
 
 
@@ -106,7 +106,7 @@ def _attach(db: Db, written: Written, ids: bytes) -> int:
     if path.length == place.start:
         now = ledger.tick(db)
         segment = segments.insert(db, geometry, path.last_id, written, now)
-        editing.hold(db, prefix.Path([*path.segments, segment], segment.stop), place.owner, None, now)
+        editing.record_end(db, prefix.Path([*path.segments, segment], segment.stop), place.owner, None, now)
     return path.length
 
 

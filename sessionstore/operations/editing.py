@@ -34,7 +34,7 @@ def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int
     messages = sessions.read_messages(db, source.id, up_to=length)
     transcript = Transcript(messages, tokens.MAX_TOKENS)
     sessions.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
-    hold_stored_state(db, target._replace(geometry=source.geometry), ids)
+    record_stored_state(db, target._replace(geometry=source.geometry), ids)
 
 
 def require_transcripts_fit(db: Db, user: str) -> None:
@@ -56,7 +56,7 @@ def pin(db: Db, row: sessions.Row) -> None:
             "unpin another, or raise it with `sessionstore limits`"
         )
     sessions.set_pinned(db, row.id, True)
-    hold(db, path, row.user, row, ledger.tick(db))
+    record_end(db, path, row.user, row, ledger.tick(db))
 
 
 def _pins_fit(db: Db, user: str, path: Path) -> bool:
@@ -68,11 +68,11 @@ def _pins_fit(db: Db, user: str, path: Path) -> bool:
     )
 
 
-def hold_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
-    hold(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row, ledger.tick(db))
+def record_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
+    record_end(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row, ledger.tick(db))
 
 
-def hold(
+def record_end(
     db: Db, path: Path, user: str, session: sessions.Row | None, now: Moment, *, moves_entry: bool = True
 ) -> int | None:
     """Record that a session, or an anonymous prompt, now ends where `path` does. Returns its entry.

@@ -12,15 +12,29 @@ from sessionstore.transcript import positions
 
 _SESSIONS_PER_PAGE = 1000
 _LONGEST_TEMPLATE_OPENING = 32
+_COMMON_FIRST_TOKENS = 8
 
 
-def erase_session(db: Db, row: sessions.Row, tally: Tally) -> None:
+def erase_session(db: Db, user: str, name: str, tally: Tally) -> None:
+    """A session whose first turn was cut off has state, but no transcript yet."""
+    if erase_first_turns(db, user, name, tally) and not sessions.find(db, user, name):
+        return
+    row = sessions.require(db, user, name)
     erase_state_of(db, row, tally)
     sessions.delete(db, row)
 
 
+def erase_first_turns(db: Db, user: str, name: str, tally: Tally) -> bool:
+    found = entries.awaiting(db, user, name)
+    for entry in found:
+        _begin(db, user)
+        entries.delete(db, entry)
+        Remover(db, "deleted", tally).unneeded_from(entry.segment)
+    return bool(found)
+
+
 def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
-    """Anonymous prompts go too if they hold the session's first word, and stay if they only open as it does."""
+    """Anonymous prompts go too if they hold the session's words, and stay if they only open as it does."""
     ids, opening = sessions.read_ids(db, row.id), _opening_length(db, row)
     ends = entries.former_branches(db, row.id)
     if entry := entries.of_session(db, row.id):
@@ -48,13 +62,13 @@ def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
 
 
 def _opening_length(db: Db, row: sessions.Row) -> int:
-    """How many ids come before the session's first word: its system prompt, and the words of the chat template."""
+    """How many ids an unrelated prompt may share: the system prompt, the template's words, and a few more."""
     system_end, first_end = 0, row.length
     for message in sessions.first_messages(db, row.id, 2):
         start, end = positions(message)
         if message.get("role") != "system" or system_end:
-            if start is not None:
-                return start
+            if start is not None and end is not None:
+                return start + min(_COMMON_FIRST_TOKENS, (end - start) // 2)
             first_end = min(first_end, end or first_end)
             break
         system_end = min(end or 0, row.length - 1)
@@ -78,7 +92,7 @@ def require_not_erased(db: Db, user: str, turn: TurnStart) -> None:
         return
     if turn.session and not sessions.select(db, "id = ? AND user = ?", (turn.session.id, user)):
         raise SessionConflict(f"session {turn.session.name!r} was deleted during this turn")
-    if ledger.last_erasure_of(db, user, anonymous=not turn.is_named) > turn.erasures:
+    if ledger.last_erasure_of(db, user, anonymous=turn.name is None) > turn.erasures:
         raise SessionConflict(f"the state of user {user!r} was erased during this turn")
 
 

@@ -214,12 +214,15 @@ def _commit(
     if not one_off:
         editing.note_conversation(db, path)
     if request.session is None:
-        revision, entry = None, _hold_unnamed(db, request, path, now)
+        revision, entry = None, _record_unnamed(db, request, path, now)
     else:
         row = plan.session or sessions.create(db, request.user, request.session, geometry, now)
+        for earlier in entries.awaiting(db, request.user, request.session):
+            entries.note_former_branch(db, row.id, earlier.segment)
+            entries.delete(db, earlier)
         revision, entry = (
             _update_session(db, request, row, geometry, now),
-            editing.hold(db, path, request.user, row, now),
+            editing.record_end(db, path, request.user, row, now),
         )
 
     new_tokens, size = sum(w.file.rows for w in used), sum(w.file.size for w in used)
@@ -242,15 +245,18 @@ def _is_one_off(db: Db, request: SaveRequest, clock: int) -> bool:
     )
 
 
-def _hold_unnamed(db: Db, request: SaveRequest, path: Path, now: Moment) -> int | None:
+def _record_unnamed(db: Db, request: SaveRequest, path: Path, now: Moment) -> int | None:
     """What a session's turn saves before its end belongs to that session, and does not count as another one."""
     turn = request.turn
     if turn and turn.session:
         for row in sessions.select(db, "id = ? AND user = ?", (turn.session.id, request.user)):
-            return editing.hold(db, path, request.user, row, now, moves_entry=False)
+            return editing.record_end(db, path, request.user, row, now, moves_entry=False)
     if request.stop and request.owner != SHARED:
         entries.note_prompt(db, request.user, tokens.cut(request.ids, 0, request.stop), now)
-    return editing.hold(db, path, request.user, None, now)
+    entry = editing.record_end(db, path, request.user, None, now)
+    if entry and turn and turn.name is not None:
+        entries.set_awaiting(db, entry, turn.name)
+    return entry
 
 
 def _update_session(db: Db, request: SaveRequest, row: sessions.Row, geometry: int, now: Moment) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -106,6 +107,7 @@ def create_app(backend: Backend, gate: Gate) -> FastAPI:
         asyncio.get_running_loop().set_default_executor(
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
+        gc.freeze()  # What exists by now is here to stay, so collections need not look at it.
         watcher = asyncio.create_task(services.dispatcher.watch_store())
         yield
         watcher.cancel()
@@ -119,7 +121,7 @@ def create_app(backend: Backend, gate: Gate) -> FastAPI:
     for routes in ROUTERS:
         app.include_router(routes)
     app.mount("/page", StaticFiles(directory=_PAGE))
-    for kind in (StoreError, HTTPException):
+    for kind in (StoreError, HTTPException, MemoryError):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(_SecurityMiddleware, gate=gate)
     return app

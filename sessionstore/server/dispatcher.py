@@ -27,6 +27,10 @@ class RunningTurn:
     events: asyncio.Queue[Event | Reply | Refusal] = field(default_factory=asyncio.Queue)
     """The last is a Reply or a Refusal."""
 
+    @property
+    def session(self) -> tuple[str, str] | None:
+        return (self.request.user, self.request.session.name) if self.request.session else None
+
     def require_valid_key(self) -> None:
         if not self.has_valid_key():
             raise Refusal(401, "invalid_api_key", "this key is no longer valid")
@@ -61,9 +65,7 @@ class Dispatcher:
         return self._session_locks.setdefault((user, name), asyncio.Lock())
 
     def stop(self, user: str, name: str) -> None:
-        for request in (running.request for running in self._running):
-            if request.user == user and request.session and request.session.name == name:
-                request.cancel.set()
+        self._cancel(lambda running: running.session == (user, name))
 
     async def forget_deleted(self) -> None:
         await asyncio.to_thread(self._backend.slots.forget_deleted)
@@ -72,18 +74,19 @@ class Dispatcher:
         """Notice what other processes do: deletes, and keys that are taken away."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            for running in self._running:
-                if not running.has_valid_key():
-                    running.request.cancel.set()
+            self._cancel(lambda running: not running.has_valid_key())
             await self.forget_deleted()
+
+    def _cancel(self, is_unwanted: Callable[[RunningTurn], object]) -> None:
+        for running in filter(is_unwanted, self._running):
+            running.request.cancel.set()
 
     async def finish(self) -> None:
         """Let replies end if they soon will, and stop and save the others."""
         self._closing = True
         if self._running:
             await asyncio.wait(self._running.values(), timeout=_GRACE_SECONDS)
-        for running in self._running:
-            running.request.cancel.set()
+        self._cancel(lambda running: True)
         await asyncio.gather(*self._running.values())
 
     async def _run(self, running: RunningTurn) -> None:
@@ -96,7 +99,7 @@ class Dispatcher:
 
         last: Reply | Refusal
         try:
-            lock = self.session_lock(request.user, request.session.name) if request.session else None
+            lock = self.session_lock(*running.session) if running.session else None
             if (
                 lock and lock.locked()
             ):  # Its checks must wait for the turn before it, but its stream need not.

@@ -44,6 +44,6 @@ def refusal_of(error: BaseException) -> Refusal:
         return Refusal(400 if error.status == 400 else 502, "backend_error", str(error))
     for kind, status, code in _KNOWN:
         if isinstance(error, kind):
-            return Refusal(status, code, str(error))
+            return Refusal(status, code, str(error) or "there is not enough memory")
     log.error("a request failed", exc_info=error)
     return Refusal(500, "internal_error", "the server failed; its log says why")

@@ -213,3 +213,21 @@ def test_a_delete_reaches_the_librarys_memory_too(tiny, store):
     engine.generate(PROMPT, max_tokens=1, session="s")
     store.delete("s")
     assert engine.generate(PROMPT, max_tokens=1).cached_tokens == 0
+
+
+def test_finite_rows_are_discarded_only_if_a_cold_run_shows_that_they_were_at_fault(tiny, store):
+    Engine.load(tiny, store=store).generate(LONG[:300], max_tokens=0)
+    engine = Engine.load(tiny, store=store)
+    forward = engine.model.forward
+    engine.model.forward = lambda chunks: forward(chunks) * np.nan
+    with pytest.raises(ModelError, match="not finite"):
+        engine.generate(LONG[:400])
+    hit = store.load(engine.geometry, LONG[:300])
+    assert hit.length == 300
+    hit.state["k.0"][100:] = 3e38
+    store.discard(engine.geometry, LONG)
+    store.save(engine.geometry, LONG[:300], hit.state)
+    for cached in (0, 399):
+        result = Engine.load(tiny, store=store).generate(LONG[:400], max_tokens=3)
+        assert result.cached_tokens == cached
+        assert_same(result, cold(tiny, LONG[:400]))

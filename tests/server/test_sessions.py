@@ -142,7 +142,7 @@ def test_requests_on_one_session_never_interleave(server, store):
 
 def test_messages_know_their_ends_so_a_fork_holds_nothing_of_the_next(server, store, decode):
     server.say("s", "user", system="Bé brief")
-    server.say("s", "My code is 9081726354, hush")
+    server.say("s", "My code is 9081726354, voilà")
     session = store.session("s")
     for message in session.messages[:-1]:
         assert decode(session.tokens[: message["end"]]).endswith(message["content"] + "<|im_end|>")
@@ -211,15 +211,32 @@ def test_a_full_conversation_is_carried_over_again_and_again(endless, store):
     with Server("--store", store.path, "-m", endless, "--context", 256) as server:
         names = [server.say("old", text, system="Be brief", continue_as="new")["session"] for text in texts]
         assert "do not fit" in server.say("old", DIGITS[:100], status=400)["error"]["message"]
+        assert (
+            "taken over" in server.say("old", "Hi", continue_as="new", keep=0, status=400)["error"]["message"]
+        )
         server.say("unrelated", "Hi")
         assert (
             "exists"
             in server.say("old", DIGITS[:100], continue_as="unrelated", status=400)["error"]["message"]
         )
-    assert list(dict.fromkeys(names))[:3] == ["old", "new", "new-2"]
-    for name, text in zip(names, texts, strict=True):
-        contents = [message["content"] for message in store.session(name).messages]
-        assert contents[0] == "Be brief" and text in contents
+        assert list(dict.fromkeys(names))[:3] == ["old", "new", "new-2"]
+        for name, text in zip(names, texts, strict=True):
+            contents = [message["content"] for message in store.session(name).messages]
+            assert contents[0] == "Be brief" and text in contents
+        store.delete("new")
+        assert server.say("old", "Hi", continue_as="new")["session"] not in ("old", "new")
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_delete_finds_the_state_of_a_first_turn_that_was_cut_off(server, store, goes_on):
+    with server.stream("/v1/sessions/s/messages", content=DIGITS) as chunks:
+        first_progress(chunks)
+    server.wait_until_idle()
+    assert store.stats().tokens and not store.sessions()
+    if goes_on:
+        server.say("s", "Never mind")
+    server.call("DELETE", "/v1/sessions/s")
+    assert store.stats().tokens == 0
 
 
 def test_chat_goes_back_to_the_sessions_own_model_and_takes_a_piped_document(endless, store):

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from sessionstore import Geometry, SessionConflict, Store
+from sessionstore import UNLIMITED, Geometry, SessionConflict, Store, StoreFull
 from sessionstore.folder.opened import Staging
 from sessionstore.operations import removal
 from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
@@ -95,7 +95,7 @@ def test_a_users_anonymous_state_or_everything_can_be_erased(store):
     assert [session.name for session in store.sessions()] == ["his"] and len(payloads(store.path)) == 1
 
 
-@pytest.mark.parametrize(("shared", "stays"), [(1, True), (20, True), (21, False), (60, False)])
+@pytest.mark.parametrize(("shared", "stays"), [(1, True), (28, True), (29, False), (60, False)])
 def test_a_delete_takes_an_anonymous_prompt_only_if_it_holds_the_sessions_words(store, shared, stays):
     messages = [
         {"role": "system", "content": "", "end": 15},
@@ -109,7 +109,7 @@ def test_a_delete_takes_an_anonymous_prompt_only_if_it_holds_the_sessions_words(
             step()
         store.delete("s")
         assert load(store, other).length == store.stats().tokens == (len(other) if stays else 0)
-        assert holders(store.path, ids(8, 20)) == [] and store.verify().ok
+        assert holders(store.path, ids(8, 28)) == [] and store.verify().ok
         store.delete_user("default")
 
 
@@ -161,6 +161,11 @@ def test_a_session_is_handed_over_whole_and_its_giver_keeps_nothing(store):
     save(store, ids(3), "s", user="bob")
     with pytest.raises(SessionConflict):
         store.hand_over("s", "bob")
+    store.limits(max_user_transcript_bytes=100)
+    with pytest.raises(StoreFull):
+        store.hand_over("s", "ada")
+    assert store.match(GEOMETRY, ids(600), user="ada") == 10
+    store.limits(max_user_transcript_bytes=UNLIMITED)
     store.hand_over("s", "ada")
     after = store.session("s", user="ada")
     for field in ("tokens", "messages", "metadata", "pinned", "created_at"):

@@ -12,9 +12,11 @@ from sessionstore.adapters.llamacpp.slots import LlamaSlot
 from sessionstore.chat.events import Emit
 from sessionstore.chat.history import History
 from sessionstore.chat.pool import SlotPool
-from sessionstore.chat.prompts import Prompt, require_tokenisable
+from sessionstore.chat.prompts import Prompt, require_tokenisable, texts_in
 from sessionstore.chat.requests import Request
 from sessionstore.foreign import IMPORTED_ROLE
+
+MAX_OPTIONS_CHARS = 2**21
 
 
 class LlamaBackend:
@@ -90,6 +92,11 @@ class LlamaBackend:
         return self.endpoint.detokenize(ids)
 
     def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+        # They are encoded twice on their way to llama-server, which multiplies the memory that they take.
+        if sum(map(len, texts_in([*request.options, *request.options.values()]))) > MAX_OPTIONS_CHARS:
+            raise InvalidInput(
+                f"the fields beside the prompt have more than the limit of {MAX_OPTIONS_CHARS:,} characters"
+            )
         geometry = self.current().geometry
         if isinstance(request.prompt, str):
             require_tokenisable([request.prompt], self.context, self.endpoint.tokenize)

@@ -9,7 +9,16 @@ from sessionstore import Geometry
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Media
-from sessionstore.chat.prompts import Prompt, Span, locate, require_tokenisable, texts_in
+from sessionstore.chat.prompts import (
+    Prompt,
+    Span,
+    locate,
+    require_tokenisable,
+    texts_in,
+    texts_to_tokenise,
+    windows,
+    words_of,
+)
 from sessionstore.chat.requests import Request, Unsupported
 
 _ZERO_WIDTH_SPACE = "\u200b"
@@ -34,8 +43,10 @@ def chat_prompt(
             or "://" in str(part.source.get("data"))[:16]
         ):
             raise Unsupported("messages", "media must be in the request, as a data: URL")
+        if not all(text.isascii() for text in texts_in(part.source)):
+            raise Unsupported("messages", "media must be encoded, as base64 is")
     messages = [message.for_template() for message in history.messages]
-    require_tokenisable(texts_in(messages), context, endpoint.tokenize)
+    require_tokenisable(texts_to_tokenise(messages), context, endpoint.tokenize)
     fields: dict[str, Any] = {"messages": _guarded(endpoint, messages)}
     if history.thinking is not None:
         given = request.options.get("chat_template_kwargs", {})
@@ -54,10 +65,7 @@ def _located(endpoint: Endpoint, text: str, messages: list[dict[str, Any]]) -> t
     pieces = [
         bytes(piece) if isinstance(piece := token["piece"], list) else piece.encode() for token in found
     ]
-    contents = [
-        "" if "tool_calls" in message else str(message["content"]).strip().encode().decode("latin-1")
-        for message in messages
-    ]
+    contents = [words_of(message).encode().decode("latin-1") for message in messages]
     ends = list(itertools.accumulate(map(len, pieces)))
     return [token["id"] for token in found], locate(
         contents, b"".join(pieces).decode("latin-1"), ends, _CONTROL_TOKEN
@@ -66,23 +74,23 @@ def _located(endpoint: Endpoint, text: str, messages: list[dict[str, Any]]) -> t
 
 def _guarded(endpoint: Endpoint, messages: list[dict[str, Any]]) -> Any:
     """llama-server takes any text that spells a control token for one. An invisible space in it prevents that."""
-    suspects = "\n".join(text for text in texts_in(messages) if "<" in text or "[" in text)
-    if not suspects:
-        return messages
-    plain = set(endpoint.call("/tokenize", {"content": suspects, "parse_special": False})["tokens"])
-    parsed = endpoint.call("/tokenize", {"content": suspects, "with_pieces": True})["tokens"]
-    pieces = (token["piece"] for token in parsed if token["id"] not in plain)
-    controls = sorted(
-        {piece for piece in pieces if isinstance(piece, str) and len(piece) > 2 and piece[0] in "<["}
-    )
+    controls = set()
+    # Its tokenizer's time grows with the square of the control tokens in one text.
+    for window in set(windows([text for text in texts_to_tokenise(messages) if "<" in text or "[" in text])):
+        plain = set(endpoint.call("/tokenize", {"content": window, "parse_special": False})["tokens"])
+        parsed = endpoint.call("/tokenize", {"content": window, "with_pieces": True})["tokens"]
+        pieces = (token["piece"] for token in parsed if token["id"] not in plain)
+        controls |= {
+            piece for piece in pieces if isinstance(piece, str) and len(piece) > 2 and piece[0] in "<["
+        }
 
     def broken(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: broken(item) for key, item in value.items()}
         if isinstance(value, list):
             return [broken(item) for item in value]
-        for control in controls if isinstance(value, str) else ():
+        for control in sorted(controls) if isinstance(value, str) else ():
             value = value.replace(control, control[0] + _ZERO_WIDTH_SPACE + control[1:])
         return value
 
-    return broken(messages)
+    return broken(messages) if controls else messages

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sessionstore.common import checks
+from sessionstore.common import bulky, checks
 from sessionstore.server.errors import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -24,7 +23,8 @@ UPLOAD_SECONDS = 120
 _SMALL_BODY_BYTES = 2**16
 _BUDGET_BYTES = 20 * 2**20
 _VALUE_BYTES = 16
-_DENSEST_VALUE_BYTES = 2
+_CONTAINER_BYTES = 256
+_UNPARSED_FACTOR = 12
 
 Shape = TypeVar("Shape", bound=BaseModel)
 Count = Annotated[int, Field(ge=0)]
@@ -39,8 +39,6 @@ class BodyReader:
         self._max_values = MAX_VALUES + context
         self._shares: dict[Request, int] = {}
         self._freed = asyncio.Event()
-        # With one thread, only one large body is being parsed at a time, and each reuses the memory of the last.
-        self._parser = ThreadPoolExecutor(1, "sessionstore-json")
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[dict[str, Any]]:
@@ -54,12 +52,19 @@ class BodyReader:
     async def _fields(self, request: Request) -> dict[str, Any]:
         data = await self._receive(request)
         if request not in self._shares:
-            return _parsed(data, self._max_values)[0]
-        size, loop = len(data), asyncio.get_running_loop()
-        fields, values = await loop.run_in_executor(self._parser, _parsed, data, self._max_values)
-        self._shares[request] = min(self._shares[request], max(size, _VALUE_BYTES * values))
+            return _parsed(data, self._max_values)
+        fields, weight = await asyncio.wrap_future(bulky.submit(lambda: self._parse_large(data)))
+        self._shares[request] = min(self._shares[request], weight)
         self._freed.set()
         return fields
+
+    def _parse_large(self, data: bytearray) -> tuple[dict[str, Any], int]:
+        """The fields, and their share of the budget."""
+        bulky.release_memory()
+        containers = data.count(b"{") + data.count(b"[")
+        return _parsed(data, self._max_values), len(data) + _VALUE_BYTES * data.count(
+            b","
+        ) + _CONTAINER_BYTES * containers
 
     async def _receive(self, request: Request) -> bytearray:
         declared, data = int(request.headers.get("content-length", MAX_BODY_BYTES)), bytearray()
@@ -78,8 +83,8 @@ class BodyReader:
         raise Refusal(413, "body_too_large", f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes")
 
     async def _take_share(self, request: Request, size: int) -> None:
-        """Until it is parsed, a body counts as the densest that its size allows. Its upload pauses while it waits."""
-        share = min(MAX_BODY_BYTES, size * _VALUE_BYTES // _DENSEST_VALUE_BYTES)
+        """Until it is parsed, a body counts as a dense one. Its upload pauses while it waits."""
+        share = min(MAX_BODY_BYTES, _UNPARSED_FACTOR * size)
         with _or_refuse(
             429, "queue_full", "other large requests are using the server's memory; try again shortly"
         ):
@@ -98,9 +103,8 @@ def _or_refuse(status: int, code: str, message: str) -> Iterator[None]:
         raise Refusal(status, code, message) from None
 
 
-def _parsed(data: bytearray, max_values: int) -> tuple[dict[str, Any], int]:
-    """The fields, and how many values they have at most."""
-    if (values := _count_values(data, max_values)) > max_values:
+def _parsed(data: bytearray, max_values: int) -> dict[str, Any]:
+    if _count_values(data, max_values) > max_values:
         raise Refusal(400, "invalid_json", f"the body has more than the limit of {max_values:,} values")
     try:
         fields = json.loads(data)
@@ -113,7 +117,7 @@ def _parsed(data: bytearray, max_values: int) -> tuple[dict[str, Any], int]:
     if not isinstance(fields, dict):
         raise Refusal(400, "invalid_json", "the body must be a JSON object")
     checks.json_value(fields, "the body")
-    return {name: value for name, value in fields.items() if value is not None}, values
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _count_values(data: bytearray, most: int) -> int:

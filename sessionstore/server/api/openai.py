@@ -1,5 +1,6 @@
 """OpenAI's dialect: its routes, and the shapes of its requests, answers and errors. It only translates."""
 
+import asyncio
 import os
 import time
 from collections.abc import Sequence
@@ -123,12 +124,16 @@ async def model(http: HttpRequest, services: Served, name: str) -> Any:
 
 @router.post("/chat/completions")
 async def chat_completions(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+    options, messages = await asyncio.to_thread(_read_chat, body)  # Thousands of messages take a while.
+    return answer(http, services, user, options, body, messages=messages)
+
+
+def _read_chat(body: dict[str, Any]) -> tuple[Options, list[Message]]:
     options = checked(body, ChatRequest)
-    messages = [
+    return options, [
         Message.from_json(message | {"role": "system"} if message["role"] == "developer" else message)
         for message in body["messages"]
     ]
-    return answer(http, services, user, options, body, messages=messages)
 
 
 @router.post("/completions")
