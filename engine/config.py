@@ -5,7 +5,7 @@ from typing import Any
 
 from sessionstore.engine.errors import ModelError
 
-MAX_SIZE = 2**24  # of any count or width
+MAX_SIZE = 2**24  # No count or width in a config may be larger.
 
 _REQUIRED: Any = object()
 

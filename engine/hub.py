@@ -49,7 +49,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ModelError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-        value = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+        value = json.loads(path.read_bytes())  # Given bytes, json detects a BOM and UTF-16.
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:

@@ -17,7 +17,7 @@ def available() -> int:
     import psutil
 
     free = int(psutil.virtual_memory().available)
-    try:  # in a container or a systemd unit, the group's limit binds first
+    try:  # In a container or a systemd unit, the group's limit binds first.
         with (
             open("/proc/self/cgroup") as groups,
             open(f"/sys/fs/cgroup{groups.read().strip()[3:]}/memory.max") as limit,

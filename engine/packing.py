@@ -25,7 +25,7 @@ from sessionstore.payload.rows import byte_view
 log = logging.getLogger(__name__)
 
 _BLOCK_VALUES = 2**21
-_SPARE_DISK_BYTES = 2**30  # the store needs room more than the kernels need speed
+_SPARE_DISK_BYTES = 2**30  # The store needs room more than the kernels need speed.
 
 
 def pack(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -> None:
@@ -109,7 +109,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with disk.closing(disk.open_existing(folder)) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        for draft in folder.glob(".*.partial"):  # of a process that was killed while it packed
+        for draft in folder.glob(".*.partial"):  # A process that was killed while it packed has left this.
             draft.unlink()
         yield
 

@@ -13,7 +13,8 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
-        self._ids: list[int] = []  # ids already turned into text, as context, then the waiting ones
+        # The first `_context` ids are text already. The rest wait for a whole character.
+        self._ids: list[int] = []
         self._context = 0
         self._held = ""
         self.stopped = False

@@ -18,7 +18,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 Buffers = list[memoryview]
 
-_IOV_MAX = 1024  # on Linux and macOS alike
+_IOV_MAX = 1024  # It is the same on Linux and macOS.
 
 
 def _adopt(path: Path) -> None:
@@ -94,7 +94,7 @@ def _transfer(
 def sync(descriptor: int) -> None:
     """After a failure the kernel may have dropped the pages: abandon the file, never sync it again."""
     if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync there stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # On macOS, fsync stops at the drive's cache.
     else:
         os.fsync(descriptor)
 

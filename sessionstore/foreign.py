@@ -11,16 +11,16 @@ from sessionstore.results import Message
 
 CHECKED_TOKENS = 16
 DEFAULT_TOLERANCE = 0.05
-"""Of each plane's relative RMS error. 8-bit state and weights stay below it; another model does not."""
+"""The relative RMS error that each plane may have. 8-bit state and weights stay below it; another model does not."""
 IMPORTED_ROLE = "imported"
-"""Of the one message that stands for all the imported tokens."""
+"""The role of the one message that stands for all the imported tokens."""
 
 _MARK = "import="
 
 
 @dataclass(frozen=True)
 class Binding:
-    """An engine's word that a file holds its model's state."""
+    """An engine has checked that a file holds its model's state. This is how to store that state."""
 
     geometry: Geometry
     adjacent_pairs: bool

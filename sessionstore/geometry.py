@@ -27,7 +27,7 @@ MAX_IDENTITY_CHARS = 16384
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        import ml_dtypes  # slow to import, and most commands never need it
+        import ml_dtypes  # It is slow to import, and most commands never need it.
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16

@@ -1,4 +1,4 @@
-"""The public front of the store. It checks arguments and hands on."""
+"""The public front of the store. It checks arguments, and leaves the work to `operations` and `maintenance`."""
 
 import contextlib
 import dataclasses

@@ -28,7 +28,8 @@ class Transcript:
         self._messages = messages
         self._length = length
         try:
-            self._text = _encode(messages)[:-1]  # without the closing bracket, a history is a prefix
+            # Without the closing bracket, an earlier history is a prefix of this text.
+            self._text = _encode(messages)[:-1]
         except (TypeError, ValueError, RecursionError) as error:
             for number in range(len(messages)):
                 self.entry(number)

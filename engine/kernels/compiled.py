@@ -14,7 +14,7 @@ from sessionstore.engine.kernels.workers import WorkerPool, aligned
 
 _ALL_POSITIONS = np.empty((0, 0), np.intp)
 _PARTIALS_BYTES = 4 * 2**20
-_VALUES_FOR_A_THREAD = 2**14  # below this, handing work over costs more than it saves
+_VALUES_FOR_A_THREAD = 2**14  # Below this, handing work to another thread costs more than it saves.
 
 
 def padded(outputs: int) -> int:
@@ -61,7 +61,7 @@ class CompiledKernels(Kernels):
             return out[..., :outputs] if outputs % PANEL else out
         self._workers.need_scratch(4 * PANEL * x.shape[-1])
         out, first = np.empty((*x.shape[:-1], outputs + PANEL), np.float32), 0
-        for part in matrix.parts:  # each overwrites the padding of the one before
+        for part in matrix.parts:  # Each part overwrites the padding of the one before.
             self._run(Kernel.PLAIN_LINEAR, tasks, (out[..., first:], x, part), 0, 0, 0.0)
             first += part.shape[1]
         return out[..., :outputs]
@@ -118,7 +118,8 @@ class CompiledKernels(Kernels):
         (tokens, heads, width), (_, kv_heads, value_width) = queries.shape, values.shape
         spans = -(-(start + tokens if chosen is None else chosen.shape[1]) // SPAN)
         chosen = _ALL_POSITIONS if chosen is None else chosen
-        row = padded(value_width) + LANES  # the highest score and the sum of weights follow the values
+        # In each row, the highest score and the sum of weights follow the values.
+        row = padded(value_width) + LANES
         self._workers.need_scratch(4 * (SPAN * (width + row) + QUERY_GROUP * (SPAN + LANES + width)))
         out = np.empty((tokens, heads, row), np.float32)
         at_once = max(1, _PARTIALS_BYTES // out.nbytes)

@@ -4,7 +4,7 @@ import enum
 
 CACHE_LINE = 64
 LANES = 16
-"""Of a vector, on every CPU: LLVM splits it over narrower registers, so no sum depends on their width."""
+"""A vector has this many on every CPU. LLVM splits it over narrower registers, so no sum depends on their width."""
 PANEL = 32
 """Outputs that lie side by side in packed weights. At 16 bits, one input's share is a cache line."""
 SPAN = 256

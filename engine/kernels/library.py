@@ -76,6 +76,6 @@ def _link(code: bytes, target: Target) -> Entry:
     linker.add_object_file(binding.ObjectFileRef.from_data(code))
     linker.finalize_object()
     address = linker.get_function_address(_ENTRY)
-    linker.detach()  # never unmapped: helper threads may run in it until the process ends
+    linker.detach()  # The code is never unmapped, since worker threads may run in it until the process ends.
     entry: Entry = _SIGNATURE(address)
     return entry

@@ -18,7 +18,7 @@ uint16 stands for bfloat16: importing ml_dtypes can take a second.
 Positions: TypeAlias = NDArray[np.intp]
 Linear: TypeAlias = Callable[[Floats], Floats]
 
-_WIDENED_VALUES = 2**18  # weights are widened a cache-sized block at a time
+_WIDENED_VALUES = 2**18  # Weights are widened in blocks that fit a core's cache.
 
 
 def widen(values: Stored) -> Floats:

@@ -22,7 +22,7 @@ class Target(NamedTuple):
 
     def machine(self) -> binding.TargetMachine:
         # Without this, LLVM halves 16-lane vectors on some AVX-512 CPUs.
-        features = self.features + ",-prefer-256-bit" * ("+avx512f" in self.features)
+        features = f"{self.features},-prefer-256-bit" if "+avx512f" in self.features else self.features
         return binding.Target.from_triple(self.triple).create_target_machine(
             self.cpu, features, opt=3, reloc="pic", codemodel="small"
         )
@@ -34,7 +34,7 @@ def host() -> Target | None:
     binding.initialize_native_asmprinter()
     try:
         features = binding.get_host_cpu_features().flatten()
-    except RuntimeError:  # the CPU's name implies them
+    except RuntimeError:  # LLVM then takes the features from the CPU's name.
         features = ""
     is_arm = platform.machine() in ("aarch64", "arm64")
     if not is_arm and not {"+avx2", "+fma", "+f16c"} <= set(features.split(",")):

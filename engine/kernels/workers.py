@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MAX_THREADS = 256
 
-_LITTLE = 0.7  # of the fastest core's capacity
+_LITTLE = 0.7  # A core with less than this share of the fastest one's capacity is a little core.
 
 
 class WorkerPool:
@@ -87,8 +87,9 @@ def default_threads(system: Path = Path("/sys")) -> int:
     }
     big = [cpu for cpu in cpus if speeds[cpu] >= _LITTLE * max(speeds.values())]
     cores = {_text(cpu / "topology/thread_siblings_list") or cpu for cpu in big}
-    threads = max(len(cores), min(2, len(big)))  # a lone core does gain from its second hardware thread
-    with contextlib.suppress(ValueError):  # a container's or a service's share of time
+    threads = max(len(cores), min(2, len(big)))  # A lone core does gain from its second hardware thread.
+    with contextlib.suppress(ValueError):
+        # A container or a service may be limited to a share of the cores' time.
         group = _text(Path("/proc/self/cgroup")).removeprefix("0::")
         quota, period = _text(system / f"fs/cgroup{group}/cpu.max").split()
         threads = min(threads, math.ceil(int(quota) / int(period)))

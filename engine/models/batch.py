@@ -15,7 +15,7 @@ class Chunk:
     start: int
     state: State = field(repr=False)
     wants_logits: bool = True
-    """For the last token."""
+    """Whether the logits after its last token are needed."""
 
     @property
     def stop(self) -> int:

@@ -39,7 +39,8 @@ class Family(abc.ABC):
         self.tied = config.flag("tie_word_embeddings", False)
         self.mlp_bias = config.flag("mlp_bias", False)
         config.choice("hidden_act", "silu")
-        self._context = Config(config.values).size("max_position_embeddings", 2048)  # changes no state
+        # The context changes no state, so it is kept out of the identity.
+        self._context = Config(config.values).size("max_position_embeddings", 2048)
 
     @property
     def context(self) -> int:
@@ -117,7 +118,8 @@ class Decoder:
         wanted = [rows.stop - 1 for chunk, rows in batch.chunks if chunk.wants_logits]
         for layer in self._layers:
             x += layer.attention(layer.attention_norm(x), batch)
-            if layer is self._layers[-1]:  # the state is complete; the rest serves only logits
+            if layer is self._layers[-1]:
+                # The state is complete by now, and the rest serves only the logits.
                 if not wanted:
                     return np.empty((0, self.family.vocabulary), np.float32)
                 x = x[wanted]

@@ -131,7 +131,8 @@ class DeepseekV3(Family):
                 indexer(x, q_low, batch)
             mixed = []
             for (chunk, rows), chosen in zip(batch.chunks, batch.chosen, strict=True):
-                keys = [chunk.state[latent][:, None], chunk.state[rope][:, None]]  # one head for all
+                # All query heads share the latent as their one head.
+                keys = [chunk.state[latent][:, None], chunk.state[rope][:, None]]
                 mixed.append(kernels.attend(q[rows], keys, keys[0], chunk.start, self.scale, chosen))
             return output(out_of_latent(np.concatenate(mixed)).reshape(len(x), -1))
 
@@ -157,7 +158,7 @@ class DeepseekV2(DeepseekV3):
             experts=config.size("n_routed_experts"),
             per_token=config.size("num_experts_per_tok"),
             width=config.size("moe_intermediate_size"),
-            normalised=config.choice("norm_topk_prob", False),  # implementations disagree on what true means
+            normalised=config.choice("norm_topk_prob", False),  # Implementations disagree on what true means.
             groups=config.size("n_group") if in_groups else 1,
             groups_per_token=config.size("topk_group") if in_groups else 1,
             scale=config.number("routed_scaling_factor", 1),

@@ -46,7 +46,8 @@ def routed_mlp(weights: Weights, hidden: int, routing: Routing) -> Linear:
     def mlp(x: Floats) -> Floats:
         chosen, shares = route(x)
         total = np.zeros_like(x)
-        for expert in sorted(set(chosen.ravel().tolist())):  # so each token sums its experts in one order
+        for expert in sorted(set(chosen.ravel().tolist())):
+            # Each token then sums its experts in one fixed order.
             tokens, slots = np.nonzero(chosen == expert)
             kernels.mix(total, tokens, shares[tokens, slots], experts[expert](x[tokens]))
         return total
@@ -72,7 +73,8 @@ def _router(weights: Weights, hidden: int, routing: Routing) -> Callable[[Floats
         chosen = top_k(merit, routing.per_token)
         shares = np.take_along_axis(scores, chosen, axis=-1)
         if routing.normalised:
-            shares /= shares.cumsum(axis=-1)[:, -1:] + np.float32(1e-20)  # unlike sum, it adds in order
+            # Unlike sum, this adds in a fixed order.
+            shares /= shares.cumsum(axis=-1)[:, -1:] + np.float32(1e-20)
         return chosen, shares * np.float32(routing.scale)
 
     return route

@@ -65,7 +65,8 @@ class GlmMoeDsa(DeepseekV3):
         return self.mlp_kinds[layer] == "dense" if self.mlp_kinds else super().is_dense(layer)
 
     def ignores(self, tensor: str) -> bool:
-        return ".self_attn.indexer." in tensor or super().ignores(tensor)  # of layers that share an index
+        # A layer that shares an index may still have the weights of its own.
+        return ".self_attn.indexer." in tensor or super().ignores(tensor)
 
     def indexer(self, weights: Weights, layer: int) -> Indexer | None:
         if layer not in self.index_layers:

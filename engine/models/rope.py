@@ -9,7 +9,7 @@ from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
 
-_BLOCK = 256  # angles are always computed in whole blocks, so that none depends on its neighbours
+_BLOCK = 256  # Angles are always computed in whole blocks, so that none depends on how a prompt is cut.
 
 
 class Rope:
@@ -39,7 +39,8 @@ class Rope:
             self.factor = settings.number("factor")
             if self.factor < 1:
                 raise ModelError(f"a RoPE factor must be 1 or more, not {self.factor}")
-            kept: NDArray[np.floating] | float = 0.0  # each frequency's share that is not slowed
+            # This is the share of each frequency that is not slowed.
+            kept: NDArray[np.floating] | float = 0.0
             if self.kind == "llama3":
                 kept = self._llama3(frequencies)
             elif self.kind == "yarn":

@@ -31,7 +31,8 @@ class Weights:
     def linear(self, inputs: int, *, bias: bool = False, always_used: bool = True, **outputs: int) -> Linear:
         """Layers with the same input as one, their outputs side by side in the order named."""
         matrices = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        self.checkpoint.always_used_bytes += always_used * sum(matrix.nbytes for matrix in matrices)
+        if always_used:
+            self.checkpoint.always_used_bytes += sum(matrix.nbytes for matrix in matrices)
         product = self.kernels.linear(self.prefix + "+".join(outputs), matrices, always_used=always_used)
         if not bias:
             return product

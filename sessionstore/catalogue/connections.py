@@ -63,5 +63,5 @@ def transaction(db: Db, begin: str = "BEGIN IMMEDIATE") -> Iterator[Db]:
         db.execute("COMMIT")
     finally:
         if db.in_transaction:
-            with contextlib.suppress(apsw.Error):  # the first error is the one to report
+            with contextlib.suppress(apsw.Error):  # The first error is the one to report.
                 db.execute("ROLLBACK")

@@ -114,7 +114,7 @@ class Catalogue:
                 try:
                     db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
                     return True
-                except apsw.BusyError:  # comes without waiting while another process checkpoints
+                except apsw.BusyError:  # SQLite does not wait while another process checkpoints.
                     if time.monotonic() >= deadline:
                         return False
                     time.sleep(0.005)
@@ -186,7 +186,7 @@ class Catalogue:
         try:
             with _waiting_at_most(db, _BRIEF_WAIT_SECONDS):
                 db.wal_checkpoint(mode=mode)
-        except apsw.Error as error:  # the commit stands, and the next one tries again
+        except apsw.Error as error:  # The commit stands, and the next one tries again.
             log.info("put off a checkpoint: %s", error)
 
 

@@ -92,7 +92,7 @@ def _rows(db: Db, table: str, columns: str) -> Iterator[tuple[Any, ...]]:
                     next_id, failures = rowid + 1, 0
                     yield tuple(row)
             return
-        except apsw.SQLError:  # the table itself is unknown
+        except apsw.SQLError:  # The table or a column is unknown.
             return
         except UNREADABLE:
             failures += 1

@@ -81,7 +81,7 @@ def _measure(engine: "Engine", store: Store, progress: Progress) -> dict[str, fl
         return _seconds(lambda: engine.model.forward([Chunk(ids[start:stop], start, state, logits)]))
 
     length, prefill = 0, 0.0
-    while length < most and prefill < _PREFILL_SECONDS:  # a slow board gets a shorter history
+    while length < most and prefill < _PREFILL_SECONDS:  # A slow board gets a shorter history.
         stop = min(most, length + _PREFILL_STEP)
         prefill, length = prefill + feed(length, stop), stop
         progress(length, most)
@@ -111,6 +111,6 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _drop_from_page_cache(path: Path) -> None:
-    if hasattr(os, "posix_fadvise"):  # macOS has no such call, so its restore is warm
+    if hasattr(os, "posix_fadvise"):  # macOS has no such call, so its restore is warm.
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

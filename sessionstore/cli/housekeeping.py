@@ -67,7 +67,8 @@ def rm(
     user = DEFAULT_USER if user is None else user
     with options.existing_store(store) as opened:
         if names:
-            found = [opened.session(name, user=user).name for name in dict.fromkeys(names)]  # all, or none
+            # Every name is looked up first, so that a slip in one erases nothing.
+            found = [opened.session(name, user=user).name for name in dict.fromkeys(names)]
         else:
             found = [] if anonymous else [session.name for session in opened.sessions(user=user)]
         if len(found) > (1 if names else 0):

@@ -26,7 +26,7 @@ class StateType(enum.StrEnum):
 
 
 def store_path(given: str | Path | None) -> Path:
-    if given == "":  # an unset shell variable must not choose some other store
+    if given == "":  # An unset shell variable must not choose some other store.
         raise typer.BadParameter("--store is empty; name a folder")
     if chosen := given or os.environ.get("SESSIONSTORE_DIR"):
         return Path(chosen).expanduser().absolute()

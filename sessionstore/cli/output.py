@@ -50,7 +50,8 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=fields_of))  # in ASCII, so C1 controls are escaped too
+    # It is written in ASCII, so that C1 controls are escaped too.
+    print(json.dumps(value, indent=2, default=fields_of))
 
 
 def as_json_lines(items: Sequence[Any]) -> None:

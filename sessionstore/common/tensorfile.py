@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from sessionstore.errors import InvalidInput
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
 
 # Each type's spelling in safetensors, and its size.
 DTYPES = {
@@ -85,6 +85,6 @@ def make_header(
         spans[name] = Tensor(dtype, shape, offset, size)
         offset += size
     text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % 64)  # mapped tensors then start on a cache line
+    text += b" " * (-(len(text) + 8) % 64)  # The padding makes mapped tensors start on a cache line.
     placed = {name: span._replace(offset=span.offset + 8 + len(text)) for name, span in spans.items()}
     return struct.pack("<Q", len(text)) + text, placed

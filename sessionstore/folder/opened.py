@@ -158,7 +158,8 @@ def _await_catalogue(root: Path, lock: int, *, create: bool) -> None:
             if disk.try_lock(lock, exclusive=False) and disk.size(path):
                 return
         elif has_lost_catalogue(root):
-            if not disk.size(path):  # else another process made the store and saved, just now
+            if not disk.size(path):
+                # It is asked again, since another process may have made the store just now.
                 raise CatalogueDamaged(
                     f"the store at {root} has lost its catalogue; run `sessionstore verify --repair`"
                 )
@@ -169,7 +170,8 @@ def _await_catalogue(root: Path, lock: int, *, create: bool) -> None:
                 draft = path.with_suffix(".draft")
                 schema.finish_file(schema.start_file(draft), draft)
                 disk.rename(draft, path)
-                disk.sync_folder(root)  # or its WAL could outlast it, and pass for a lost catalogue's
+                # Otherwise a power cut could leave only its WAL, which would look like a lost catalogue.
+                disk.sync_folder(root)
             continue
         time.sleep(0.005)
     raise StoreError(f"the store at {root} is being repaired by another process; try again when that ends")

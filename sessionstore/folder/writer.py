@@ -71,7 +71,8 @@ class Writer:
     def _make_folder(self) -> str:
         folder = f"{PAYLOADS}/{os.urandom(1)[0] % _FOLDERS:02x}"
         disk.make_folder(self._root / folder)
-        disk.sync_folder(self._root / PAYLOADS)  # even if it exists: its maker may not have got this far
+        # An existing folder is synced too, since its maker may have died before doing so.
+        disk.sync_folder(self._root / PAYLOADS)
         return folder
 
 

@@ -18,7 +18,7 @@ MAGIC = b"COLIKV"
 
 _HEADER = struct.Struct("<8s8i")
 _FLOAT32, _FLOAT8, _ROTATED = b"COLIKV1\0", b"COLIKV2\0", b"COLIKV3\0"
-_BATCH_BYTES = 2**21  # records are taken apart while they lie in a core's cache
+_BATCH_BYTES = 2**21  # Records are taken apart while they lie in a core's cache.
 
 
 class _Header(NamedTuple):

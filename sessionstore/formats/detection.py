@@ -27,7 +27,7 @@ class IsPayload(UnknownFormat):
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Source]:
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # a pipe would block, and cannot be read twice
+        if not stat.S_ISREG(os.stat(path).st_mode):  # A pipe would block, and cannot be read twice.
             raise UnknownFormat(f"{path} is not a regular file")
         with disk.closing(disk.open_existing(path)) as descriptor:
             yield _source(path, descriptor)

@@ -120,7 +120,7 @@ def _chunks(store: Store, session: Session, adjacent_pairs: bool, progress: Prog
         hit = store.load(session.geometry, session.tokens[:stop], user=session.user, into=state, start=start)
         if hit.length < stop:
             raise StoreError(f"the export was given up, since {hit.detail}")
-        if adjacent_pairs:  # back as they came
+        if adjacent_pairs:  # The pairs go back into the order in which they were imported.
             foreign.reorder_pairs(state, to_halves=False)
         yield start, stop, state
         if progress:

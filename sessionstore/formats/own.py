@@ -95,7 +95,7 @@ class _OwnFile(Source):
 
     def _parsed(self, text: str | bytes) -> Any:
         try:
-            return json.loads(text)  # from bytes, json detects a BOM and UTF-16
+            return json.loads(text)  # Given bytes, json detects a BOM and UTF-16.
         except (ValueError, RecursionError) as error:
             self.refuse(f"its JSON cannot be read: {error}")
 

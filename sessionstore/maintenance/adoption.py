@@ -19,7 +19,7 @@ from sessionstore.payload.rows import Rows
 _PER_TRANSACTION = 256
 
 
-class _Stray(NamedTuple):
+class _Orphan(NamedTuple):
     place: Place
     file: File
 
@@ -31,37 +31,37 @@ class _Stray(NamedTuple):
 class _Queue:
     """Files wait under the hash of the ids before them, until some path spells those ids."""
 
-    def __init__(self, strays: list[_Stray]) -> None:
+    def __init__(self, orphans: list[_Orphan]) -> None:
         self._waiting = defaultdict(list)
-        for stray in strays:
-            self._waiting[stray.place.prefix_hash].append(stray)
-        self._starts = sorted({stray.place.start for stray in strays})
+        for orphan in orphans:
+            self._waiting[orphan.place.prefix_hash].append(orphan)
+        self._starts = sorted({orphan.place.start for orphan in orphans})
         self._order = itertools.count()
-        self.ready: list[tuple[tuple[int, ...], _Stray, bytes]] = []
+        self.ready: list[tuple[tuple[int, ...], _Orphan, bytes]] = []
 
     def reveal(self, ids: bytes, start: int) -> None:
         """`ids` are known, and were not before position `start`."""
         last = bisect.bisect_right(self._starts, tokens.count(ids))
         positions = self._starts[bisect.bisect_left(self._starts, start) : last]
         for position, digest in zip(positions, tokens.prefix_hashes(ids, positions), strict=True):
-            for stray in self._waiting.pop(digest, ()):
-                self.push(stray, tokens.cut(ids, 0, position) + stray.place.tokens)
+            for orphan in self._waiting.pop(digest, ()):
+                self.push(orphan, tokens.cut(ids, 0, position) + orphan.place.tokens)
 
-    def push(self, stray: _Stray, ids: bytes) -> None:
+    def push(self, orphan: _Orphan, ids: bytes) -> None:
         # Parents first; then the longest, which makes the pieces that it was merged from needless.
-        rank = (stray.place.start, stray.place.owner == SHARED, -stray.stop, next(self._order))
-        heapq.heappush(self.ready, (rank, stray, ids))
+        rank = (orphan.place.start, orphan.place.owner == SHARED, -orphan.stop, next(self._order))
+        heapq.heappush(self.ready, (rank, orphan, ids))
 
 
 def adopt(folder: Folder, paths: list[str]) -> None:
     """Files that are damaged, needless or cut off from position 0 are removed."""
-    strays = list(filter(None, (_verified(folder, path) for path in paths)))
-    for parent in {(folder.root / stray.file.path).parent for stray in strays}:
+    orphans = list(filter(None, (_verified(folder, path) for path in paths)))
+    for parent in {(folder.root / orphan.file.path).parent for orphan in orphans}:
         disk.sync_folder(parent)
-    queue = _Queue(strays)
+    queue = _Queue(orphans)
     queue.reveal(b"", 0)
     with folder.catalogue.read() as db:
-        for segment in segments.parents_first(db) if strays else ():
+        for segment in segments.parents_first(db) if orphans else ():
             queue.reveal(segments.ids_before(db, segment) + segment.tokens, segment.start)
     while queue.ready:
         with folder.catalogue.write() as db:
@@ -69,32 +69,32 @@ def adopt(folder: Folder, paths: list[str]) -> None:
         if overlap:
             _attach_tail(folder, *overlap)
     with folder.catalogue.write() as db:
-        for row in sessions.select(db, "1 ORDER BY last_use", ()) if strays else ():
+        for row in sessions.select(db, "1 ORDER BY last_use", ()) if orphans else ():
             editing.record_stored_state(db, row, sessions.read_ids(db, row.id))
     folder.discard_files(paths)
 
 
-def _verified(folder: Folder, path: str) -> _Stray | None:
+def _verified(folder: Folder, path: str) -> _Orphan | None:
     try:
         header, file = reading.identify(folder.root, path)
         reading.read(folder.root, file, header.place)
     except (Damage, FileNotFoundError):
         return None
     with disk.closing(disk.open_existing(folder.root / path)) as descriptor:
-        disk.sync(descriptor)  # its writer may have been killed before it could
-    return _Stray(header.place, file)
+        disk.sync(descriptor)  # Its writer may have been killed before it could sync the file.
+    return _Orphan(header.place, file)
 
 
-def _attach_some(db: Db, queue: _Queue) -> tuple[_Stray, bytes, int] | None:
+def _attach_some(db: Db, queue: _Queue) -> tuple[_Orphan, bytes, int] | None:
     """Stops at a file whose first rows the tree has already, and returns where its new ones start."""
     for _ in range(_PER_TRANSACTION):
         if not queue.ready:
             break
-        _, stray, ids = heapq.heappop(queue.ready)
-        queue.reveal(ids, stray.place.start)
-        covered = _attach(db, Written(stray.place, stray.file, tokens.token_hash(ids)), ids)
-        if stray.place.start < covered < stray.stop:
-            return stray, ids, covered
+        _, orphan, ids = heapq.heappop(queue.ready)
+        queue.reveal(ids, orphan.place.start)
+        covered = _attach(db, Written(orphan.place, orphan.file, tokens.token_hash(ids)), ids)
+        if orphan.place.start < covered < orphan.stop:
+            return orphan, ids, covered
     return None
 
 
@@ -110,11 +110,11 @@ def _attach(db: Db, written: Written, ids: bytes) -> int:
     return path.length
 
 
-def _attach_tail(folder: Folder, stray: _Stray, ids: bytes, start: int) -> None:
-    rows = Rows.allocate(stray.place.geometry, start, stray.stop)
-    reading.read(folder.root, stray.file, stray.place, rows, stray.stop)
+def _attach_tail(folder: Folder, orphan: _Orphan, ids: bytes, start: int) -> None:
+    rows = Rows.allocate(orphan.place.geometry, start, orphan.stop)
+    reading.read(folder.root, orphan.file, orphan.place, rows, orphan.stop)
     with folder.staging() as staging:
-        (written,) = staging.write(ids, stray.place.owner, [(start, stray.stop)], rows, layout.RAW)
+        (written,) = staging.write(ids, orphan.place.owner, [(start, orphan.stop)], rows, layout.RAW)
         with staging.commit() as (db, used):
             if _attach(db, written, ids) == start:
                 used.append(written)

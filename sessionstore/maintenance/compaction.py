@@ -34,8 +34,8 @@ def compact(folder: Folder, older_than: float, progress: Progress | None) -> Com
         try:
             if rewriting.rewrite(folder, run, codec):
                 merged += len(run) if len(run) > 1 else 0
-                compressed += codec == layout.ZSTD
-        except Damage as damage:  # now marked, for the next save to replace
+                compressed += 1 if codec == layout.ZSTD else 0
+        except Damage as damage:  # The segment is now marked, and the next save replaces it.
             log.warning("a file from token %d on %s", run[0].start, damage)
         folder.empty_trash()
         done += size

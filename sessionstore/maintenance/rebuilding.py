@@ -88,7 +88,7 @@ def _readable(path: Path) -> Iterator[Db]:
     with contextlib.closing(connections.connect(path)) as db:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(schema.has_wal(path)))
         try:
-            db.pragma("writable_schema", True)  # also tolerates a file that was cut short
+            db.pragma("writable_schema", True)  # This also makes SQLite tolerate a file that was cut short.
             db.execute("SELECT count(*) FROM sqlite_schema").fetchall()
             schema.refuse_unless_ours(db, path)
             opens = True

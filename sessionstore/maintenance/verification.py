@@ -86,7 +86,7 @@ def _prefix_hashes(rows: list[Segment], found: _Findings) -> Iterator[tuple[Segm
         running = hashlib.sha256()
         if parent:
             if parent.id not in before:
-                continue  # it goes with its misplaced ancestor
+                continue  # It is removed together with its misplaced ancestor.
             running = before[parent.id].copy()
             running.update(tokens.cut(parent.tokens, 0, segment.start - parent.start))
         if segment.id in parents:
@@ -121,7 +121,7 @@ def _check_files(
             if not (damage or segment.damaged):
                 continue
             with folder.catalogue.read() as db:
-                if not segments.is_current(db, segment):  # evicted or rewritten meanwhile
+                if not segments.is_current(db, segment):  # It was evicted or rewritten meanwhile.
                     continue
             (found.bad_segments if damage else found.wrongly_marked).append(segment)
             detail = (

@@ -20,7 +20,7 @@ class Path:
         return self.segments[-1].id if self.segments else ROOT
 
     def stops(self) -> list[int]:
-        return [segment.start for segment in self.segments[1:]] + [self.length] * bool(self.segments)
+        return [*(segment.start for segment in self.segments[1:]), self.length] if self.segments else []
 
     def up_to(self, length: int) -> "Path":
         if length >= self.length:
@@ -64,6 +64,7 @@ def _descend(db: Db, geometry: int, owner: str, path: Path, ids: bytes) -> Path:
         last = chain[-1]
         matched = tokens.common_length(last.tokens, tokens.cut(ids, last.start, last.stop))
         path = Path(path.segments + chain, last.start + matched)
-        if matched == last.length or matched == 0:  # else a branch may start inside it
+        if matched == last.length or matched == 0:
+            # Only after a partial match can a branch start inside the segment.
             break
     return path

@@ -41,7 +41,7 @@ def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
             and first.codec == layout.RAW
             and written.file.size >= first.size
         ):
-            return None  # state that does not compress
+            return None  # This state does not compress.
         with staging.commit() as (db, used):
             if not all(segments.is_current(db, segment) for segment in run):
                 return None

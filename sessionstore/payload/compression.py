@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sessionstore.payload.layout import Damage
 
-_LEVEL = 1  # the gain comes from entropy coding, which higher levels do no better
+_LEVEL = 1  # The gain comes from entropy coding, which higher levels do no better.
 
 
 def compress(rows: NDArray[Any]) -> bytes:

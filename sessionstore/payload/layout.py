@@ -111,7 +111,7 @@ class Header:
     place: Place
     codec: str
     size: int
-    """Of the header, length field included."""
+    """The bytes of the header, with its length field."""
     plane_sizes: list[int]
 
     @property

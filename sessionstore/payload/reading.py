@@ -24,7 +24,7 @@ def read(root: Path, file: File, place: Place, rows: Rows | None = None, stop: i
 
     Raises Damage, after which those rows hold anything.
     """
-    for last_try in (False, True):  # one failed read does not condemn a file
+    for last_try in (False, True):  # One failed read is not enough to call a file damaged.
         try:
             with disk.closing(disk.open_existing(f"{root}/{file.path}")) as descriptor:
                 return _read(descriptor, file, place, rows, stop)
@@ -79,7 +79,8 @@ def _queue_raw(stream: "_Stream", file: File, place: Place, rows: Rows, stop: in
     start = max(place.start, rows.start)
     rows_before, rows_after = start - place.start, place.start + file.rows - stop
     first, last = start - rows.start, stop - rows.start
-    if not rows_before and not rows_after and rows.are_contiguous:  # the usual case, with less Python a plane
+    if not rows_before and not rows_after and rows.are_contiguous:
+        # This is the usual case, and it needs no loop over the planes.
         return stream.read_all_into(list(rows.chunks(start, stop)))
     for index, (plane, view) in enumerate(zip(rows.geometry.planes, rows.views, strict=True)):
         width = plane.row_bytes
@@ -90,7 +91,7 @@ def _queue_raw(stream: "_Stream", file: File, place: Place, rows: Rows, stop: in
                 stream.copy_into(block)
         else:
             stream.read_into(view[first * width : last * width])
-        if rows_after:  # another branch's rows: they must never touch the caller's arrays
+        if rows_after:  # These are another branch's rows, which must never touch the caller's arrays.
             stream.skip(rows_after * width)
 
 

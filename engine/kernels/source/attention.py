@@ -25,7 +25,8 @@ from sessionstore.engine.kernels.source.vectors import (
     store_some,
 )
 
-_SCORES = 4 * (SPAN + LANES)  # one query's; the spare vector keeps queries in different cache sets
+# This holds one query's scores. The spare vector keeps queries in different cache sets.
+_SCORES = 4 * (SPAN + LANES)
 
 
 @inlined
@@ -75,7 +76,8 @@ def attend_spans(job: Job) -> None:
         # Each head's unit fetches its share of the next span, which lies in one piece, if this task will read it.
         fetches = once and not listed and unit + values.heads < last_unit
         coming = first + SPAN + SPAN * head // values.heads
-        half_row = fetches * values.width * values.step // 2  # of the values, half come with each product
+        # Each of the two products fetches half of the values ahead.
+        half_row = fetches * values.width * values.step // 2
 
         for row in range(top, bottom, QUERY_GROUP):
             rows = min(QUERY_GROUP, bottom - row)

@@ -27,7 +27,7 @@ from sessionstore.engine.kernels.source.language import (
 )
 
 _LOOKS_BEFORE_YIELD = 2**10
-_LOOKS_BEFORE_SLEEP = 2**21  # a few milliseconds
+_LOOKS_BEFORE_SLEEP = 2**21  # This takes a few milliseconds.
 
 
 def _cell(builder: Builder, work_queue: Value, index: Value) -> Value:

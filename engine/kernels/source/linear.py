@@ -6,7 +6,7 @@ from sessionstore.engine.kernels.source.job import Job, argument, at, blocks, sh
 from sessionstore.engine.kernels.source.language import FLOAT32, compiled
 from sessionstore.engine.kernels.source.tile import multiply
 
-_INPUT_BYTES = 2**18  # of rows that stay in a core's cache while the panels pass
+_INPUT_BYTES = 2**18  # This many bytes of rows stay in a core's cache while the panels pass.
 
 
 @compiled

@@ -95,7 +95,7 @@ def from_rows(rows: Rows, first: int, panel: int, ahead: int) -> None:
         a, b, c, d = _row(rows, at), _row(rows, at + 1), _row(rows, at + 2), _row(rows, at + 3)
         e, f, g, h = _row(rows, at + 4), _row(rows, at + 5), _row(rows, at + 6), _row(rows, at + 7)
         for k in range(0, whole, _BLOCK):
-            for _ in range(size if ahead else 0):  # a block is this many cache lines
+            for _ in range(size if ahead else 0):  # A block is this many cache lines.
                 _prefetch(ahead)
                 ahead += CACHE_LINE
             _transpose_block(rows.kind, target + k * LINE, k * size, a, b, c, d, e, f, g, h)

@@ -25,7 +25,8 @@ from sessionstore.engine.kernels.source.vectors import (
 def exponentiate(source: int, count: int, target: int, filled: int) -> tuple[Vector, Vector]:
     """Write exp(x - highest) for `count` values, then zeros up to `filled`. Returns the highest and the sum."""
     highest, weight = splat(-math.inf), splat(0.0)
-    whole = max(0, count) // LANES * LANES  # these need no mask, which matters in attention's hottest loop
+    # Whole vectors need no mask, which matters in attention's hottest loop.
+    whole = max(0, count) // LANES * LANES
     for k in range(0, whole, LANES):
         highest = larger(highest, load(source + 4 * k))
     highest = largest(larger(highest, load_some(source + 4 * whole, count - whole, -math.inf)))

@@ -103,7 +103,8 @@ def multiply(
     step = blocks(ahead_bytes, tiles * depth)
     last = 0
     for index in range(tiles):
-        first, last = last, last + (rows - last) // (tiles - index)  # even tiles: a thin one is slow
+        # The tiles are made of even height, since a thin one is slow.
+        first, last = last, last + (rows - last) // (tiles - index)
         source, target = x[0] + first * x[1], out[0] + first * out[1]
         _tile(
             kind,

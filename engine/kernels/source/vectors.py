@@ -136,10 +136,11 @@ def _add_to_exponent(builder: Builder, values: Value, low_bits: Value) -> Value:
 @inlined
 def exp(x: Vector) -> Vector:
     """For x up to 87. The C library's differs between systems. Zero below -64, which avoids slow subnormals."""
-    rounder = splat(1.5 * 2.0**23)  # adding it leaves the nearest whole number in the low bits
+    rounder = splat(1.5 * 2.0**23)  # Adding this leaves the nearest whole number in the low bits.
     shifted = fma(x, splat(1.4426950408889634), rounder)
     twos = shifted - rounder
-    rest = fma(twos, splat(2.1219444e-4), fma(twos, splat(-0.693359375), x))  # x - twos × ln 2, in two steps
+    # This is x - twos × ln 2, taken in two steps to keep its precision.
+    rest = fma(twos, splat(2.1219444e-4), fma(twos, splat(-0.693359375), x))
     series = fma(splat(1 / 720), rest, splat(1 / 120))
     series = fma(fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6)), rest, splat(1 / 2))
     series = fma(fma(series, rest, splat(1.0)), rest, splat(1.0))

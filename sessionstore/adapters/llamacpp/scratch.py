@@ -19,7 +19,7 @@ class Scratch:
 
     def map_new(self, size: int) -> mmap.mmap:
         os.ftruncate(self._descriptor, size)
-        if hasattr(os, "posix_fallocate"):  # else a full disk would be a SIGBUS later
+        if hasattr(os, "posix_fallocate"):  # Otherwise a full disk would cause a SIGBUS later.
             os.posix_fallocate(self._descriptor, 0, size)
         return mmap.mmap(self._descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
 

@@ -15,8 +15,9 @@ from sessionstore.geometry import State
 MAGIC = 0x67677371
 VERSIONS = (2, 3, 4)
 
-_PACKED_IDS = (-1, 1)  # no id, then the version of this list, its length, the ids, and a count of media
-_CELL_EXTRAS = (0, 2, 3)  # words: none; M-RoPE's x and y; those and the token
+# Newer builds write -1 and a version, then the number of ids, the ids, and the number of media.
+_PACKED_IDS = (-1, 1)
+_CELL_EXTRAS = (0, 2, 3)  # A cell has no further words, or M-RoPE's x and y, or those and the token.
 _APPENDICES = {b"SDFT": "the state of a draft model", b"SCKP": "llama-server's own checkpoints"}
 _CELL_PLANE = "cell"
 _ITEM_TYPES = {2: "int16", 4: "int32"}

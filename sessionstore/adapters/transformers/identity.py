@@ -10,7 +10,7 @@ import xxhash
 from sessionstore import InvalidInput
 from sessionstore.adapters.transformers import refusals
 
-_BLOCK_BYTES = 2**26  # of a tensor on another device that are copied at a time
+_BLOCK_BYTES = 2**26  # A tensor on another device is copied in blocks of this size.
 _SAMPLES = 4
 _NO_BEARING = ("_name_or_path", "transformers_version", "architectures", "use_cache")
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")

@@ -112,7 +112,7 @@ def check_options(model: Any, ids: list[int], options: dict[str, Any]) -> None:
             )
     if (mask := options.get("attention_mask")) is not None:
         is_padded = mask.numel() != len(ids) or not mask.all()
-    else:  # as transformers infers it
+    else:  # Without a mask, transformers infers padding in this way.
         pad, ends = setting("pad_token_id"), setting("eos_token_id")
         is_padded = pad in ids and (ends is None or pad not in torch.as_tensor(ends).reshape(-1).tolist())
     if is_padded:

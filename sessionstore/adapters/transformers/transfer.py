@@ -73,7 +73,7 @@ def save(
         raise InvalidInput(
             f"the cache's tensors, such as {found[0]}, are not those of one sequence of this model"
         )
-    start = min(stop, store.match(geometry, ids, user=user))  # only new rows leave the device
+    start = min(stop, store.match(geometry, ids, user=user))  # Only new rows leave the device.
     state = {
         plane.name: _array(part[0, :, start:]) for plane, part in zip(geometry.planes, tensors, strict=True)
     }

@@ -46,7 +46,7 @@ class Gate:
             try:
                 if needed_key:
                     self.user(headers)
-            except StoreError as error:  # a failing catalogue says nothing about the key
+            except StoreError as error:  # A failing catalogue says nothing about the key.
                 return not isinstance(error, Refusal)
             return True
 
