@@ -38,6 +38,8 @@ class Rows:
         """Planes may be views of one array, as long as no byte belongs to two of them."""
         if not all(array.flags.writeable for array in self.arrays):
             raise InvalidInput("into holds a read-only array")
+        if len({id(array) for array in self.arrays if array.flags.owndata}) == len(self.arrays):
+            return
         spans = sorted((*byte_bounds(array), index) for index, array in enumerate(self.arrays))
         for at, (_, end, first) in enumerate(spans):
             for _, _, second in spans[at + 1 : bisect.bisect_left(spans, (end,))]:
