@@ -66,10 +66,13 @@ def cut(packed: bytes, start: int, stop: int) -> bytes:
 
 def common_length(first: bytes | Tokens, second: bytes | Tokens) -> int:
     """How many leading ids agree, packed or not."""
-    first, second = (ids if isinstance(ids, bytes) else pack(ids) for ids in (first, second))
+    first = first if isinstance(first, bytes) else pack(first)
+    second = second if isinstance(second, bytes) else pack(second)
     length = min(count(first), count(second))
+    if first.startswith(second) or second.startswith(first):
+        return length
     differs = np.frombuffer(first, "<i4", length) != np.frombuffer(second, "<i4", length)
-    return int(differs.argmax()) if differs.any() else length
+    return int(differs.argmax())
 
 
 def token_hash(packed: bytes) -> bytes:

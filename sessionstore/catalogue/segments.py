@@ -108,22 +108,14 @@ def reaching_past(db: Db, length: int) -> list[Segment]:
     return select(db, "start + length > ? ORDER BY start DESC", (length,))
 
 
-_CHAIN = f"""
-WITH RECURSIVE chain AS (
-    SELECT {COLUMNS} FROM segments s
-    WHERE parent = ?1 AND owner = ?2 AND geometry = ?3 AND start = ?4
-      AND first_token = substr(?5, 4 * ?4 + 1, 4)
-    UNION ALL
-    SELECT {COLUMNS} FROM chain c JOIN segments s
-      ON s.parent = c.id AND s.owner = ?2 AND s.geometry = ?3 AND s.start = c.start + c.length
-     AND s.first_token = substr(?5, 4 * (c.start + c.length) + 1, 4)
-    WHERE c.tokens = substr(?5, 4 * c.start + 1, 4 * c.length)
-) SELECT * FROM chain"""
+_CHILD = f"""SELECT {COLUMNS} FROM segments s
+             WHERE parent = ? AND owner = ? AND geometry = ? AND start = ? AND first_token = ?"""
 
 
-def chain(db: Db, parent: int, owner: str, geometry: int, start: int, ids: bytes) -> list[Segment]:
-    """Follow `ids` down from a place, one index probe a segment. All but the last match whole."""
-    return list(map(Segment._make, db.execute(_CHAIN, (parent, owner, geometry, start, ids))))
+def child_along(db: Db, parent: int, owner: str, geometry: int, start: int, ids: bytes) -> Segment | None:
+    """The child that begins at position `start` as `ids` go on there. It takes one probe of an index."""
+    row = db.execute(_CHILD, (parent, owner, geometry, start, tokens.cut(ids, start, start + 1))).get
+    return None if row is None else Segment._make(row)
 
 
 def branch_points(db: Db, parent: int, owner: str, geometry: int, stop: int, ids: bytes) -> list[int]:

@@ -60,11 +60,11 @@ def walk(db: Db, geometry: int | None, user: str, ids: bytes) -> Path:
 
 
 def _descend(db: Db, geometry: int, owner: str, path: Path, ids: bytes) -> Path:
-    while chain := segments.chain(db, path.last_id, owner, geometry, path.length, ids):
-        last = chain[-1]
-        matched = tokens.common_length(last.tokens, tokens.cut(ids, last.start, last.stop))
-        path = Path(path.segments + chain, last.start + matched)
-        if matched == last.length or matched == 0:
-            # Only after a partial match can a branch start inside the segment.
+    found, parent, length = [], path.last_id, path.length
+    while child := segments.child_along(db, parent, owner, geometry, length, ids):
+        matched = tokens.common_length(child.tokens, tokens.cut(ids, child.start, child.stop))
+        found.append(child)
+        parent, length = child.id, child.start + matched
+        if not matched:  # Only a damaged row disagrees with its own first token.
             break
-    return path
+    return Path(path.segments + found, length) if found else path
