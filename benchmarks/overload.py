@@ -40,7 +40,7 @@ def bodies():
     yield (
         "10,000 messages",
         "/v1/chat/completions",
-        {"messages": [{"role": "user", "content": "a" * 15}] * 10_000},
+        {"messages": [{"role": "user", "content": "1" * 15}] * 10_000},
         400,
     )
     yield "long prompts that fit", *chat("a b " * 1500), 200
