@@ -94,9 +94,8 @@ class Scheduler:
             work.append(
                 (prefilling, prefilling.next_chunk(_PREFILL_BESIDE_REPLIES if work else self._prefill_chunk))
             )
-            self._running.sort(
-                key=lambda sequence: sequence.user == prefilling.user
-            )  # Users take turns to prefill.
+            # Users take turns to prefill.
+            self._running.sort(key=lambda sequence: sequence.user == prefilling.user)
         return work
 
     def _compute(self, work: list[tuple[Sequence, Chunk]]) -> list[Sequence]:

@@ -374,9 +374,8 @@ class Store:
         with self.folder.doing("prune", removes=not dry_run) as folder:
             if dry_run:
                 return retention.rehearse(folder, bounds)
-            if (
-                folder.catalogue.is_read_only
-            ):  # The disk was full when it was opened, so this was left undone.
+            # The disk was full when it was opened, so this was left undone.
+            if folder.catalogue.is_read_only:
                 recovery.recover(folder)
             return retention.prune(folder, bounds)
 

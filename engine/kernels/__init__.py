@@ -22,9 +22,8 @@ def best_kernels(threads: int, *, write_cache: bool) -> Kernels:
             selftest.require_known_answers(kernels)
             return kernels
         cause = "this CPU lacks vector fused multiply-adds"
-    except (
-        Exception
-    ) as error:  # The kernels rely on private parts of Numba, whose changes can raise anything.
+    except Exception as error:
+        # The kernels rely on private parts of Numba, whose changes can raise anything.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     log.warning(
         "using NumPy's slower kernels, with which a resumed reply may differ from a recomputed one: %s",

@@ -99,9 +99,8 @@ class Catalogue:
                     with transaction(db):
                         db.execute(f"PRAGMA incremental_vacuum({CHECKPOINT_PAGES // 2})").fetchall()
                 elif at_any_cost or db.pragma("page_count") - free <= _MOST_PAGES_TO_VACUUM:
-                    db.execute(
-                        "PRAGMA auto_vacuum = INCREMENTAL; VACUUM"
-                    )  # The first format needs this once.
+                    # The first format needs this once.
+                    db.execute("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
                 else:
                     return
                 self._bound_wal(db)

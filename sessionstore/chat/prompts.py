@@ -95,9 +95,8 @@ def locate(
     for words in messages_words:
         first = found = rendered.find(words, position) if words else -1
         closing = None
-        while (
-            found >= 0
-        ):  # A short message may also occur in the template's own words, where nothing closes it.
+        # A short message may also occur in the template's own words, where nothing closes it.
+        while found >= 0:
             spaces = _SPACES.match(rendered, found + len(words))
             if spaces and (closing := control_token.match(rendered, spaces.end())):
                 break
@@ -108,9 +107,8 @@ def locate(
         elif first >= 0:
             start, position = first, first + len(words)
         elif closer and (found := rendered.find(closer, position)) >= 0:
-            position = found + len(
-                closer
-            )  # It has no words, as a tool call has none, and ends as the last did.
+            # It has no words, as a tool call has none, and ends as the last did.
+            position = found + len(closer)
         spans.append(
             Span(*(first_position + bisect.bisect_right(token_ends, at) for at in (start, position)))
         )

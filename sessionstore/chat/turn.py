@@ -183,11 +183,10 @@ class _Turn:
     def _explain_rewriting(self, generation: Generation[Any]) -> None:
         """Some chat templates spell a reply differently once it is history, so its state is of no use."""
         reuse, history = generation.reuse, self._history
-        if reuse.reason is Reason.DIVERGED and reuse.tokens == common_length(
-            history.ids, generation.prompt.ids
-        ):
+        if reuse.reason is Reason.DIVERGED:
             later = (message for message in history.messages if (message.end or 0) > reuse.tokens)
-            if (message := next(later, None)) and message.role == "assistant":
+            leaves_session = reuse.tokens == common_length(history.ids, generation.prompt.ids)
+            if leaves_session and (message := next(later, None)) and message.role == "assistant":
                 detail = (
                     f"the chat template rewrites an earlier reply from position {reuse.tokens:,}, as when it drops "
                     "the thinking, so the rest is computed again"
@@ -228,9 +227,8 @@ class _Turn:
                 after, revision=self._commit(generation, ids, rows, **session, if_revision=asked.revision)
             )
         elif options and generation.finish_reason and not self._request.messages and generation.has_prefilled:
-            metadata = (
-                self._stored.metadata if self._stored else {}
-            ) | remembered  # This session has only ids.
+            # This session has only ids.
+            metadata = (self._stored.metadata if self._stored else {}) | remembered
             self._commit(generation, generation.ids, rows, session=options.name, metadata=metadata)
         elif rows:  # There is no session, or no reply yet, which leaves the session as it was.
             self._commit(generation, generation.ids, rows)

@@ -139,9 +139,8 @@ def export(
         output.note(
             "Kestrel reads this version only with VLLM_KV_NOF32=0; for its default, use --format kestrel2"
         )
-    if (
-        done.format not in WITHOUT_STATE and done.cached_tokens < done.length - 1
-    ):  # The last token never has any.
+    # The last token never has any.
+    if done.format not in WITHOUT_STATE and done.cached_tokens < done.length - 1:
         output.note(
             f"only {done.cached_tokens:,} of the session's {done.length:,} tokens have state in the store"
         )

@@ -65,9 +65,8 @@ def adopt(
 ) -> None:
     """Hand sessions over to a user, with their state: by default all those from before there were keys."""
     with _opened(store) as opened:
-        if name != DEFAULT_USER and not any(
-            holder.speaks_for(name) for holder in Keyring(opened).holders()
-        ):  # A slip in the name would hide them.
+        # A slip in the name would hide them.
+        if name != DEFAULT_USER and not any(holder.speaks_for(name) for holder in Keyring(opened).holders()):
             raise InvalidInput(f"user {name!r} has no key; make one with `users add`")
         found = [opened.session(one, user=giver).name for one in dict.fromkeys(sessions or ())]
         found = found or [session.name for session in opened.sessions(user=giver, reverse=True)]
@@ -153,9 +152,8 @@ def rm(
         if erase:
             erased = [name]
             if holder.gateway:
-                opened.delete_user(
-                    space := space_of(name, "")
-                )  # This refuses the first turn of a new end user too.
+                # This refuses the first turn of a new end user too.
+                opened.delete_user(space := space_of(name, ""))
                 stats = opened.stats()
                 known = {part.user or "" for part in stats.usage} | {part.user for part in stats.transcripts}
                 erased += [user for user in known if user.startswith(space)]

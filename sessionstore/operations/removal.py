@@ -46,9 +46,8 @@ class Remover:
     def from_position(self, segment: Segment, position: int) -> None:
         """The segment's rows from `position` on, and all that hangs from them."""
         if position <= segment.start:
-            for leaf in segments.subtree(
-                self.db, segment.id
-            ):  # This is no recursion, as chains run thousands deep.
+            # This is no recursion, as chains run thousands deep.
+            for leaf in segments.subtree(self.db, segment.id):
                 self._cut(leaf, leaf.start)
         elif position < segment.stop:
             for child in segments.children_past(self.db, segment, position):

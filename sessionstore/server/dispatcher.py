@@ -100,9 +100,8 @@ class Dispatcher:
         last: Reply | Refusal
         try:
             lock = self.session_lock(*running.session) if running.session else None
-            if (
-                lock and lock.locked()
-            ):  # Its checks must wait for the turn before it, but its stream need not.
+            # Its checks must wait for the turn before it, but its stream need not.
+            if lock and lock.locked():
                 running.events.put_nowait(Accepted())
             try:
                 async with lock or contextlib.nullcontext():

@@ -98,9 +98,8 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
         try:
             api = SlotApi(endpoint, in_memory=True)
             layout, rows_digest = _try_out(api)
-        except (
-            StoreError
-        ):  # Under another account or in a container, it cannot follow the link to our memory.
+        except StoreError:
+            # Under another account or in a container, it cannot follow the link to our memory.
             api = SlotApi(endpoint, in_memory=False)
             layout, rows_digest = _try_out(api)
         identity = _identity(endpoint, facts, layout, rows_digest)

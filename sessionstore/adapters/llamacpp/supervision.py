@@ -53,9 +53,8 @@ class Supervised(Endpoint):
             for flag, count in itertools.pairwise(flags)
             if flag in ("-np", "--parallel") and count.isdecimal()
         ]
-        tokens = (context or _DEFAULT_CONTEXT) * int(
-            slots[-1] if slots else 1
-        )  # The slots divide the context.
+        # The slots divide the context.
+        tokens = (context or _DEFAULT_CONTEXT) * int(slots[-1] if slots else 1)
         # The batches are small, since a prefill can be stopped and saved only between two.
         self._command = [program, "-m", str(model_file), "-np", "1", "-b", "256", "-c", str(tokens)]
         self._command += ["-t", str(threads), *flags] if threads else flags

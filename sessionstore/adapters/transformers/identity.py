@@ -42,9 +42,8 @@ def identity_of(model: Any, *, refresh: bool = False) -> str:
         for key in _ADAPTER_SWITCHES
         if key in vars(module)
     ]
-    if refusals.with_position_shift(
-        model
-    ):  # The first release could store such a model's rows at wrong positions.
+    # The first release could store such a model's rows at wrong positions.
+    if refusals.with_position_shift(model):
         config["positions_are_reset"] = True
     settings = xxhash.xxh3_64_hexdigest(json.dumps([config, switches], sort_keys=True, default=str).encode())
     return f"transformers weights={_digests[model][1]} settings={settings}"

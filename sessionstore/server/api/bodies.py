@@ -61,10 +61,9 @@ class BodyReader:
     def _parse_large(self, data: bytearray) -> tuple[dict[str, Any], int]:
         """The fields, and their share of the budget."""
         bulky.release_memory()
-        containers = data.count(b"{") + data.count(b"[")
-        return _parsed(data, self._max_values), len(data) + _VALUE_BYTES * data.count(
-            b","
-        ) + _CONTAINER_BYTES * containers
+        containers, values = data.count(b"{") + data.count(b"["), data.count(b",")
+        weight = len(data) + _VALUE_BYTES * values + _CONTAINER_BYTES * containers
+        return _parsed(data, self._max_values), weight
 
     async def _receive(self, request: Request) -> bytearray:
         declared, data = int(request.headers.get("content-length", MAX_BODY_BYTES)), bytearray()
@@ -107,7 +106,7 @@ def _parsed(data: bytearray, max_values: int) -> dict[str, Any]:
     if _count_values(data, max_values) > max_values:
         raise Refusal(400, "invalid_json", f"the body has more than the limit of {max_values:,} values")
     try:
-        fields = json.loads(data)
+        fields = json.loads(data.decode("utf-8-sig"))
     except RecursionError:
         raise Refusal(
             400, "invalid_json", f"the body is nested deeper than {checks.MAX_JSON_DEPTH} levels"
