@@ -63,8 +63,11 @@ def boards(figures, geometries):
 
 
 def page(suites, geometries):
-    machines = dict.fromkeys(suite["machine"] for suite in suites.values())
-    parts = [OPENING.format(machines="\n\n".join(machines))]
+    machines = {}
+    for name, suite in suites.items():
+        machines.setdefault(suite["machine"], []).append(f"`{name}`")
+    named = (f"Suites {', '.join(names)}. {machine}" for machine, names in machines.items())
+    parts = [OPENING.format(machines="\n\n".join(named))]
     targets = [
         [
             goal["measure"],
