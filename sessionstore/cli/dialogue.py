@@ -44,12 +44,8 @@ class Dialogue:
     ) -> None:
         """Each turn's request is the `template`, with a message and the conversation so far."""
         assert template.session is not None
-        self._backend, self._template, self._options, self._store_option = (
-            backend,
-            template,
-            template.session,
-            store_option,
-        )
+        self._backend, self._template, self._options = backend, template, template.session
+        self._store_option = store_option
         self._history = history = turn.read_history(backend, template.user, template.session.name)
         self._known_name = history.name if is_named else None
         self._interactive = False
