@@ -20,52 +20,52 @@ def space_of(gateway: str, end_user: str) -> str:
 
 class Keyring:
     def __init__(self, store: Store) -> None:
-        self._folder = store.folder
+        self._store = store  # Its folder is asked for each time, since a repair opens a new one.
 
     def required(self) -> bool:
-        return key_marker.is_set(self._folder.root) or bool(self.holders())
+        return key_marker.is_set(self._store.path) or bool(self.holders())
 
     def holders(self) -> list[Holder]:
-        with self._folder.reading() as db:
+        with self._store.folder.reading() as db:
             return keys.holders(db)
 
     def holder_of(self, key: str) -> Holder | None:
-        with self._folder.reading() as db:
+        with self._store.folder.reading() as db:
             return next(iter(keys.holders(db, _digest(key))), None)
 
     def add(self, user: str, *, gateway: bool = False) -> str:
         new = Holder(checks.name(user, "a user's name"), gateway, time.time())
-        with self._folder.writing() as db:
+        with self._store.folder.writing() as db:
             for old in keys.holders(db):
                 if old.user == user:
                     raise InvalidInput(f"user {user!r} already has a key; `users rotate` replaces it")
                 for outer, inner in ((old, new), (new, old)):
-                    if outer.gateway and inner.user.startswith(space_of(outer.user, "")):
+                    if outer.speaks_for(inner.user):
                         raise InvalidInput(
                             f"{inner.user!r} would be an end user of gateway {outer.user!r}; choose another name"
                         )
             return self._issue(db, new)
 
     def rotate(self, user: str) -> str:
-        with self._folder.writing(removes=True) as db:
+        with self._store.folder.writing(removes=True) as db:
             return self._issue(db, Holder(user, _existing(db, user).gateway, time.time()))
 
     def remove(self, user: str) -> Holder:
-        with self._folder.writing(removes=True) as db:
+        with self._store.folder.writing(removes=True) as db:
             holder = _existing(db, user)
-            key_marker.put(self._folder.root)
+            key_marker.put(self._store.path)
             keys.delete(db, user)
         return holder
 
     def open_up(self) -> None:
         """Serve the default user without a key again."""
-        with self._folder.writing(removes=True) as db:
+        with self._store.folder.writing(removes=True) as db:
             if left := keys.holders(db):
                 raise InvalidInput(f"user {left[0].user!r} still has a key; remove every user first")
-            key_marker.remove(self._folder.root)
+            key_marker.remove(self._store.path)
 
     def _issue(self, db: Db, holder: Holder) -> str:
-        key_marker.put(self._folder.root)
+        key_marker.put(self._store.path)
         key = "sk-" + secrets.token_urlsafe(32)
         keys.put(db, holder, _digest(key))
         return key

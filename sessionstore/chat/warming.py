@@ -1,10 +1,8 @@
 """Store a system prompt once for everyone."""
 
-import contextlib
-
 import xxhash
 
-from sessionstore import Session, SessionConflict, SessionNotFound, Store, StoreError, StoreFull, tokens
+from sessionstore import Session, SessionConflict, Store, StoreError, StoreFull, tokens
 from sessionstore.chat import turn
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Event, Prefill
@@ -26,10 +24,9 @@ def warm(
         raise StoreError("this model's state cannot be stored")
     if name is None:
         name = f"system-{xxhash.xxh3_64_hexdigest(ascii((geometry.fingerprint, system)).encode())[:8]}"
-    with contextlib.suppress(SessionNotFound):
-        existing = store.session(name, user=user)
-        if not existing.metadata.get(_MARK) or existing.message_count > 1:
-            raise SessionConflict(f"session {name!r} is a conversation; choose another name")
+    existing = turn.stored_session(backend, user, name)
+    if existing and (not existing.metadata.get(_MARK) or existing.message_count > 1):
+        raise SessionConflict(f"session {name!r} is a conversation; choose another name")
 
     def emit(event: Event) -> None:
         if isinstance(event, Prefill):

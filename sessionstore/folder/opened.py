@@ -158,8 +158,8 @@ def _await_catalogue(root: Path, lock: int, *, create: bool) -> None:
             if disk.try_lock(lock, exclusive=False) and disk.size(path):
                 return
         elif has_lost_catalogue(root):
+            # The size is asked for again, since another process may have made the store just now.
             if not disk.size(path):
-                # It is asked again, since another process may have made the store just now.
                 raise CatalogueDamaged(
                     f"the store at {root} has lost its catalogue; run `sessionstore verify --repair`"
                 )

@@ -15,7 +15,7 @@ from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.common.units import format_size
 from sessionstore.folder.opened import Folder
 from sessionstore.operations import removal
-from sessionstore.operations.prefix import Path
+from sessionstore.operations.prefix import EMPTY, Path
 from sessionstore.operations.removal import Remover, Tally
 from sessionstore.payload import layout
 from sessionstore.results import Removed
@@ -221,7 +221,7 @@ def room_for_save(db: Db, owner: str, path: Path, wanted: int, *, pinned: bool) 
         if bound.max_bytes is None or held_bytes(db, bound.user) + wanted <= bound.max_bytes:
             continue
         if (left := max(0, bound.max_bytes - unevictable_bytes(db, bound.user, path))) < room:
-            room, by_pins = left, unevictable_bytes(db, bound.user, Path([], 0))
+            room, by_pins = left, unevictable_bytes(db, bound.user, EMPTY)
             why = "the user's quota" if bound.user else "the store's limit"
             why += f" of {format_size(bound.max_bytes)} holds no more"
             why += f", with {format_size(by_pins)} pinned; unpin a session or" if by_pins else ";"

@@ -128,3 +128,12 @@ def test_the_first_users_chats_can_be_handed_to_a_key(server, store):
     assert cached(again) == first["usage"]["prompt_tokens"] - 1 and {part.user for part in store.usage()} == {
         "ada"
     }
+
+
+def test_a_keyring_goes_on_after_its_store_has_rebuilt_the_catalogue(store):
+    keyring = Keyring(store)
+    key = keyring.add("ada")
+    with store.folder.catalogue.borrow() as db:
+        db.execute("PRAGMA foreign_keys = OFF; INSERT INTO messages VALUES (9, 0, 0, '{}')")
+    assert store.verify(repair=True).problems[0].kind == "catalogue"
+    assert keyring.holder_of(key).user == "ada"
