@@ -13,6 +13,7 @@ from sessionstore.errors import (
 from sessionstore.geometry import Geometry, Plane
 from sessionstore.results import (
     UNLIMITED,
+    CheckpointInfo,
     Compacted,
     Hit,
     Limits,
@@ -34,6 +35,7 @@ from sessionstore.store import Store
 __all__ = [
     "UNLIMITED",
     "CatalogueDamaged",
+    "CheckpointInfo",
     "Compacted",
     "Geometry",
     "Hit",

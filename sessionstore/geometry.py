@@ -18,6 +18,8 @@ from sessionstore.errors import InvalidInput
 from sessionstore.tokens import MAX_TOKENS
 
 State: TypeAlias = dict[str, NDArray[Any]]
+Shapes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
+"""The type and the shape of each array, by name."""
 
 MAX_PLANES = 4096
 MAX_ROW_AXES = 8
@@ -72,6 +74,8 @@ class Geometry:
     """A model's identity and the planes of its state. State serves only an equal geometry.
 
     `model` must change whenever the same tokens would give other state. `label` is for listings only.
+    `checkpointed` says that some of the state is valid at one position only, as a recurrent layer's is.
+    Such a model resumes only where a checkpoint was saved, and may have no planes.
 
     >>> Geometry.gqa(model="demo", layers=28, kv_heads=8, head_dim=128).bytes_per_token
     229376
@@ -82,18 +86,25 @@ class Geometry:
     model: str
     planes: tuple[Plane, ...] = field(repr=False)
     label: str = field(compare=False)
+    checkpointed: bool = field(repr=False)
 
-    def __init__(self, model: str, planes: Iterable[Plane], *, label: str | None = None) -> None:
+    def __init__(
+        self, model: str, planes: Iterable[Plane], *, label: str | None = None, checkpointed: bool = False
+    ) -> None:
         checks.name(model, "the model's identity", max_chars=MAX_IDENTITY_CHARS)
-        listed = tuple(planes) if isinstance(planes, Iterable) else ()
-        if not 1 <= len(listed) <= MAX_PLANES or not all(isinstance(plane, Plane) for plane in listed):
-            raise InvalidInput(f"planes must be 1 to {MAX_PLANES:,} of Plane(name, shape, dtype)")
+        if not isinstance(checkpointed, bool):
+            raise InvalidInput(f"checkpointed must be True or False, not {checkpointed!r:.40}")
+        listed = tuple(planes) if isinstance(planes, Iterable) else (planes,)
+        fewest = 0 if checkpointed else 1
+        if not fewest <= len(listed) <= MAX_PLANES or not all(isinstance(plane, Plane) for plane in listed):
+            raise InvalidInput(f"planes must be {fewest} to {MAX_PLANES:,} of Plane(name, shape, dtype)")
         if len({plane.name for plane in listed}) != len(listed):
             raise InvalidInput("two planes have the same name")
         label = model[: checks.MAX_NAME_CHARS] if label is None else checks.name(label, "label")
         object.__setattr__(self, "model", model)
         object.__setattr__(self, "planes", listed)
         object.__setattr__(self, "label", label)
+        object.__setattr__(self, "checkpointed", checkpointed)
         if self.bytes_per_token > MAX_BYTES_PER_TOKEN:
             raise InvalidInput(
                 f"{self.bytes_per_token:,} bytes a token are more than the limit of {MAX_BYTES_PER_TOKEN:,}"
@@ -153,14 +164,15 @@ class Geometry:
         try:
             fields = json.loads(text)
             planes = [Plane(plane["name"], plane["shape"], plane["dtype"]) for plane in fields["planes"]]
-            return cls(fields["model"], planes, label=label)
+            return cls(fields["model"], planes, label=label, checkpointed=fields.get("checkpointed", False))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InvalidInput(f"not the description of a geometry: {error}") from None
 
     def to_json(self) -> str:
         """What the fingerprint covers: the identity and the planes, without the label."""
         planes = [{"name": plane.name, "dtype": plane.dtype, "shape": plane.shape} for plane in self.planes]
-        return json.dumps({"model": self.model, "planes": planes}, separators=(",", ":"))
+        kind = {"checkpointed": True} if self.checkpointed else {}
+        return json.dumps({"model": self.model, "planes": planes, **kind}, separators=(",", ":"))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -182,15 +194,32 @@ def _layers(layers: int) -> range:
     return range(checks.integer(layers, "layers", low=1, high=MAX_PLANES // 2))
 
 
+def shapes_of(arrays: Mapping[str, NDArray[Any]]) -> Shapes:
+    return {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+
+
+def size_of(shapes: Shapes) -> int:
+    return sum(math.prod(shape) * DTYPES[dtype][1] for dtype, shape in shapes.values())
+
+
+def describe_arrays(shapes: Shapes) -> str:
+    kinds = Counter(
+        f"{name.partition('.')[0]} {dtype}{list(shape)}" for name, (dtype, shape) in shapes.items()
+    )
+    return ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
+
+
 def describe(geometry: Geometry) -> str:
     """Such as `30 × k float32[3, 64], 30 × v float32[3, 64]; 46,080 bytes a token`."""
-    kinds = Counter(f"{p.name.partition('.')[0]} {p.dtype}{list(p.shape)}" for p in geometry.planes)
-    planes = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
-    return f"{planes}; {geometry.bytes_per_token:,} bytes a token"
+    planes = describe_arrays({plane.name: (plane.dtype, plane.shape) for plane in geometry.planes})
+    rows = f"{planes}; {geometry.bytes_per_token:,} bytes a token" if planes else "no rows"
+    return f"{rows}, and checkpoints" if geometry.checkpointed else rows
 
 
 def difference(stored: Geometry, wanted: Geometry) -> str:
     """What keeps `stored` state from serving `wanted`, as a phrase."""
+    if stored.checkpointed != wanted.checkpointed:
+        return "it has checkpoints" if stored.checkpointed else "it has no checkpoints"
     if len(stored.planes) != len(wanted.planes):
         return f"it has {len(stored.planes)} planes (layers × parts), not {len(wanted.planes)}"
     for theirs, ours in zip(stored.planes, wanted.planes, strict=True):

@@ -34,6 +34,15 @@ class Reason(enum.StrEnum):
     DIVERGED = "diverged"
     OTHER_GEOMETRY = "other_geometry"
     DAMAGED = "damaged"
+    NO_CHECKPOINT = "no_checkpoint"
+
+
+def no_checkpoint(matched: int, length: int) -> str:
+    """The detail that goes with `Reason.NO_CHECKPOINT`."""
+    nearest = (
+        f"the last checkpoint among them is at {length:,}" if length else "there is no checkpoint among them"
+    )
+    return f"the first {matched:,} tokens match, but {nearest}"
 
 
 @dataclass(frozen=True)
@@ -43,12 +52,19 @@ class Hit:
     state: State = field(repr=False, compare=False)
     reason: Reason
     detail: str
+    checkpoint: State | None = field(default=None, repr=False, compare=False)
+    """For a checkpointed geometry, the arrays that were saved at `length`. None if that is 0."""
+    matched: int = 0
+    """How far the ids matched stored rows. It is past `length` only if there is no checkpoint that far."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "matched", max(self.matched, self.length))
 
 
 @dataclass(frozen=True)
 class Saved:
     length: int
-    """How many of the tokens now have state in the store."""
+    """How many of the tokens can now be resumed from the store."""
     new_tokens: int
     bytes_written: int
     revision: int | None
@@ -69,7 +85,7 @@ class SessionSummary:
     length: int
     cached_tokens: int
     cached_bytes: int
-    """The raw size of the cached rows, those that other sessions also use included."""
+    """The raw size of the cached rows and the size of the checkpoints, those that other sessions also use included."""
     message_count: int
     metadata: dict[str, Any]
     revision: int
@@ -100,6 +116,15 @@ class TurnStart:
 
 
 @dataclass(frozen=True)
+class CheckpointInfo:
+    position: int
+    path: str
+    size: int
+    codec: str
+    damaged: bool
+
+
+@dataclass(frozen=True)
 class SegmentInfo:
     id: int
     parent: int | None
@@ -116,6 +141,7 @@ class SegmentInfo:
     damaged: bool
     sessions: tuple[tuple[str, str], ...]
     """The user and name of each session whose state ends here."""
+    checkpoints: tuple[CheckpointInfo, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -130,6 +156,7 @@ class Limits:
     """Users whose own quota replaces `max_user_bytes`."""
     max_user_pinned_bytes: int | None = None
     max_user_transcript_bytes: int | None = None
+    max_daily_write_bytes: int | None = None
 
     def quota_of(self, user: str) -> int | None:
         return self.quotas.get(user, self.max_user_bytes)
@@ -156,6 +183,9 @@ class Usage:
     anonymous_tokens: int
     """Of `tokens`, those that no named session holds or has left behind."""
     anonymous_bytes: int
+    checkpoints: int = 0
+    checkpoint_bytes: int = 0
+    """They are part of `bytes`."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +218,12 @@ class Stats:
     evictions: dict[str, int]
     """Segments that were evicted or cut back, by cause."""
     transcripts: tuple[Transcripts, ...] = ()
+    checkpoints: int = 0
+    checkpoint_bytes: int = 0
+    """They are part of `bytes`."""
+    bytes_written_today: int = 0
+    write_budget_spent: bool = False
+    """Whether saves keep no more state until the day ends, in UTC."""
 
 
 @dataclass(frozen=True)

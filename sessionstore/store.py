@@ -19,13 +19,14 @@ from sessionstore.common import checks
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.folder.failures import explained
 from sessionstore.folder.opened import Folder, has_lost_catalogue
-from sessionstore.geometry import Geometry, checked_arrays
+from sessionstore.geometry import Geometry, State, checked_arrays
 from sessionstore.maintenance import backup, compaction, rebuilding, verification
 from sessionstore.operations import (
     editing,
     erasure,
     handover,
     loading,
+    planning,
     prefix,
     recovery,
     removal,
@@ -34,6 +35,7 @@ from sessionstore.operations import (
     saving,
 )
 from sessionstore.operations.removal import Tally
+from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload.rows import Rows
 from sessionstore.results import (
     DEFAULT_USER,
@@ -59,6 +61,8 @@ from sessionstore.transcript import Transcript, metadata_text
 
 Arrays = Mapping[str, NDArray[Any]]
 StrPath = str | os.PathLike[str]
+
+MAX_OFFERED_CHECKPOINTS = 1024
 
 
 class Store:
@@ -145,17 +149,22 @@ class Store:
         if_revision: int | None = None,
         shared: bool = False,
         turn: TurnStart | None = None,
+        checkpoints: Mapping[int, Arrays] | None = None,
     ) -> Saved:
         """Store the rows that are missing, and move `session` to `tokens`. Durable on return.
 
         Row 0 of `state` is position `start`, and rows are taken up to position `stop` (default: all
         tokens). `state=None` records the session alone. `if_revision=0` means "must not exist yet".
-        `turn` comes from `begin_turn`.
+        `turn` comes from `begin_turn`. For a checkpointed geometry, `checkpoints` maps a position to the
+        arrays that hold the state after that many tokens.
         """
         ids = _request(geometry, tokens, user)
         length = token_ids.count(ids)
         stop = length if stop is None else checks.integer(stop, "stop", high=length)
         start = checks.integer(start, "start", high=stop)
+        taken = {} if checkpoints is None else _checkpoints(geometry, checkpoints, stop)
+        if state is None and taken and not geometry.planes:
+            state = {}
         rows = None if state is None else Rows(geometry, checked_arrays(geometry, state, "state"), start)
         if rows and rows.stop < stop:
             raise InvalidInput(
@@ -165,7 +174,7 @@ class Store:
             raise InvalidInput(
                 "messages, metadata and if_revision belong to a session; name one with session="
             )
-        request = saving.SaveRequest(
+        request = planning.SaveRequest(
             geometry,
             ids,
             rows,
@@ -177,15 +186,27 @@ class Store:
             metadata=None if metadata is None else metadata_text(metadata),
             if_revision=_optional(if_revision, "if_revision"),
             turn=turn,
+            checkpoints=taken,
         )
         with self.folder.doing("save to") as folder:
             return saving.save(folder, request)
 
-    def match(self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER) -> int:
-        """How many leading tokens have state. Reads no payload, and does not count as use."""
+    def match(
+        self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER, rows_only: bool = False
+    ) -> int:
+        """How many leading tokens can be resumed. Reads no payload, and does not count as use.
+
+        With `rows_only`, how many have rows, whether or not those end in a checkpoint.
+        """
         ids = _request(geometry, tokens, user)
         with self.folder.reading() as db:
-            return prefix.walk(db, geometries.find(db, geometry), user, ids).sound().length
+            path = prefix.walk(db, geometries.find(db, geometry), user, ids)
+            return path.sound().length if rows_only else prefix.resumable(db, path, ids)
+
+    def geometries(self) -> list[Geometry]:
+        """Those that have state, for an engine that learns its planes only by running the model."""
+        with self.folder.reading() as db:
+            return geometries.with_state(db)
 
     def load(
         self,
@@ -196,7 +217,10 @@ class Store:
         into: Arrays | None = None,
         start: int = 0,
     ) -> Hit:
-        """Read the longest stored prefix, verified. Row 0 is position `start`; `into` is filled at most."""
+        """Read the longest stored prefix, verified. Row 0 is position `start`; `into` is filled at most.
+
+        For a checkpointed geometry, the prefix ends at its deepest sound checkpoint.
+        """
         ids = _request(geometry, tokens, user)
         start = checks.integer(start, "start", high=token_ids.count(ids))
         rows = None if into is None else Rows(geometry, checked_arrays(geometry, into, "into"), start)
@@ -329,6 +353,7 @@ class Store:
         max_user_bytes: Limit = None,
         max_user_pinned_bytes: Limit = None,
         max_user_transcript_bytes: Limit = None,
+        max_daily_write_bytes: Limit = None,
     ) -> Limits:
         """Change the limits that are given, evict until they hold, and return all of them."""
         values = _limit_values(
@@ -338,6 +363,7 @@ class Store:
             max_user_bytes=max_user_bytes,
             max_user_pinned_bytes=max_user_pinned_bytes,
             max_user_transcript_bytes=max_user_transcript_bytes,
+            max_daily_write_bytes=max_daily_write_bytes,
         )
         return self._set_limits(values)
 
@@ -476,6 +502,19 @@ def _request(geometry: Geometry, tokens: Tokens, user: str) -> bytes:
         raise InvalidInput(f"the first argument must be a Geometry, not {type(geometry).__name__}")
     checks.name(user, "a user's name")
     return token_ids.pack(tokens)
+
+
+def _checkpoints(geometry: Geometry, given: Mapping[int, Arrays], stop: int) -> dict[int, State]:
+    if not isinstance(given, Mapping) or len(given) > MAX_OFFERED_CHECKPOINTS:
+        raise InvalidInput(
+            f"checkpoints must map at most {MAX_OFFERED_CHECKPOINTS:,} positions to arrays by name"
+        )
+    if given and not geometry.checkpointed:
+        raise InvalidInput("checkpoints need a Geometry with checkpointed=True")
+    positions = [checks.integer(at, "a checkpoint's position", low=1, high=stop) for at in given]
+    return {
+        at: checkpoint_files.checked(arrays, at) for at, arrays in zip(positions, given.values(), strict=True)
+    }
 
 
 def _session_name(name: str) -> str:

@@ -7,13 +7,20 @@ from sessionstore import tokens
 from sessionstore.catalogue import sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.salvage import UNREADABLE
+from sessionstore.catalogue.segments import SIZE_WITH_CHECKPOINTS
 from sessionstore.common import checks
 from sessionstore.common.checks import stored_json
 from sessionstore.transcript import Transcript
 
-_USAGE = "SELECT owner, geometry, count(*), sum(length), sum(size) FROM segments GROUP BY owner, geometry"
+_USAGE = """SELECT owner, geometry, count(*), sum(length), sum(size) + coalesce(sum(held_bytes), 0),
+                   coalesce(sum(held), 0), coalesce(sum(held_bytes), 0)
+    FROM segments LEFT JOIN (SELECT segment, count(*) AS held, sum(size) AS held_bytes FROM checkpoints GROUP BY 1)
+    ON segment = id GROUP BY owner, geometry"""
 _LAST_BRANCH = "(SELECT coalesce(max(start), 0) FROM segments c WHERE c.parent = segments.id)"
-_BYTES_AND_ENTRIES = "((SELECT coalesce(sum(size), 0) FROM segments), (SELECT count(*) FROM entries))"
+_LAST_CHECKPOINT = "(SELECT coalesce(max(position), 0) FROM checkpoints WHERE segment = segments.id)"
+_BYTES_AND_ENTRIES = (
+    f"((SELECT coalesce(sum({SIZE_WITH_CHECKPOINTS}), 0) FROM segments s), (SELECT count(*) FROM entries))"
+)
 
 
 def corruption(db: Db) -> str | None:
@@ -32,7 +39,8 @@ def corruption(db: Db) -> str | None:
 
 def totals_agree(db: Db) -> bool:
     sql = f"""SELECT (bytes, entries) = {_BYTES_AND_ENTRIES}
-        AND NOT EXISTS (SELECT 1 FROM segments WHERE last_branch != {_LAST_BRANCH})
+        AND NOT EXISTS (SELECT 1 FROM segments
+                        WHERE last_branch != {_LAST_BRANCH} OR last_checkpoint != {_LAST_CHECKPOINT})
         AND NOT EXISTS ({_USAGE} EXCEPT SELECT * FROM usage) AND NOT EXISTS (SELECT * FROM usage EXCEPT {_USAGE})
         FROM store"""
     return bool(db.execute(sql).get)
@@ -42,6 +50,7 @@ def recount(db: Db) -> None:
     db.execute(
         f"""UPDATE store SET (bytes, entries) = {_BYTES_AND_ENTRIES};
             UPDATE segments SET last_branch = {_LAST_BRANCH} WHERE last_branch != {_LAST_BRANCH};
+            UPDATE segments SET last_checkpoint = {_LAST_CHECKPOINT} WHERE last_checkpoint != {_LAST_CHECKPOINT};
             DELETE FROM usage; INSERT INTO usage {_USAGE}"""
     )
 

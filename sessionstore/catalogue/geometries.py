@@ -29,6 +29,10 @@ def get(db: Db, id_: int) -> Geometry:
     return _parsed(description, label=label)
 
 
+def with_state(db: Db) -> list[Geometry]:
+    return [get(db, id_) for (id_,) in db.execute("SELECT DISTINCT geometry FROM usage")]
+
+
 def with_state_for(db: Db, user: str) -> list[int]:
     """Geometries of the user's own state and of shared state, newest first."""
     sql = "SELECT DISTINCT geometry FROM usage WHERE owner IN (?, '') ORDER BY geometry DESC"

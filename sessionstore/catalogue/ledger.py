@@ -16,6 +16,7 @@ class Totals(NamedTuple):
     max_user_bytes: int | None
     max_user_pinned_bytes: int | None
     max_user_transcript_bytes: int | None
+    max_daily_write_bytes: int | None
     bytes: int
     entries: int
     clock: int
@@ -55,6 +56,7 @@ def limits(db: Db) -> Limits:
         quotas,
         now.max_user_pinned_bytes,
         now.max_user_transcript_bytes,
+        now.max_daily_write_bytes,
     )
 
 
@@ -95,6 +97,31 @@ def counters(db: Db) -> dict[str, int]:
     return dict(db.execute("SELECT name, value FROM counters"))
 
 
+def _today() -> int:
+    return int(time.time() // 86400)
+
+
+def written_today(db: Db) -> tuple[int, bool]:
+    """The bytes of payloads, and whether the daily budget is spent. A clock that jumps begins another day."""
+    sql = """SELECT iif(write_day = ?1, day_bytes, 0),
+                    iif(write_day = ?1, max(day_bytes, coalesce(day_budget_met, 0)), 0) >= max_daily_write_bytes
+             FROM store"""
+    size, is_spent = db.execute(sql, (_today(),)).get
+    return size, bool(is_spent)
+
+
+def note_written(db: Db, size: int) -> None:
+    sql = """UPDATE store SET write_day = ?1, day_bytes = iif(write_day = ?1, day_bytes, 0) + ?2,
+             day_budget_met = iif(write_day = ?1, day_budget_met, NULL)"""
+    db.execute(sql, (_today(), size))
+
+
+def note_budget_met(db: Db) -> None:
+    """What is left is too little for a save, so the budget counts as spent until the day ends or it is raised."""
+    note_written(db, 0)
+    db.execute("UPDATE store SET day_budget_met = max_daily_write_bytes")
+
+
 def begin_erasure(db: Db) -> None:
     db.execute("UPDATE store SET erasures_begun = erasures_begun + 1")
 
@@ -128,7 +155,8 @@ def trash(db: Db) -> list[str]:
 
 def trash_unless_used(db: Db, paths: Iterable[str]) -> None:
     db.executemany(
-        "INSERT OR IGNORE INTO trash SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM segments WHERE path = ?1)",
+        """INSERT OR IGNORE INTO trash SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM segments WHERE path = ?1)
+           AND NOT EXISTS (SELECT 1 FROM checkpoints WHERE path = ?1)""",
         [(path,) for path in paths],
     )
 

@@ -20,7 +20,8 @@ _UNKNOWN = Geometry("unknown", [Plane("unknown", ())])
 _SETTINGS = (
     "max_bytes, max_sessions, max_tokens, max_user_bytes, revision_floor, erasures_begun, erasures_done"
 )
-_LATER_SETTINGS = "max_user_pinned_bytes, max_user_transcript_bytes"  # A released format lacks these.
+# Each of these came with a later format, and an older catalogue lacks it.
+_LATER_SETTINGS = ("max_user_pinned_bytes, max_user_transcript_bytes", "max_daily_write_bytes")
 _SMALL_TABLES = ("quotas", "counters", "trash", "keys")
 _TABLES = "|".join(("store", "geometries", "sessions", "session_tokens", "messages", *_SMALL_TABLES))
 _TABLE_RECORD = re.compile(
@@ -35,7 +36,8 @@ def copy_settings(source: Db, target: Db) -> bool:
         with contextlib.suppress(*UNREADABLE):
             for row in source.execute(f"SELECT * FROM {table}"):
                 _insert(target, table, row)
-    _copy_limits(source, target, _LATER_SETTINGS)
+    for columns in _LATER_SETTINGS:
+        _copy_limits(source, target, columns)
     return _copy_limits(source, target, _SETTINGS)
 
 

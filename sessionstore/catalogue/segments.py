@@ -30,6 +30,8 @@ class Segment(NamedTuple):
     last_branch: int
     """Where its last child starts, or 0. Its rows past that are its tail."""
     one_off: int
+    last_checkpoint: int | None
+    """The position of its last checkpoint, or 0. None if its geometry has none."""
 
     @property
     def stop(self) -> int:
@@ -53,6 +55,9 @@ class Written(NamedTuple):
 
 
 COLUMNS = ", ".join(f"s.{name}" for name in Segment._fields)
+SIZE_WITH_CHECKPOINTS = "s.size + (SELECT coalesce(sum(size), 0) FROM checkpoints WHERE segment = s.id)"
+HAS_TAIL = "(8 * (last_branch - start) <= 7 * length OR last_checkpoint > last_branch)"
+"""The condition of the indexes of tails, which SQLite uses only if a query repeats it."""
 
 
 def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Segment]:
@@ -82,7 +87,7 @@ def count(db: Db) -> int:
 def forget_tree(db: Db) -> None:
     """Drop every row about state, and leave the files alone."""
     db.execute(
-        "DELETE FROM entries; DELETE FROM segments; DELETE FROM trash;"
+        "DELETE FROM entries; DELETE FROM checkpoints; DELETE FROM segments; DELETE FROM trash;"
         "DELETE FROM recent_prompts; DELETE FROM erased_users"
     )
 
@@ -90,6 +95,10 @@ def forget_tree(db: Db) -> None:
 def children_past(db: Db, parent: Segment, position: int) -> list[Segment]:
     """Those that are built on the parent's row at `position`."""
     return select(db, "parent = ? AND start > ?", (parent.id, position))
+
+
+def child_starts(db: Db, parent: int) -> list[tuple[int, int]]:
+    return list(db.execute("SELECT id, start FROM segments WHERE parent = ?", (parent,)))
 
 
 def roots_of(db: Db, owner: str) -> list[Segment]:
@@ -182,10 +191,12 @@ def insert(
 ) -> Segment:
     place = written.place
     sql = f"""INSERT INTO segments
-              (geometry, owner, parent, start, first_token, one_off, last_use, used_at, {_FILE_COLUMNS})
-              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {", ".join(Segment._fields)}"""
+              (geometry, owner, parent, start, first_token, one_off, last_checkpoint, last_use, used_at,
+               {_FILE_COLUMNS})
+              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {", ".join(Segment._fields)}"""
     where = (geometry, place.owner, parent, place.start, tokens.cut(place.tokens, 0, 1), one_off)
-    return Segment._make(db.execute(sql, (*where, *now, *_file_values(written))).get)
+    last_checkpoint = 0 if place.geometry.checkpointed else None
+    return Segment._make(db.execute(sql, (*where, last_checkpoint, *now, *_file_values(written))).get)
 
 
 def replace_file(db: Db, id_: int, written: Written) -> None:
@@ -205,6 +216,7 @@ def absorb(db: Db, heir: int, segment: int) -> None:
     """Hand all that refers to a segment to the one that now holds its rows, and delete it."""
     parameters = (heir, segment)
     db.execute("UPDATE segments SET parent = ?1 WHERE parent = ?2", parameters)
+    db.execute("UPDATE checkpoints SET segment = ?1 WHERE segment = ?2", parameters)
     db.execute("UPDATE entries SET segment = ?1 WHERE segment = ?2", parameters)
     db.execute("UPDATE OR IGNORE former_branches SET segment = ?1 WHERE segment = ?2", parameters)
     delete(db, segment)
@@ -236,7 +248,8 @@ def clear_one_off(db: Db, id_: int) -> None:
 
 
 def one_off_bytes(db: Db, owner: str | None) -> int:
-    sql = "SELECT total(size) FROM segments INDEXED BY one_offs WHERE one_off AND (?1 IS NULL OR owner = ?1)"
+    sql = f"""SELECT total({SIZE_WITH_CHECKPOINTS}) FROM segments s INDEXED BY one_offs
+              WHERE one_off AND (?1 IS NULL OR owner = ?1)"""
     return int(db.execute(sql, (owner,)).get)
 
 
@@ -248,13 +261,23 @@ def oldest_tails(db: Db, owner: str | None, protected: int, stop: int, before: f
     index, whose = ("tails", "?1 IS NULL") if owner is None else ("tails_by_owner", "owner = ?1")
     sql = f"""
     SELECT s.last_use, {COLUMNS} FROM segments s INDEXED BY {index}
-    WHERE 8 * (last_branch - start) <= 7 * length AND {whose} AND one_off = ?2
+    WHERE {HAS_TAIL} AND {whose} AND one_off = ?2
       AND (id != ?3 OR 8 * (start + length - ?4) >= length) AND (?5 IS NULL OR used_at <= ?5)
       AND NOT EXISTS (SELECT 1 FROM entries INDEXED BY entries_by_segment
                       WHERE segment = s.id AND stop > s.start + s.length - (s.length + 7) / 8 AND pinned)
     ORDER BY last_use LIMIT 1"""
     rows = [row for one_off in (0, 1) for row in db.execute(sql, (owner, one_off, protected, stop, before))]
     return [Segment._make(row[1:]) for row in sorted(rows)]
+
+
+def idle_tail(db: Db, owner: str | None, protected: int) -> Segment | None:
+    """The least recently used segment that ends in rows which lead to no checkpoint. Pinned ones are left out."""
+    sql = f"""
+    SELECT {COLUMNS} FROM segments s INDEXED BY idle_tails
+    WHERE 8 * (max(last_branch, last_checkpoint) - start) <= 7 * length AND (?1 IS NULL OR owner = ?1) AND id != ?2
+      AND NOT EXISTS (SELECT 1 FROM entries INDEXED BY entries_by_segment WHERE segment = s.id AND pinned)
+    ORDER BY last_use LIMIT 1"""
+    return next(map(Segment._make, db.execute(sql, (owner, protected)).fetchall()), None)
 
 
 def pinned(db: Db) -> list[tuple[Segment, int]]:

@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from sessionstore.catalogue.connections import Db
-from sessionstore.results import SegmentInfo, Usage
+from sessionstore.catalogue.segments import HAS_TAIL, SIZE_WITH_CHECKPOINTS
+from sessionstore.results import CheckpointInfo, SegmentInfo, Usage
 
 
 def usage(db: Db) -> tuple[Usage, ...]:
     """Only shared segments and those on an anonymous prompt's path can be anonymous, so only those are looked at."""
-    sql = """
+    sql = f"""
     WITH RECURSIVE candidates(id) AS (
         SELECT segment FROM entries WHERE session IS NULL
-        UNION SELECT id FROM segments WHERE owner = '' AND 8 * (last_branch - start) <= 7 * length
+        UNION SELECT id FROM segments WHERE owner = '' AND {HAS_TAIL}
         UNION SELECT parent FROM segments JOIN candidates USING (id) WHERE parent
     ), named(id) AS (
         SELECT id FROM candidates c
@@ -22,11 +23,11 @@ def usage(db: Db) -> tuple[Usage, ...]:
            OR EXISTS (SELECT 1 FROM segments WHERE parent = c.id AND +id NOT IN candidates)
         UNION SELECT parent FROM segments JOIN named USING (id)
     ), anonymous AS (
-        SELECT owner, geometry, sum(length) AS tokens, sum(size) AS bytes FROM candidates CROSS JOIN segments USING (id)
-        WHERE id NOT IN named GROUP BY owner, geometry
+        SELECT owner, geometry, sum(length) AS tokens, sum({SIZE_WITH_CHECKPOINTS}) AS bytes
+        FROM candidates CROSS JOIN segments s USING (id) WHERE id NOT IN named GROUP BY owner, geometry
     )
     SELECT nullif(u.owner, ''), label, fingerprint, segments, u.tokens, u.bytes,
-           coalesce(a.tokens, 0), coalesce(a.bytes, 0)
+           coalesce(a.tokens, 0), coalesce(a.bytes, 0), checkpoints, checkpoint_bytes
     FROM usage u JOIN geometries g ON g.id = u.geometry LEFT JOIN anonymous a USING (owner, geometry)
     ORDER BY u.owner, label"""
     return tuple(Usage(*row) for row in db.execute(sql))
@@ -38,13 +39,19 @@ def segment_infos(db: Db, *, user: str | None = None, ids: Iterable[int] | None 
     SELECT s.id, nullif(parent, 0), nullif(owner, ''), label, start, length, lower(hex(token_hash)), path, size,
            lower(hex(checksum)), codec, damaged,
            (SELECT json_group_array(json_array(n.user, n.name)) FROM entries t JOIN sessions n ON n.id = t.session
-            WHERE t.segment = s.id AND (?1 IS NULL OR n.user = ?1))
+            WHERE t.segment = s.id AND (?1 IS NULL OR n.user = ?1)),
+           (SELECT json_group_array(json_array(position, c.path, c.size, c.codec, c.damaged)) FROM checkpoints c
+            WHERE c.segment = s.id)
     FROM segments s JOIN geometries g ON g.id = s.geometry
     WHERE (?1 IS NULL OR owner IN (?1, ''))
       AND {"?2 IS NULL" if ids is None else "s.id IN (SELECT value FROM json_each(?2))"}
     ORDER BY start, s.id"""
     infos = []
-    for row in db.execute(sql, (user, None if ids is None else json.dumps(list(ids)))):
-        fields: list[Any] = [*row[:-2], bool(row[-2]), tuple(map(tuple, json.loads(row[-1])))]
+    for *row, damaged, ends, held in db.execute(sql, (user, None if ids is None else json.dumps(list(ids)))):
+        found = [
+            CheckpointInfo(position, path, size, codec, bool(is_damaged))
+            for position, path, size, codec, is_damaged in sorted(json.loads(held))
+        ]
+        fields: list[Any] = [*row, bool(damaged), tuple(map(tuple, json.loads(ends))), tuple(found)]
         infos.append(SegmentInfo(*fields))
     return infos

@@ -159,6 +159,9 @@ def limits(
     max_user_transcript_bytes: Annotated[
         Any, options.size_option("Of each user's ids and messages.", clearable=True)
     ] = None,
+    max_daily_write_bytes: Annotated[
+        Any, options.size_option("Of state written in a day, to spare an SD card.", clearable=True)
+    ] = None,
     user: Annotated[
         str | None,
         typer.Option("--user", "-u", metavar="NAME", help="Set --max-user-bytes for one user only."),
@@ -170,6 +173,7 @@ def limits(
     given |= {
         "max_user_pinned_bytes": max_user_pinned_bytes,
         "max_user_transcript_bytes": max_user_transcript_bytes,
+        "max_daily_write_bytes": max_daily_write_bytes,
     }
     if user is not None and any(value is not None for value in given.values()):
         raise typer.BadParameter("one user's quota is set with --user NAME --max-user-bytes SIZE")
@@ -192,4 +196,5 @@ def limits(
     shown |= {f"  for {output.one_line(name)}": format_size(size) for name, size in found.quotas.items()}
     shown["max-user-pinned-bytes"] = format_limit(found.max_user_pinned_bytes)
     shown["max-user-transcript-bytes"] = format_limit(found.max_user_transcript_bytes)
+    shown["max-daily-write-bytes"] = format_limit(found.max_daily_write_bytes)
     output.pairs(shown)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sessionstore import SegmentInfo, Session, SessionSummary, Stats, Usage
+from sessionstore import CheckpointInfo, SegmentInfo, Session, SessionSummary, Stats, Usage
 from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User
 from sessionstore.common.units import format_age, format_limit, format_size, plural
@@ -94,22 +94,25 @@ def show(name: SessionName, store: StoreDir = None, user: User = DEFAULT_USER, a
     output.pairs(_facts(session))
     if files:
         output.say()
-        rows: list[list[str | int]] = [
-            [
-                file.start,
-                file.length,
-                format_size(file.size),
-                file.codec,
-                f"{file.path} (damaged)" if file.damaged else file.path,
-            ]
-            for file in files
-        ]
+        rows = [[file.start, file.length, *_file_cells(file)] for file in files]
         output.table(["FROM", "TOKENS", "SIZE", "CODEC", "FILE"], rows, right=["SIZE"])
+    if checkpoints := _checkpoints_of(files):
+        output.say()
+        rows = [[checkpoint.position, *_file_cells(checkpoint)] for checkpoint in checkpoints]
+        output.table(["CHECKPOINT AT", "SIZE", "CODEC", "FILE"], rows, right=["SIZE"])
     for message in session.messages:
         content = message.get("content")
         output.say(f"\n{output.one_line(message['role'])}:")
         text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
         output.say("\n".join(f"  {line}".rstrip() for line in output.safe(text).split("\n")))
+
+
+def _file_cells(file: SegmentInfo | CheckpointInfo) -> list[str | int]:
+    return [format_size(file.size), file.codec, f"{file.path} (damaged)" if file.damaged else file.path]
+
+
+def _checkpoints_of(segments: list[SegmentInfo]) -> list[CheckpointInfo]:
+    return [checkpoint for segment in segments for checkpoint in segment.checkpoints]
 
 
 def _facts(session: Session) -> dict[str, str | int]:
@@ -169,13 +172,28 @@ def _drawn(segments: list[SegmentInfo]) -> Iterator[str]:
             )
             yield (
                 f"{indent}{'└─' if is_last else '├─'} {first.start:,}–{last.start + last.length:,}  "
-                f"{first.user or '(shared)'}, {plural(len(run), 'file')}, {format_size(sum(s.size for s in run))}"
-                f"{', damaged' if any(s.damaged for s in run) else ''}{f'  ← {names}' if names else ''}"
+                f"{_summary(run)}{f'  ← {names}' if names else ''}"
             )
             stack += [
                 (child, indent + ("   " if is_last else "│  "), child is below[-1])
                 for child in reversed(below)
             ]
+
+
+def _summary(run: list[SegmentInfo]) -> str:
+    checkpoints = _checkpoints_of(run)
+    files: list[SegmentInfo | CheckpointInfo] = [*run, *checkpoints]
+    parts = [
+        run[0].user or "(shared)",
+        plural(len(files), "file"),
+        format_size(sum(file.size for file in files)),
+    ]
+    if checkpoints:
+        positions = " ".join(f"{checkpoint.position:,}" for checkpoint in checkpoints)
+        parts.append(f"{plural(len(checkpoints), 'checkpoint')} at {positions}")
+    if any(file.damaged for file in files):
+        parts.append("damaged")
+    return ", ".join(parts)
 
 
 @commands.command()
@@ -195,7 +213,7 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
     limit = found.limits.max_bytes if user is None else found.limits.quota_of(user)
     state = format_size(sum(part.bytes for part in usage))
     state += f" for {plural(sum(part.tokens for part in usage), 'token')}"
-    state += f" in {plural(sum(part.segments for part in usage), 'file')} (limit: {format_limit(limit)})"
+    state += f" in {plural(sum(part.segments + part.checkpoints for part in usage), 'file')} (limit: {format_limit(limit)})"
     output.pairs(
         {"store": str(opened.path)}
         | ({} if user is None else {"user": user})
@@ -205,6 +223,7 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
             "state": f"{state}, of which {format_size(found.pinned_bytes)} is pinned"
             if user is None
             else state,
+            **_checkpoints_and_budget(found, usage),
             "cache": f"{format_size(caches.size())} of weights and kernels in {caches.folder()}; "
             "`prune --cache` removes it",
         }
@@ -212,7 +231,13 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
     if usage:
         output.say()
         rows: list[list[str | int]] = [
-            [part.user or "(shared)", part.model, part.segments, part.tokens, format_size(part.bytes)]
+            [
+                part.user or "(shared)",
+                part.model,
+                part.segments + part.checkpoints,
+                part.tokens,
+                format_size(part.bytes),
+            ]
             for part in usage
         ]
         output.table(["USER", "MODEL", "FILES", "TOKENS", "STATE"], rows, right=["STATE"])
@@ -222,6 +247,20 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
         output.table(["USER", "SESSIONS", "TRANSCRIPTS"], rows, right=["TRANSCRIPTS"])
     output.say("\nSince the store was made, for all users. A turn that is served from memory reads nothing.")
     output.pairs(_history(found))
+
+
+def _checkpoints_and_budget(found: Stats, usage: list[Usage]) -> dict[str, str]:
+    facts = {}
+    if count := sum(part.checkpoints for part in usage):
+        size = format_size(sum(part.checkpoint_bytes for part in usage))
+        facts["checkpoints"] = f"{count:,} of those files, with {size}"
+    if (budget := found.limits.max_daily_write_bytes) is not None:
+        facts["written today"] = (
+            f"{format_size(found.bytes_written_today)} of a budget of {format_size(budget)}"
+        )
+        if found.write_budget_spent:
+            facts["written today"] += "; it is spent, so only transcripts are saved until 00:00 UTC"
+    return facts
 
 
 def _history(found: Stats) -> dict[str, str | int]:

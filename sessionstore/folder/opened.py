@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from sessionstore import disk, tokens
 from sessionstore.catalogue import connections, ledger, schema
@@ -16,11 +17,14 @@ from sessionstore.errors import CatalogueDamaged, StoreError
 from sessionstore.folder import reserve, writer
 from sessionstore.folder.failures import DISK_ERRORS, explained
 from sessionstore.folder.threads import Threads
-from sessionstore.payload import layout, writing
-from sessionstore.payload.layout import Place
+from sessionstore.geometry import State
+from sessionstore.payload import checkpoints, layout, writing
+from sessionstore.payload.layout import File, Place
 from sessionstore.payload.rows import Rows
 
 log = logging.getLogger(__name__)
+
+Outcome = TypeVar("Outcome")
 
 
 class Folder:
@@ -103,32 +107,48 @@ class Staging:
     def write(
         self, ids: bytes, owner: str, spans: Sequence[tuple[int, int]], rows: Rows, codec: str = layout.RAW
     ) -> list[Written]:
-        """One synced file, in a synced folder, for each ascending span of positions."""
-        root = self._folder.root
-        paths = self._folder.writer.new_paths(len(spans))
-        self._paths.update(paths)
+        """A file for each ascending span of positions."""
         hashes = tokens.prefix_hashes(ids, [position for span in spans for position in span])
 
-        def write_one(index: int) -> Written:
+        def write_one(index: int, path: str) -> Written:
             start, stop = spans[index]
             place = Place(rows.geometry, owner, start, hashes[2 * index], tokens.cut(ids, start, stop))
             return Written(
-                place, writing.write(root, paths[index], place, rows, codec), hashes[2 * index + 1]
+                place, writing.write(self._folder.root, path, place, rows, codec), hashes[2 * index + 1]
             )
 
         size = sum(stop - start for start, stop in spans) * rows.geometry.bytes_per_token
-        written = self._folder.threads.each(write_one, range(len(spans)), size=size)
-        disk.sync_folder((root / paths[0]).parent)
+        return self._write_each(write_one, len(spans), size)
+
+    def write_checkpoints(
+        self, placed: Sequence[tuple[checkpoints.Place, State]], codec: str = layout.RAW
+    ) -> list[File]:
+        def write_one(index: int, path: str) -> File:
+            return checkpoints.write(self._folder.root, path, *placed[index], codec)
+
+        size = sum(array.nbytes for _, arrays in placed for array in arrays.values())
+        return self._write_each(write_one, len(placed), size)
+
+    def _write_each(self, write_one: Callable[[int, str], Outcome], count: int, size: int) -> list[Outcome]:
+        """The files are synced when this returns, and so is their folder."""
+        if not count:
+            return []
+        paths = self._folder.writer.new_paths(count)
+        self._paths.update(paths)
+        written = self._folder.threads.each(lambda at: write_one(at, paths[at]), range(count), size=size)
+        disk.sync_folder((self._folder.root / paths[0]).parent)
         return written
 
     @contextlib.contextmanager
-    def commit(self) -> Iterator[tuple[Db, list[Written]]]:
+    def commit(self) -> Iterator[tuple[Db, list[File]]]:
         """A write transaction, and a list for the files that it puts into the tree."""
-        used: list[Written] = []
+        used: list[File] = []
         with self._folder.catalogue.write() as db:
             yield db, used
-            self._offered = self._offered or bool(used)
-        paths = {written.file.path for written in used}
+            if used:
+                self._offered = True
+                ledger.note_written(db, sum(file.size for file in used))
+        paths = {file.path for file in used}
         self._paths -= paths
         self._folder.writer.uncommitted -= paths
 

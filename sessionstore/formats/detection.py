@@ -11,7 +11,7 @@ from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Source
-from sessionstore.payload import layout
+from sessionstore.payload import checkpoints, layout
 
 _OPENING_BYTES = 128
 
@@ -42,10 +42,11 @@ def _source(path: Path, descriptor: int) -> Source:
     if opening.startswith(colibri.MAGIC):
         return colibri.ColibriFile(path, descriptor)
     if opening[4:9] == b"\0\0\0\0{":
-        if layout.FORMAT.encode() in opening:
-            raise IsPayload(
-                f"{path} is one segment of a store, not a session; use `sessionstore export` there"
-            )
+        for name, what in ((layout.FORMAT, "segment"), (checkpoints.FORMAT, "checkpoint")):
+            if name.encode() in opening:
+                raise IsPayload(
+                    f"{path} is one {what} of a store, not a session; use `sessionstore export` there"
+                )
         contents = tensorfile.read_header(path, whole=False)
         if (name := contents.metadata.get("format")) != own.SESSION_FORMAT:
             raise UnknownFormat(

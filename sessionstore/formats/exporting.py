@@ -1,16 +1,20 @@
 """Write a session to a file, which appears whole or not at all."""
 
 import enum
+import functools
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sessionstore import Session, Store, foreign
+from sessionstore import Session, Store, foreign, tokens
 from sessionstore.common import atomic
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, markdown, own
 from sessionstore.formats.source import Chunks, chunk_tokens
+from sessionstore.geometry import Shapes, State, shapes_of
+from sessionstore.operations import loading
+from sessionstore.payload.rows import Rows
 from sessionstore.results import DEFAULT_USER, Progress
 
 
@@ -84,7 +88,8 @@ def export_session(
                     file, found.geometry, ids, chunks, vocabulary, notes.get("colibri_index_width", 0)
                 )
             elif kind is Format.SAFETENSORS:
-                own.write_session(file, found, chunks)
+                read = functools.partial(_checkpoint, store, found)
+                own.write_session(file, found, chunks, _checkpoint_shapes(store, found), read)
             elif kind is Format.MARKDOWN:
                 markdown.write(file, found)
             else:
@@ -117,7 +122,9 @@ def _chunks(store: Store, session: Session, adjacent_pairs: bool, progress: Prog
     for start in range(0, total, step):
         stop = min(start + step, total)
         state = {name: rows[: stop - start] for name, rows in buffers.items()}
-        hit = store.load(session.geometry, session.tokens[:stop], user=session.user, into=state, start=start)
+        ids, into = tokens.pack(session.tokens[:stop]), Rows(session.geometry, list(state.values()), start)
+        with store.folder.doing("load from") as folder:
+            hit = loading.load(folder, session.geometry, ids, session.user, start, into, rows_only=True)
         if hit.length < stop:
             raise StoreError(f"the export was given up, since {hit.detail}")
         if adjacent_pairs:  # The pairs go back into the order in which they were imported.
@@ -125,3 +132,20 @@ def _chunks(store: Store, session: Session, adjacent_pairs: bool, progress: Prog
         yield start, stop, state
         if progress:
             progress(stop, total)
+
+
+def _checkpoint_shapes(store: Store, session: Session) -> dict[int, Shapes]:
+    """The header comes first and needs them. Each is read again to be written, so only one is ever in memory."""
+    shapes, position = {}, session.cached_tokens if session.geometry.checkpointed else 0
+    while position:
+        shapes[position] = shapes_of(_checkpoint(store, session, position))
+        before = session.tokens[: position - 1]
+        position = store.load(session.geometry, before, user=session.user, start=len(before)).length
+    return dict(sorted(shapes.items()))
+
+
+def _checkpoint(store: Store, session: Session, position: int) -> State:
+    hit = store.load(session.geometry, session.tokens[:position], user=session.user, start=position)
+    if hit.length < position or hit.checkpoint is None:
+        raise StoreError(f"the export was given up, since {hit.detail}")
+    return hit.checkpoint

@@ -62,7 +62,7 @@ def import_session(
         binding = _bind(source, engine, tolerance)
         geometry = _geometry(source, binding)
         _require_room(store, geometry, source, user)
-        _copy_rows(store, geometry, source, binding, user, progress)
+        _copy_state(store, geometry, source, binding, user, progress)
     messages, metadata = source.messages, source.metadata
     if binding:
         messages = messages or binding.messages
@@ -98,6 +98,8 @@ def name_of(path: Path) -> str:
 def _bind(source: Source, engine: Binder | None, tolerance: float) -> Binding | None:
     if engine is None or not source.length or source.geometry == engine.geometry:
         return None
+    if source.geometry.checkpointed or engine.geometry.checkpointed:
+        source.refuse("checkpoints cannot be compared with another model's; import it without naming a model")
     _, _, first_rows = next(source.chunks(min(source.length, foreign.CHECKED_TOKENS)))
     try:
         return engine.bind(source.tokens, first_rows, vocabulary=source.vocabulary, tolerance=tolerance)
@@ -122,9 +124,11 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
     if not source.length:
         return
     limits, pinned = store.limits(), store.sessions(pinned=True)
-    rows = max(0, source.length - store.match(geometry, source.tokens, user=user))
+    rows = max(0, source.length - store.match(geometry, source.tokens, user=user, rows_only=True))
     files = math.ceil(rows / layout.segment_tokens(geometry))
     size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
+    resumable = store.match(geometry, source.tokens, user=user)
+    size += sum(its_size for position, its_size in source.checkpoint_sizes.items() if position > resumable)
     quota, own_pins = (
         limits.quota_of(user),
         sum(session.cached_bytes for session in pinned if session.user == user),
@@ -148,7 +152,7 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
             )
 
 
-def _copy_rows(
+def _copy_state(
     store: Store,
     geometry: Geometry,
     source: Source,
@@ -157,7 +161,7 @@ def _copy_rows(
     progress: Progress | None,
 ) -> None:
     """Anonymous until all are in, so that a crash leaves no half session, and a second try goes on from there."""
-    had = store.match(geometry, source.tokens, user=user)
+    had = store.match(geometry, source.tokens, user=user, rows_only=True)
     try:
         for start, stop, state in source.chunks(source.length):
             if binding:
@@ -169,9 +173,13 @@ def _copy_rows(
                     source.refuse(f"its rows from token {start:,} on hold values that are not finite")
                 if binding.adjacent_pairs:
                     foreign.reorder_pairs(state, to_halves=True)
-            saved = store.save(geometry, source.tokens[:stop], state, start=start, user=user)
-            if saved.length < stop:
-                raise StoreFull(f"{source.path} does not fit: {saved.detail}")
+            for end in sorted({stop, *(at for at in source.checkpoint_sizes if start < at <= stop)}):
+                taken = {end: source.checkpoint(end)} if end in source.checkpoint_sizes else None
+                saved = store.save(
+                    geometry, source.tokens[:end], state, start=start, user=user, checkpoints=taken
+                )
+                if saved.detail:
+                    raise StoreFull(f"{source.path} does not fit: {saved.detail}")
             if progress:
                 progress(stop, source.length)
     except BaseException:

@@ -1,6 +1,8 @@
 """Our own exports: a whole session as one safetensors file, or its transcript as JSON."""
 
 import json
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from sessionstore import tokens
 from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import Chunks, Source, write_at
-from sessionstore.geometry import Geometry
+from sessionstore.geometry import Geometry, Shapes, State, numpy_dtype, size_of
 from sessionstore.payload.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOKENS_TENSOR
 from sessionstore.payload.rows import BATCH_BYTES, byte_view
 from sessionstore.results import Message, Session
@@ -38,14 +40,21 @@ def _within(message: Message, length: int) -> Message:
     return without_positions(message) if message.get("end", 0) > length else message
 
 
-def _tensor_shapes(geometry: Geometry, count: int, rows: int) -> dict[str, tuple[str, tuple[int, ...]]]:
-    planes = {plane.name: (plane.dtype, (rows, *plane.shape)) for plane in geometry.planes}
-    return {TOKENS_TENSOR: ("int32", (count,)), **planes, CHECKSUM_TENSOR: ("uint8", (CHECKSUM_BYTES,))}
+def _tensor_shapes(geometry: Geometry, count: int, rows: int, checkpoints: Mapping[int, Shapes]) -> Shapes:
+    shapes: Shapes = {TOKENS_TENSOR: ("int32", (count,))}
+    shapes |= {plane.name: (plane.dtype, (rows, *plane.shape)) for plane in geometry.planes}
+    for position, arrays in checkpoints.items():
+        shapes |= {_checkpoint_tensor(position, name): shape for name, shape in arrays.items()}
+    return shapes | {CHECKSUM_TENSOR: ("uint8", (CHECKSUM_BYTES,))}
 
 
-def _checksum(head: bytes, planes: list[xxhash.xxh3_128]) -> bytes:
-    """Planes are written side by side, a run of tokens at a time, so each has a digest of its own."""
-    return xxhash.xxh3_128_digest(head + b"".join(plane.digest() for plane in planes))
+def _checkpoint_tensor(position: int, name: str) -> str:
+    return f"__checkpoint__.{position}.{name}"
+
+
+def _checksum(head: bytes, tensors: Iterable[xxhash.xxh3_128]) -> bytes:
+    """Planes are written side by side, a run of tokens at a time, so each tensor has a digest of its own."""
+    return xxhash.xxh3_128_digest(head + b"".join(tensor.digest() for tensor in tensors))
 
 
 def write_transcript(descriptor: int, session: Session) -> None:
@@ -57,9 +66,15 @@ def write_transcript(descriptor: int, session: Session) -> None:
     write_at(descriptor, 0, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def write_session(descriptor: int, session: Session, chunks: Chunks) -> None:
+def write_session(
+    descriptor: int,
+    session: Session,
+    chunks: Chunks,
+    checkpoints: Mapping[int, Shapes],
+    read_checkpoint: Callable[[int], State],
+) -> None:
     planes = session.geometry.planes
-    shapes = _tensor_shapes(session.geometry, len(session.tokens), session.cached_tokens)
+    shapes = _tensor_shapes(session.geometry, len(session.tokens), session.cached_tokens, checkpoints)
     header, placed = tensorfile.make_header(
         shapes, {"format": SESSION_FORMAT, "session": json.dumps(_record(session))}
     )
@@ -71,6 +86,10 @@ def write_session(descriptor: int, session: Session, chunks: Chunks) -> None:
         for plane, digest in zip(planes, digests, strict=True):
             digest.update(byte_view(state[plane.name]))
             write_at(descriptor, placed[plane.name].offset + start * plane.row_bytes, state[plane.name])
+    for position in checkpoints:
+        for name, array in read_checkpoint(position).items():
+            digests.append(xxhash.xxh3_128(byte_view(array)))
+            write_at(descriptor, placed[_checkpoint_tensor(position, name)].offset, array)
     write_at(descriptor, placed[CHECKSUM_TENSOR].offset, _checksum(head, digests))
 
 
@@ -134,15 +153,23 @@ class SessionFile(_OwnFile):
         self._take_record(
             self._parsed(self._contents.metadata.get("session", "{}")), tokens.unpack(head[ids.offset :])
         )
-        first = tensors.get(self.geometry.planes[0].name)
-        self.length = first.shape[0] if first and first.shape else 0
-        found = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
-        if self.length > len(self.tokens) or found != _tensor_shapes(
-            self.geometry, len(self.tokens), self.length
-        ):
+        found: Shapes = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+        self._checkpoints = _checkpoints_among(found) if self.geometry.checkpointed else {}
+        if self.geometry.checkpointed:
+            self.length = max(self._checkpoints, default=0)
+        else:
+            first = tensors.get(self.geometry.planes[0].name)
+            self.length = first.shape[0] if first and first.shape else 0
+        expected = _tensor_shapes(self.geometry, len(self.tokens), self.length, self._checkpoints)
+        if self.length > len(self.tokens) or found != expected:
             self.refuse("its tensors disagree with its geometry")
         self.fields["cached tokens"] = self.length
-        digests = [self._digest(tensors[plane.name]) for plane in self.geometry.planes]
+        self.checkpoint_sizes = {position: size_of(shapes) for position, shapes in self._checkpoints.items()}
+        if self._checkpoints:
+            self.fields["checkpoints"] = ", ".join(map(str, self._checkpoints))
+        digests = [
+            self._digest(tensors[name]) for name in expected if name not in (TOKENS_TENSOR, CHECKSUM_TENSOR)
+        ]
         if _checksum(head, digests) != self.take(tensors[CHECKSUM_TENSOR].offset, CHECKSUM_BYTES):
             self.refuse("it fails its checksum; copy it again")
 
@@ -155,3 +182,21 @@ class SessionFile(_OwnFile):
     def read(self, start: int, stop: int, into: list[NDArray[Any]]) -> None:
         for plane, rows in zip(self.geometry.planes, into, strict=True):
             self.fill(self._contents.tensors[plane.name].offset + start * plane.row_bytes, rows)
+
+    def checkpoint(self, position: int) -> State:
+        return {
+            name: self.fill(
+                self._contents.tensors[_checkpoint_tensor(position, name)].offset,
+                np.empty(shape, numpy_dtype(dtype)),
+            )
+            for name, (dtype, shape) in self._checkpoints[position].items()
+        }
+
+
+def _checkpoints_among(tensors: Shapes) -> dict[int, Shapes]:
+    found: dict[int, Shapes] = {}
+    for name, (dtype, shape) in tensors.items():
+        parts = re.fullmatch(r"__checkpoint__\.([1-9][0-9]{0,8})\.(.+)", name)
+        if parts and dtype in tensorfile.DTYPES:
+            found.setdefault(int(parts[1]), {})[parts[2]] = dtype, shape
+    return found

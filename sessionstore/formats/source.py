@@ -1,7 +1,7 @@
 """What every file format gives a reader, and gets from a writer."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +26,7 @@ _CHUNK_BYTES = 64 * 2**20
 def chunk_tokens(geometry: Geometry) -> int:
     """Whole segments, and at least two of them, which the store then moves on two threads."""
     segment = layout.segment_tokens(geometry)
-    return segment * max(2, _CHUNK_BYTES // (segment * geometry.bytes_per_token))
+    return segment * max(2, _CHUNK_BYTES // (segment * max(1, geometry.bytes_per_token)))
 
 
 class Source(abc.ABC):
@@ -45,6 +45,8 @@ class Source(abc.ABC):
     messages: list[Message] | None = None
     vocabulary: int | None = None
     warning = ""
+    checkpoint_sizes: Mapping[int, int] = {}
+    """The bytes of each checkpoint in the file, by position."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path = path
@@ -58,6 +60,9 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, start: int, stop: int, into: list[NDArray[Any]]) -> None:
         """Fill one contiguous array for each plane with these positions' rows."""
+
+    def checkpoint(self, position: int) -> State:
+        self.refuse("it holds no checkpoints")
 
     def chunks(self, stop: int) -> Chunks:
         step = chunk_tokens(self.geometry)
@@ -86,7 +91,9 @@ def write_at(descriptor: int, offset: int, data: bytes | NDArray[Any]) -> None:
 
 
 def require_floats(geometry: Geometry, format_name: str) -> None:
-    """Types that float32 holds exactly."""
+    """Rows alone, of types that float32 holds exactly."""
+    if geometry.checkpointed:
+        raise InvalidInput(f"{format_name} cannot hold this model's checkpoints; use safetensors")
     for plane in geometry.planes:
         if plane.dtype not in ("float32", "float16", "bfloat16"):
             raise InvalidInput(f"{format_name} holds float32, but plane {plane.name} has dtype {plane.dtype}")

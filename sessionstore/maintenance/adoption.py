@@ -1,17 +1,19 @@
 """Put payloads that no row names back into the tree. Each file says where it belongs; they may overlap."""
 
 import bisect
+import contextlib
 import heapq
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
 from sessionstore import disk, tokens
-from sessionstore.catalogue import geometries, ledger, segments, sessions
+from sessionstore.catalogue import checkpoints, geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.segments import SHARED, Written
+from sessionstore.catalogue.segments import ROOT, SHARED, Written
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import editing, prefix
+from sessionstore.operations import editing, prefix, thinning
+from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload import layout, reading
 from sessionstore.payload.layout import Damage, File, Place
 from sessionstore.payload.rows import Rows
@@ -55,9 +57,19 @@ class _Queue:
 
 def adopt(folder: Folder, paths: list[str]) -> None:
     """Files that are damaged, needless or cut off from position 0 are removed."""
-    orphans = list(filter(None, (_verified(folder, path) for path in paths)))
-    for parent in {(folder.root / orphan.file.path).parent for orphan in orphans}:
-        disk.sync_folder(parent)
+    orphans: list[_Orphan] = []
+    loose_checkpoints: dict[checkpoint_files.Place, File] = {}
+    for path in paths:
+        with contextlib.suppress(Damage, FileNotFoundError):
+            if checkpoint_files.is_one(folder.root, path):
+                described, file = checkpoint_files.identify(folder.root, path)
+                checkpoint_files.read(folder.root, file, described.place)
+                loose_checkpoints[described.place] = file
+            else:
+                header, file = reading.identify(folder.root, path)
+                reading.read(folder.root, file, header.place)
+                orphans.append(_Orphan(header.place, file))
+    _sync(folder, [*(orphan.file for orphan in orphans), *loose_checkpoints.values()])
     queue = _Queue(orphans)
     queue.reveal(b"", 0)
     with folder.catalogue.read() as db:
@@ -71,18 +83,35 @@ def adopt(folder: Folder, paths: list[str]) -> None:
     with folder.catalogue.write() as db:
         for row in sessions.select(db, "1 ORDER BY last_use", ()) if orphans else ():
             editing.record_stored_state(db, row, sessions.read_ids(db, row.id))
+        _attach_checkpoints(db, loose_checkpoints)
     folder.discard_files(paths)
 
 
-def _verified(folder: Folder, path: str) -> _Orphan | None:
-    try:
-        header, file = reading.identify(folder.root, path)
-        reading.read(folder.root, file, header.place)
-    except (Damage, FileNotFoundError):
-        return None
-    with disk.closing(disk.open_existing(folder.root / path)) as descriptor:
-        disk.sync(descriptor)  # Its writer may have been killed before it could sync the file.
-    return _Orphan(header.place, file)
+def _sync(folder: Folder, files: list[File]) -> None:
+    """Their writer may have been killed before it could sync them."""
+    for file in files:
+        with disk.closing(disk.open_existing(folder.root / file.path)) as descriptor:
+            disk.sync(descriptor)
+    for parent in {(folder.root / file.path).parent for file in files}:
+        disk.sync_folder(parent)
+
+
+def _attach_checkpoints(db: Db, loose: dict[checkpoint_files.Place, File]) -> None:
+    positions = sorted({place.position for place in loose})
+    tree = segments.select(db, "last_checkpoint IS NOT NULL") if loose else []
+    for segment in tree:
+        first, last = (bisect.bisect_right(positions, edge) for edge in (segment.start, segment.stop))
+        within = positions[first:last]
+        ids = segments.ids_before(db, segment) + segment.tokens if within else b""
+        held = {found.position for found in checkpoints.past(db, segment.id, 0) if not found.damaged}
+        for position, token_hash in zip(within, tokens.prefix_hashes(ids, within), strict=True):
+            place = checkpoint_files.Place(
+                geometries.get(db, segment.geometry), segment.owner, position, token_hash
+            )
+            if position not in held and (file := loose.pop(place, None)):
+                checkpoints.put(db, segment.id, position, file, ledger.tick(db).clock)
+    for root in (segment for segment in tree if segment.parent == ROOT):
+        thinning.thin_below(db, root)
 
 
 def _attach_some(db: Db, queue: _Queue) -> tuple[_Orphan, bytes, int] | None:
@@ -117,4 +146,4 @@ def _attach_tail(folder: Folder, orphan: _Orphan, ids: bytes, start: int) -> Non
         (written,) = staging.write(ids, orphan.place.owner, [(start, orphan.stop)], rows, layout.RAW)
         with staging.commit() as (db, used):
             if _attach(db, written, ids) == start:
-                used.append(written)
+                used.append(written.file)

@@ -1,11 +1,12 @@
-"""Merge runs of small segments, and compress the cold ones."""
+"""Merge runs of small segments, and compress cold segments and checkpoints."""
 
+import contextlib
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sessionstore.catalogue import entries, geometries, ledger, segments
+from sessionstore.catalogue import checkpoints, entries, geometries, ledger, segments
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
 from sessionstore.folder import reserve
@@ -24,23 +25,34 @@ def compact(folder: Folder, older_than: float, progress: Progress | None) -> Com
         before = ledger.totals(db).bytes
         warm = segments.used_since(db, time.time() - older_than)
         planned = [(run, layout.RAW if run[-1].id in warm else layout.ZSTD) for run in _runs(db, warm)]
-    jobs = [(run, codec) for run, codec in planned if len(run) > 1 or codec == layout.ZSTD != run[0].codec]
-    sizes = [sum(segment.size for segment in run) for run, _ in jobs]
+        raw = checkpoints.select(db, "c.codec = ? AND NOT c.damaged", (layout.RAW,))
+    cold = [checkpoint for checkpoint in raw if checkpoint.segment not in warm]
+    runs = [(run, codec) for run, codec in planned if len(run) > 1 or codec == layout.ZSTD != run[0].codec]
     merged = compressed = done = 0
-    total = sum(sizes)
-    for (run, codec), size in zip(jobs, sizes, strict=True):
+    total = sum(segment.size for run, _ in runs for segment in run) + sum(found.size for found in cold)
+
+    @contextlib.contextmanager
+    def rewriting_of(size: int, position: int) -> Iterator[None]:
+        nonlocal done
         if lacking := reserve.shortfall(folder.root, writing=size, growth=0):
             raise reserve.no_room(size, lacking)
         try:
-            if rewriting.rewrite(folder, run, codec):
-                merged += len(run) if len(run) > 1 else 0
-                compressed += 1 if codec == layout.ZSTD else 0
-        except Damage as damage:  # The segment is now marked, and the next save replaces it.
-            log.warning("a file from token %d on %s", run[0].start, damage)
+            yield
+        except Damage as damage:  # It is now marked, and the next save replaces it.
+            log.warning("a file at token %d %s", position, damage)
         folder.empty_trash()
         done += size
         if progress:
             progress(done, total)
+
+    for run, codec in runs:
+        with rewriting_of(sum(segment.size for segment in run), run[0].start):
+            if rewriting.rewrite(folder, run, codec):
+                merged += len(run) if len(run) > 1 else 0
+                compressed += 1 if codec == layout.ZSTD else 0
+    for checkpoint in cold:
+        with rewriting_of(checkpoint.size, checkpoint.position):
+            compressed += 1 if rewriting.compress_checkpoint(folder, checkpoint) else 0
     folder.catalogue.shrink(at_any_cost=True)
     with folder.catalogue.read() as db:
         return Compacted(merged, compressed, before, ledger.totals(db).bytes)

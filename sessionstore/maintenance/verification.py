@@ -1,11 +1,13 @@
 """Compare the catalogue and the payloads both ways, and mend what differs."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sessionstore import disk, tokens
-from sessionstore.catalogue import audit, connections, geometries, ledger, segments, sessions
+from sessionstore.catalogue import audit, checkpoints, connections, geometries, ledger, segments, sessions
+from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.errors import CatalogueDamaged
 from sessionstore.folder import writer
@@ -13,6 +15,7 @@ from sessionstore.folder.opened import Folder
 from sessionstore.maintenance import adoption
 from sessionstore.operations import recovery, removal
 from sessionstore.operations.removal import Remover, Tally
+from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
 from sessionstore.results import Problem, Progress, Report
@@ -25,8 +28,14 @@ class _Findings:
     problems: list[Problem] = field(default_factory=list)
     bad_segments: list[Segment] = field(default_factory=list)
     wrongly_marked: list[Segment] = field(default_factory=list)
+    bad_checkpoints: list[Checkpoint] = field(default_factory=list)
+    wrongly_marked_checkpoints: list[Checkpoint] = field(default_factory=list)
     bad_sessions: list[int] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
+
+    def add_file(self, path: str, damage: str) -> None:
+        detail = f"the file {damage}" if damage else "a load once failed on this file, but it reads well now"
+        self.problems.append(Problem("missing" if damage == "is missing" else "damaged", path, detail))
 
 
 def unreadable(error: CatalogueDamaged) -> Report:
@@ -44,7 +53,12 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
             raise CatalogueDamaged(f"the catalogue is corrupt: {complaint}")
         totals_agree = audit.totals_agree(db)
         rows = segments.parents_first(db)
-        named = {segment.path for segment in rows}.union(ledger.trash(db))
+        held = checkpoints.select(db, "1")
+        named = {
+            *(segment.path for segment in rows),
+            *(checkpoint.path for checkpoint in held),
+            *ledger.trash(db),
+        }
         described = {id_: geometries.get(db, id_) for id_ in {segment.geometry for segment in rows}}
     for path in files:
         is_file = disk.exists(folder.root / path) and not disk.is_folder(folder.root / path)
@@ -61,7 +75,11 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
     ]
     if not totals_agree and not found.bad_segments:  # A misplaced row also spoils what is derived from it.
         found.problems.append(Problem("wrong_totals", "catalogue", "its totals differ from its rows"))
-    _check_files(folder, placed, found, progress)
+    done, total = 0, sum(segment.size for segment, _ in placed) + sum(checkpoint.size for checkpoint in held)
+    for size in itertools.chain(_check_files(folder, placed, found), _check_checkpoints(folder, held, found)):
+        done += size
+        if progress:
+            progress(done, total)
     _check_sessions(folder, found)
     if repair:
         _mend(folder, found)
@@ -103,9 +121,9 @@ def _is_attached(segment: Segment, parent: Segment | None) -> bool:
     return same_tree and parent.start < segment.start <= parent.stop
 
 
-def _check_files(
-    folder: Folder, placed: list[tuple[Segment, Place]], found: _Findings, progress: Progress | None
-) -> None:
+def _check_files(folder: Folder, placed: list[tuple[Segment, Place]], found: _Findings) -> Iterator[int]:
+    """Yields the bytes that each step has read."""
+
     def damage_of(item: tuple[Segment, Place]) -> str:
         try:
             reading.read(folder.root, item[0].file, item[1])
@@ -113,7 +131,6 @@ def _check_files(
             return str(damage)
         return ""
 
-    done, total = 0, sum(segment.size for segment, _ in placed)
     for first in range(0, len(placed), _BATCH):
         batch = placed[first : first + _BATCH]
         size = sum(segment.size for segment, _ in batch)
@@ -124,15 +141,27 @@ def _check_files(
                 if not segments.is_current(db, segment):  # It was evicted or rewritten meanwhile.
                     continue
             (found.bad_segments if damage else found.wrongly_marked).append(segment)
-            detail = (
-                f"the file {damage}" if damage else "a load once failed on this file, but it reads well now"
-            )
-            found.problems.append(
-                Problem("missing" if damage == "is missing" else "damaged", segment.path, detail)
-            )
-        done += size
-        if progress:
-            progress(done, total)
+            found.add_file(segment.path, damage)
+        yield size
+
+
+def _check_checkpoints(folder: Folder, held: list[Checkpoint], found: _Findings) -> Iterator[int]:
+    for checkpoint in held:
+        with folder.catalogue.read() as db:
+            places = [
+                checkpoints.place_of(db, now) for now in checkpoints.select(db, "c.id = ?", (checkpoint.id,))
+            ]
+        damage = ""
+        try:
+            for place in places:
+                checkpoint_files.read(folder.root, checkpoint.file, place)
+        except Damage as error:
+            damage = str(error)
+        with folder.catalogue.read() as db:
+            if (damage or checkpoint.damaged) and checkpoints.is_current(db, checkpoint):
+                (found.bad_checkpoints if damage else found.wrongly_marked_checkpoints).append(checkpoint)
+                found.add_file(checkpoint.path, damage)
+        yield checkpoint.size
 
 
 def _check_sessions(folder: Folder, found: _Findings) -> None:
@@ -154,6 +183,10 @@ def _mend(folder: Folder, found: _Findings) -> None:
                 remover.from_position(segment, segment.start)
         for segment in found.wrongly_marked:
             segments.mark(db, segment, damaged=False)
+        for checkpoint in found.bad_checkpoints:
+            remover.checkpoint(checkpoint)
+        for checkpoint in found.wrongly_marked_checkpoints:
+            checkpoints.mark(db, checkpoint, damaged=False)
         for id_ in found.bad_sessions:
             for row in sessions.select(db, "id = ?", (id_,)):
                 audit.keep_what_reads(db, row)

@@ -63,9 +63,8 @@ def _pins_fit(db: Db, user: str, path: Path) -> bool:
     share = ledger.totals(db).max_user_pinned_bytes
     if share is None:
         return True
-    return retention.unevictable_bytes(db, user, path) <= max(
-        share, retention.unevictable_bytes(db, user, prefix.EMPTY)
-    )
+    before = retention.unevictable_bytes(db, user, prefix.EMPTY)
+    return retention.unevictable_bytes(db, user, path, as_pin=True) <= max(share, before)
 
 
 def record_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
@@ -81,7 +80,7 @@ def record_end(
     The path then still belongs to the session, as a former branch.
     """
     note_use(db, path, now)
-    stops = dict(zip([segment.id for segment in path.segments], path.stops(), strict=True))
+    stops = path.stops_by_segment()
     for entry in entries.anonymous_in(db, stops):
         if entry.user == user and entry.stop <= stops[entry.segment]:  # Extending an entry replaces it.
             entries.delete(db, entry)

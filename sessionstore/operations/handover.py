@@ -3,9 +3,9 @@
 from sessionstore import tokens
 from sessionstore.catalogue import geometries, ledger, sessions
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import editing, erasure, loading, removal, saving
+from sessionstore.operations import editing, erasure, loading, prefix, removal, saving
+from sessionstore.operations.planning import SaveRequest
 from sessionstore.operations.removal import Tally
-from sessionstore.operations.saving import SaveRequest
 from sessionstore.payload import layout
 from sessionstore.payload.rows import Rows
 from sessionstore.results import TurnStart
@@ -40,15 +40,26 @@ def _copy_state(folder: Folder, user: str, name: str, new_user: str) -> None:
             geometries.get(db, row.geometry),
             ledger.totals(db),
         )
+        held = prefix.walk(db, row.geometry, user, ids).checkpoints(db)
     turn, step = (
         TurnStart(None, name, True, totals.erasures_begun, totals.clock),
         layout.segment_tokens(geometry),
     )
     for start in range(0, tokens.count(ids), step):
         rows = Rows.allocate(geometry, start, start + step)
-        stop = loading.load(folder, geometry, ids, user, start, rows).length
+        stop = loading.load(folder, geometry, ids, user, start, rows, rows_only=True).length
         if stop <= start:
-            return
+            break
         saving.save(
             folder, SaveRequest(geometry, tokens.cut(ids, 0, stop), rows, stop, new_user, new_user, turn=turn)
         )
+    for position in (checkpoint.position for checkpoint in held):
+        hit = loading.load(folder, geometry, tokens.cut(ids, 0, position), user, position, None)
+        if hit.checkpoint:
+            taken = {hit.length: hit.checkpoint}
+            saving.save(
+                folder,
+                SaveRequest(
+                    geometry, ids, None, hit.length, new_user, new_user, turn=turn, checkpoints=taken
+                ),
+            )

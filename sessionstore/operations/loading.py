@@ -1,20 +1,23 @@
 """Load: read the longest stored prefix into the caller's arrays, verified."""
 
 import logging
+from dataclasses import dataclass, field
 
 from sessionstore import tokens
-from sessionstore.catalogue import entries, geometries, ledger, segments
+from sessionstore.catalogue import checkpoints, entries, geometries, ledger, segments
+from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
 from sessionstore.errors import InvalidInput
 from sessionstore.folder.opened import Folder
-from sessionstore.geometry import Geometry, difference
+from sessionstore.geometry import Geometry, State, difference
 from sessionstore.operations import editing, prefix
 from sessionstore.operations.prefix import Path
+from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
 from sessionstore.payload.rows import Rows
-from sessionstore.results import Hit, Reason
+from sessionstore.results import Hit, Reason, no_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -22,45 +25,111 @@ log = logging.getLogger(__name__)
 _LOOKUPS = 16
 
 
-def load(folder: Folder, geometry: Geometry, ids: bytes, user: str, start: int, into: Rows | None) -> Hit:
+@dataclass
+class _Attempt:
+    """One lookup and the read that follows it. Each failure shortens `path`, and gives the reason."""
+
+    path: Path
+    matched: int
+    reason: Reason
+    detail: str
+    candidates: list[Checkpoint] | None = None
+    """None if rows need no checkpoint."""
+    checkpoint: State | None = None
+    is_stale: bool = False
+    bad_segments: list[Segment] = field(default_factory=list)
+    bad_checkpoints: list[Checkpoint] = field(default_factory=list)
+
+    def lose(self, what: str, file: str, damage: Damage, *, is_current: bool) -> None:
+        if is_current:
+            self.reason, self.detail = Reason.DAMAGED, f"{what} is lost: {file} {damage}"
+            log.warning("%s", self.detail)
+        else:
+            self.reason, self.detail = Reason.NOT_STORED, f"{what} was removed during the load"
+            self.is_stale = True
+
+
+def load(
+    folder: Folder,
+    geometry: Geometry,
+    ids: bytes,
+    user: str,
+    start: int,
+    into: Rows | None,
+    *,
+    rows_only: bool = False,
+) -> Hit:
+    """`rows_only` is for copying state, and gives the rows whether or not they end in a checkpoint."""
     for _ in range(_LOOKUPS):
         with folder.catalogue.read() as db:
-            found = prefix.walk(db, geometries.find(db, geometry), user, ids)
-            path = found.sound()
-            if into and path.length > into.stop:
-                path, reason, detail = path.up_to(into.stop), Reason.COMPLETE, "the arrays are full"
-            else:
-                reason, detail = _why_no_longer(db, geometry, ids, user, found)
-        rows = into or Rows.allocate(geometry, start, max(start, path.length))
-        failures = _read(folder, path, ids, rows)
-        if not failures:
+            attempt = _look_up(db, geometry, ids, user, into)
+            diverged = attempt.reason is Reason.DIVERGED
+            if geometry.checkpointed and not rows_only:
+                _end_at_checkpoint(db, attempt, ids)
+        rows = into or Rows.allocate(geometry, start, max(start, attempt.path.length))
+        _read_rows(folder, attempt, ids, rows)
+        if attempt.candidates is not None:
+            _read_checkpoint(folder, attempt, geometry, ids)
+        if not attempt.is_stale:
             break
-        first, damage = failures[0]
-        path = path.up_to(first.start)
-        with folder.catalogue.read() as db:
-            failures = [(segment, why) for segment, why in failures if segments.is_current(db, segment)]
-        if failures and failures[0][0] is first:
-            reason, detail = (
-                Reason.DAMAGED,
-                f"the state from token {first.start:,} is lost: {first.path} {damage}",
-            )
-            log.warning("%s", detail)
-            break
-        reason, detail = (
-            Reason.NOT_STORED,
-            f"the state from token {first.start:,} was removed during the load",
-        )
-
-    def record(db: Db) -> None:
-        for segment, _ in failures:
-            segments.mark(db, segment, damaged=True)
-        _record_use(db, path, user, start, reason)
-
-    folder.catalogue.note(record)
-    log.debug("loaded %d of %d tokens: %s", path.length, tokens.count(ids), detail)
-    arrays = rows.arrays if into else [array[: max(0, path.length - start)] for array in rows.arrays]
+    length = attempt.path.length
+    folder.catalogue.note(lambda db: _record(db, attempt, user, start, diverged=diverged))
+    log.debug("loaded %d of %d tokens: %s", length, tokens.count(ids), attempt.detail)
+    arrays = rows.arrays if into else [array[: max(0, length - start)] for array in rows.arrays]
     state = {plane.name: array for plane, array in zip(geometry.planes, arrays, strict=True)}
-    return Hit(path.length, state, reason, detail)
+    matched = length if attempt.candidates is None else attempt.matched
+    return Hit(length, state, attempt.reason, attempt.detail, attempt.checkpoint, matched)
+
+
+def _look_up(db: Db, geometry: Geometry, ids: bytes, user: str, into: Rows | None) -> _Attempt:
+    found = prefix.walk(db, geometries.find(db, geometry), user, ids)
+    path = found.sound()
+    if into and path.length > into.stop:
+        return _Attempt(path.up_to(into.stop), path.length, Reason.COMPLETE, "the arrays are full")
+    return _Attempt(path, path.length, *_why_no_longer(db, geometry, ids, user, found))
+
+
+def _end_at_checkpoint(db: Db, attempt: _Attempt, ids: bytes) -> None:
+    found = prefix.checkpoints_along(db, attempt.path, ids)
+    attempt.candidates = [checkpoint for checkpoint in found if not checkpoint.damaged]
+    length = attempt.candidates[-1].position if attempt.candidates else 0
+    if found and found[-1].position > length:
+        attempt.reason = Reason.DAMAGED
+        attempt.detail = f"the checkpoint at token {found[-1].position:,} is damaged"
+    elif length < attempt.path.length and attempt.reason is not Reason.DAMAGED:
+        attempt.reason, attempt.detail = Reason.NO_CHECKPOINT, no_checkpoint(attempt.path.length, length)
+    attempt.path = attempt.path.up_to(length)
+
+
+def _read_checkpoint(folder: Folder, attempt: _Attempt, geometry: Geometry, ids: bytes) -> None:
+    """The deepest sound one that the rows reach."""
+    reached = [found for found in attempt.candidates or () if found.position <= attempt.path.length]
+    for found in reversed(reached):
+        token_hash = tokens.token_hash(tokens.cut(ids, 0, found.position))
+        place = checkpoint_files.Place(geometry, found.owner, found.position, token_hash)
+        try:
+            attempt.checkpoint = checkpoint_files.read(folder.root, found.file, place)
+        except Damage as damage:
+            with folder.catalogue.read() as db:
+                is_current = checkpoints.is_current(db, found)
+            attempt.bad_checkpoints.append(found)
+            attempt.lose(
+                f"the checkpoint at token {found.position:,}", found.path, damage, is_current=is_current
+            )
+        else:
+            attempt.path = attempt.path.up_to(found.position)
+            return
+    attempt.path = prefix.EMPTY
+
+
+def _read_rows(folder: Folder, attempt: _Attempt, ids: bytes, rows: Rows) -> None:
+    if failures := _read(folder, attempt.path, ids, rows):
+        with folder.catalogue.read() as db:
+            attempt.bad_segments = [segment for segment, _ in failures if segments.is_current(db, segment)]
+        first, damage = failures[0]
+        attempt.path, attempt.matched = attempt.path.up_to(first.start), first.start
+        what = f"the state from token {first.start:,}"
+        attempt.lose(what, first.path, damage, is_current=first in attempt.bad_segments)
 
 
 def _read(folder: Folder, path: Path, ids: bytes, rows: Rows) -> list[tuple[Segment, Damage]]:
@@ -116,14 +185,19 @@ def _why_no_longer(db: Db, geometry: Geometry, ids: bytes, user: str, path: Path
     return Reason.NOT_STORED, "nothing is stored for these tokens"
 
 
-def _record_use(db: Db, path: Path, user: str, start: int, reason: Reason) -> None:
-    loaded = max(0, path.length - start)
+def _record(db: Db, attempt: _Attempt, user: str, start: int, *, diverged: bool) -> None:
+    for segment in attempt.bad_segments:
+        segments.mark(db, segment, damaged=True)
+    for checkpoint in attempt.bad_checkpoints:
+        checkpoints.mark(db, checkpoint, damaged=True)
+    path, loaded = attempt.path, max(0, attempt.path.length - start)
+    is_hit = bool(loaded or (attempt.candidates and path.length))
     ledger.add_to_counters(
-        db, {"hits" if loaded else "misses": 1, f"reason:{reason}": 1, "tokens_loaded": loaded}
+        db, {"hits" if is_hit else "misses": 1, f"reason:{attempt.reason}": 1, "tokens_loaded": loaded}
     )
     if path.segments:
         now = ledger.tick(db)
         editing.note_use(db, path, now)
-        if reason is not Reason.DIVERGED:  # Another conversation with the same opening is no use of this one.
+        if not diverged:  # Another conversation with the same opening is no use of this one.
             entries.touch(db, user, path.last_id, path.length, now)
             editing.note_conversation(db, path)

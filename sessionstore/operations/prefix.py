@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from sessionstore import tokens
-from sessionstore.catalogue import segments
+from sessionstore.catalogue import checkpoints, segments
+from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 
@@ -21,6 +22,16 @@ class Path:
 
     def stops(self) -> list[int]:
         return [*(segment.start for segment in self.segments[1:]), self.length] if self.segments else []
+
+    def stops_by_segment(self) -> dict[int, int]:
+        return dict(zip([segment.id for segment in self.segments], self.stops(), strict=True))
+
+    @property
+    def is_checkpointed(self) -> bool:
+        return bool(self.segments) and self.segments[0].last_checkpoint is not None
+
+    def checkpoints(self, db: Db) -> list[Checkpoint]:
+        return checkpoints.up_to(db, self.stops_by_segment()) if self.is_checkpointed else []
 
     def up_to(self, length: int) -> "Path":
         if length >= self.length:
@@ -57,6 +68,27 @@ def walk(db: Db, geometry: int | None, user: str, ids: bytes) -> Path:
         if own is not branch and (not best.segments or own.sound().length >= best.sound().length):
             best = own
     return best
+
+
+def ending_in(db: Db, segment: int) -> Path:
+    line = segments.lineage(db, segment)
+    return Path(line, line[-1].stop) if line else EMPTY
+
+
+def checkpoints_along(db: Db, path: Path, ids: bytes) -> list[Checkpoint]:
+    """Those that can serve the path, by position. Shared ones can, also where the user's own rows were first."""
+    found = path.checkpoints(db)
+    if path.is_checkpointed and path.segments[-1].owner != SHARED:
+        found += walk(db, path.segments[0].geometry, SHARED, ids).up_to(path.length).checkpoints(db)
+    return sorted(set(found), key=lambda checkpoint: checkpoint.position)
+
+
+def resumable(db: Db, path: Path, ids: bytes) -> int:
+    """How many tokens a load of this path would give."""
+    path = path.sound()
+    if not path.is_checkpointed:
+        return path.length
+    return max((found.position for found in checkpoints_along(db, path, ids) if not found.damaged), default=0)
 
 
 def _descend(db: Db, geometry: int, owner: str, path: Path, ids: bytes) -> Path:

@@ -1,4 +1,4 @@
-"""Take rows out of the store. `retention` and `erasure` decide which; this is the one way in which they go.
+"""Take state out of the store. `retention`, `thinning` and `erasure` decide which; this is the one way for it to go.
 
 A `Remover` changes the tree inside a transaction. The catalogue then says which files are left to unlink or to
 write again shorter, and `finish` does that after the commit. So any process can finish another's removal.
@@ -9,7 +9,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sessionstore.catalogue import entries, ledger, segments
+from sessionstore.catalogue import checkpoints, entries, ledger, segments
+from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Segment
 from sessionstore.folder import reserve
@@ -63,6 +64,21 @@ class Remover:
                 return
             id_ = segment.parent
 
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        checkpoints.delete(self.db, checkpoint)
+        self.tally.bytes += checkpoint.size
+        log.info(
+            "removing the checkpoint at %d of segment %d: %s",
+            checkpoint.position,
+            checkpoint.segment,
+            self.cause,
+        )
+
+    def checkpoints_past(self, segment: Segment, position: int) -> None:
+        if segment.last_checkpoint is not None:
+            for checkpoint in checkpoints.past(self.db, segment.id, position):
+                self.checkpoint(checkpoint)
+
     def _cut(self, segment: Segment, stop: int) -> None:
         """No child hangs from the rows that go."""
         db, is_whole = self.db, stop == segment.start
@@ -73,6 +89,7 @@ class Remover:
             or entries.is_needed_by_others(db, heir.id, stop, beside=segment.id)
         )
         entries.move_back(db, segment, stop, heir, is_needed_by_others=others)
+        self.checkpoints_past(segment, -1 if is_whole else stop)
         if is_whole:
             segments.delete(db, segment.id)
             self.tally.segments += 1

@@ -1,14 +1,15 @@
 """Describe sessions and the store. Nothing here changes anything or counts as use."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from sessionstore import tokens
-from sessionstore.catalogue import geometries, ledger, segments, sessions, views
+from sessionstore.catalogue import geometries, ledger, sessions, views
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.pool import Catalogue
 from sessionstore.geometry import Geometry
-from sessionstore.operations import prefix
+from sessionstore.operations import prefix, retention
 from sessionstore.results import SegmentInfo, Session, SessionSummary, Stats
 
 _COPIED = ("id", "name", "user", "length", "message_count", "revision", "last_use", "created_at", "used_at")
@@ -39,13 +40,14 @@ def summaries(catalogue: Catalogue, ids: list[int]) -> list[SessionSummary]:
 
 def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[str, Any]:
     # This is a real lookup, since others may have stored these rows again after an eviction.
-    cached = prefix.walk(db, row.geometry, row.user, ids).sound().length
+    path = prefix.walk(db, row.geometry, row.user, ids).sound()
+    cached = prefix.resumable(db, path, ids)
     return {name: getattr(row, name) for name in _COPIED} | {
         "model": geometry.label,
         "fingerprint": geometry.fingerprint,
         "token_hash": row.token_hash.hex(),
         "cached_tokens": cached,
-        "cached_bytes": cached * geometry.bytes_per_token,
+        "cached_bytes": cached * geometry.bytes_per_token + sum(found.size for found in path.checkpoints(db)),
         "metadata": json.loads(row.metadata),
         "pinned": bool(row.pinned),
     }
@@ -53,11 +55,18 @@ def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[
 
 def segments_of_session(db: Db, row: sessions.Row) -> list[SegmentInfo]:
     path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id))
-    return views.segment_infos(db, user=row.user, ids=[segment.id for segment in path.segments])
+    stops = path.stops_by_segment()
+    return [
+        replace(
+            info, checkpoints=tuple(found for found in info.checkpoints if found.position <= stops[info.id])
+        )
+        for info in views.segment_infos(db, user=row.user, ids=stops)
+    ]
 
 
 def stats(db: Db) -> Stats:
     usage, counters = views.usage(db), ledger.counters(db)
+    written_today, is_spent = ledger.written_today(db)
 
     def group(kind: str) -> dict[str, int]:
         return {name.removeprefix(kind): value for name, value in counters.items() if name.startswith(kind)}
@@ -68,10 +77,14 @@ def stats(db: Db) -> Stats:
         segments=sum(part.segments for part in usage),
         tokens=sum(part.tokens for part in usage),
         bytes=sum(part.bytes for part in usage),
-        pinned_bytes=sum(segment.size for segment, _ in segments.pinned(db)),
+        pinned_bytes=retention.pinned_bytes(db),
         limits=ledger.limits(db),
         usage=usage,
         transcripts=sessions.transcripts(db),
+        checkpoints=sum(part.checkpoints for part in usage),
+        checkpoint_bytes=sum(part.checkpoint_bytes for part in usage),
+        bytes_written_today=written_today,
+        write_budget_spent=is_spent,
         reasons=group("reason:"),
         evictions=group("evicted:"),
         **{name: counters.get(name, 0) for name in plain},

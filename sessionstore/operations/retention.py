@@ -1,20 +1,21 @@
 """Decide what to evict: the least recently used first, the end of a path before its start, and never a transcript.
 
-There is one exception to that order. While one-off prompts hold more than a quarter of a limit, the oldest of
-them goes first, so that a stream of them cannot push out a conversation.
+There are two exceptions to that order. Rows that lead to no checkpoint serve nobody, and go first. And while one-off
+prompts hold more than a quarter of a limit, the oldest of them goes next, so that they cannot push out a conversation.
 """
 
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sessionstore.catalogue import connections, entries, geometries, ledger, segments
+from sessionstore.catalogue import checkpoints, connections, entries, geometries, ledger, segments
+from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.ledger import Moment
 from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.common.units import format_size
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import removal
+from sessionstore.operations import prefix, removal
 from sessionstore.operations.prefix import EMPTY, Path
 from sessionstore.operations.removal import Remover, Tally
 from sessionstore.payload import layout
@@ -110,16 +111,42 @@ def _evict_one(db: Db, bound: Bounds, protected: Protected, tally: Tally) -> boo
         for end in ends:
             remover.unneeded_from(end)
         return True
-    segment = _tail_to_evict(db, bound, protected)
+    remover = Remover(db, bound.cause or "max_bytes", tally, is_eviction=True)
+    is_over = bound.max_bytes is not None and held_bytes(db, bound.user) > bound.max_bytes
+    if is_over and (idle := segments.idle_tail(db, bound.user, protected.segment)):
+        remover.from_position(idle, max(idle.start, idle.last_branch, idle.last_checkpoint or 0))
+        return True
+    segment = _tail_to_evict(db, bound, protected, is_over=is_over)
     if segment is None:
+        if is_over and (checkpoint := _checkpoint_to_evict(db, bound, protected)):
+            remover.checkpoint(checkpoint)
+            return True
         return False
     keep = max(segment.start, segment.last_branch, protected.stop if protected.segment == segment.id else 0)
     if (entry := entries.outlasting(db, segment)) and entry.stop > keep:
         keep = entry.stop
         segments.touch(db, segment.id, Moment(entry.last_use, entry.used_at))
     if segment.is_worth_cutting_at(keep):
-        Remover(db, bound.cause or "max_bytes", tally, is_eviction=True).from_position(segment, keep)
+        remover.from_position(segment, keep)
+    else:
+        remover.checkpoints_past(segment, keep)
     return True
+
+
+def _checkpoint_to_evict(db: Db, bound: Bounds, protected: Protected) -> Checkpoint | None:
+    """When no rows can go, a conversation gives up its earlier checkpoints to keep its latest."""
+    own = prefix.ending_in(db, protected.segment).up_to(protected.stop).checkpoints(db)
+    spared = [*_pinned_checkpoints(db), *[checkpoint for checkpoint in own if not checkpoint.damaged][-1:]]
+    return checkpoints.oldest(db, bound.user, [checkpoint.id for checkpoint in spared])
+
+
+def _pinned_checkpoints(db: Db) -> list[Checkpoint]:
+    return checkpoints.up_to(db, {segment.id: stop for segment, stop in segments.pinned(db)})
+
+
+def pinned_bytes(db: Db) -> int:
+    rows = sum(segment.size for segment, _ in segments.pinned(db))
+    return rows + sum(checkpoint.size for checkpoint in _pinned_checkpoints(db))
 
 
 def _entry_to_evict(db: Db, bound: Bounds, protected: Protected) -> entries.Entry | None:
@@ -135,15 +162,11 @@ def _entry_to_evict(db: Db, bound: Bounds, protected: Protected) -> entries.Entr
     return entries.oldest(db, user=bound.user, spare=protected.entry, before=bound.unused_since)
 
 
-def _tail_to_evict(db: Db, bound: Bounds, protected: Protected) -> Segment | None:
+def _tail_to_evict(db: Db, bound: Bounds, protected: Protected, *, is_over: bool) -> Segment | None:
     def oldest(before: float | None) -> list[Segment]:
         return segments.oldest_tails(db, bound.user, protected.segment, protected.stop, before)
 
-    if (
-        bound.max_bytes is not None
-        and held_bytes(db, bound.user) > bound.max_bytes
-        and (tails := oldest(None))
-    ):
+    if is_over and bound.max_bytes is not None and (tails := oldest(None)):
         if (
             bound.cause != "prune"
             and segments.one_off_bytes(db, bound.user) > _ONE_OFF_SHARE * bound.max_bytes
@@ -184,11 +207,15 @@ def held_bytes(db: Db, user: str | None) -> int:
     return (ledger.totals(db).bytes if user is None else ledger.owner_bytes(db, user)) - freed
 
 
-def unevictable_bytes(db: Db, user: str | None, path: Path) -> int:
-    """What stays of the user's files, or of all, if everything goes but the pinned rows and those of `path`."""
+def unevictable_bytes(db: Db, user: str | None, path: Path, *, as_pin: bool = False) -> int:
+    """What stays of the user's files, or of all, if everything goes but what is pinned and the rows of `path`.
+
+    With `as_pin`, the path keeps its checkpoints too.
+    """
+    held = {*_pinned_checkpoints(db), *(path.checkpoints(db) if as_pin else ())}
     own = [pair for pair in zip(path.segments, path.stops(), strict=True) if not pair[0].damaged]
     needs = {segment.id: (segment, stop) for segment, stop in sorted([*segments.pinned(db), *own], key=_stop)}
-    return sum(
+    return sum(checkpoint.size for checkpoint in held if user in (None, checkpoint.owner)) + sum(
         _size_up_to(db, segment, stop if segment.is_worth_cutting_at(stop) else segment.stop)
         for segment, stop in needs.values()
         if user in (None, segment.owner)

@@ -1,9 +1,11 @@
-"""Replace segments' files with one new file: to trim, to merge or to compress."""
+"""Replace segments' files with one new file: to trim, to merge or to compress. Compress checkpoints too."""
 
 from sessionstore import tokens
-from sessionstore.catalogue import geometries, segments
+from sessionstore.catalogue import checkpoints, geometries, segments
+from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.segments import Segment
 from sessionstore.folder.opened import Folder
+from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload import layout, reading
 from sessionstore.payload.layout import Damage, File, Place
 from sessionstore.payload.rows import Rows
@@ -48,5 +50,29 @@ def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
             for segment in run[1:]:
                 segments.absorb(db, first.id, segment.id)
             segments.replace_file(db, first.id, written)
-            used.append(written)
+            used.append(written.file)
     return written.file
+
+
+def compress_checkpoint(folder: Folder, checkpoint: Checkpoint) -> bool:
+    """False if it does not compress, or changed meanwhile."""
+    with folder.catalogue.read() as db:
+        if not (current := checkpoints.select(db, "c.id = ?", (checkpoint.id,))):
+            return False
+        place = checkpoints.place_of(db, current[0])
+    try:
+        arrays = checkpoint_files.read(folder.root, checkpoint.file, place)
+    except Damage:
+        with folder.catalogue.write() as db:
+            checkpoints.mark(db, checkpoint, damaged=True)
+        raise
+    with folder.staging() as staging:
+        (file,) = staging.write_checkpoints([(place, arrays)], layout.ZSTD)
+        if file.size >= checkpoint.size:
+            return False
+        with staging.commit() as (db, used):
+            # Its segment may have been merged into another by now.
+            for now in checkpoints.select(db, "c.id = ?", (checkpoint.id,)):
+                checkpoints.put(db, now.segment, now.position, file, now.clock)
+                used.append(file)
+    return bool(used)

@@ -1,87 +1,76 @@
-"""Save: write the missing rows, sync them, and then commit."""
+"""Save: write the missing rows and checkpoints, sync them, and then commit."""
 
 import logging
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from sessionstore import tokens
-from sessionstore.catalogue import entries, geometries, ledger, segments, sessions
+from sessionstore.catalogue import checkpoints, entries, geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.ledger import Moment
-from sessionstore.catalogue.segments import SHARED, Segment, Written
+from sessionstore.catalogue.segments import SHARED, Written
 from sessionstore.folder import reserve
-from sessionstore.folder.opened import Folder
-from sessionstore.geometry import Geometry
-from sessionstore.operations import editing, erasure, prefix, removal, retention
+from sessionstore.folder.opened import Folder, Staging
+from sessionstore.operations import editing, planning, prefix, removal, retention, thinning
+from sessionstore.operations.planning import Plan, SaveRequest
 from sessionstore.operations.prefix import Path
 from sessionstore.operations.removal import Remover, Tally
 from sessionstore.operations.retention import Bounds, Protected
-from sessionstore.payload import layout
-from sessionstore.payload.rows import Rows
-from sessionstore.results import Saved, TurnStart
-from sessionstore.transcript import Transcript
+from sessionstore.payload.checkpoints import Place
+from sessionstore.payload.layout import File
+from sessionstore.results import Saved
 
 log = logging.getLogger(__name__)
 
 # Each lost race means that another writer made progress on this very path.
 _ATTEMPTS = 8
+_LOST_RACE = "other writers kept changing this prefix; save again"
 
 
-@dataclass(frozen=True)
-class SaveRequest:
-    """A save's checked arguments."""
+@dataclass
+class _Files:
+    """What a save has written so far. A plan that is made again uses as much of it as it can."""
 
-    geometry: Geometry
-    ids: bytes
-    rows: Rows | None
-    stop: int
-    user: str
-    owner: str
-    session: str | None = None
-    transcript: Transcript | None = None
-    metadata: str | None = None
-    if_revision: int | None = None
-    turn: TurnStart | None = None
+    rows: dict[tuple[int, int], Written] = field(default_factory=dict)
+    checkpoints: dict[int, File] = field(default_factory=dict)
 
+    def lacking(self, plan: Plan) -> tuple[list[tuple[int, int]], list[int]]:
+        spans = [
+            (piece.start, piece.stop) for piece in plan.pieces if (piece.start, piece.stop) not in self.rows
+        ]
+        return spans, [position for position in plan.checkpoints if position not in self.checkpoints]
 
-class Piece(NamedTuple):
-    """Rows that need a file."""
-
-    start: int
-    stop: int
-    mends: Segment | None = None
-
-
-@dataclass(frozen=True)
-class Plan:
-    tree_version: int
-    path: Path
-    session: sessions.Row | None
-    pieces: list[Piece]
-    size: int
-    growth: int
-    detail: str
+    def write(self, staging: Staging, request: SaveRequest, plan: Plan) -> None:
+        spans, positions = self.lacking(plan)
+        if request.rows:
+            self.rows.update(
+                zip(spans, staging.write(request.ids, request.owner, spans, request.rows), strict=True)
+            )
+        placed = [
+            (Place(request.geometry, request.owner, position, token_hash), request.checkpoints[position])
+            for position, token_hash in zip(
+                positions, tokens.prefix_hashes(request.ids, positions), strict=True
+            )
+        ]
+        self.checkpoints.update(zip(positions, staging.write_checkpoints(placed), strict=True))
 
 
 def save(folder: Folder, request: SaveRequest) -> Saved:
     with folder.catalogue.read() as db:
-        plan = _plan(db, request, {}, None)
+        plan = planning.plan(db, request, [], None)
     if request.transcript is not None:
         stored = (plan.session.message_count, plan.session.message_hash) if plan.session else (0, b"")
         request.transcript.check_new(*stored)
 
-    files: dict[tuple[int, int], Written] = {}
+    files = _Files()
     with folder.staging() as staging:
         for attempts_left in reversed(range(_ATTEMPTS)):
-            if (spans := _unwritten(plan, files)) and request.rows:
-                _make_room_on_disk(folder, plan)
-                files.update(
-                    zip(spans, staging.write(request.ids, request.owner, spans, request.rows), strict=True)
-                )
+            if any(files.lacking(plan)):
+                _make_room_on_disk(folder, plan.path, plan.size(request))
+                files.write(staging, request, plan)
             # No bulk I/O happens under the write lock, so the tree may have changed meanwhile.
             with staging.commit() as (db, used):
-                plan = _plan(db, request, files, plan)
-                if attempts_left and _unwritten(plan, files):
+                plan = planning.plan(db, request, sorted(start for start, _ in files.rows), plan)
+                if attempts_left and any(files.lacking(plan)):
                     continue
                 saved, protected = _commit(db, request, plan, files, used)
                 bounds = retention.bounds_of_limits(db, [request.owner])
@@ -98,108 +87,35 @@ def save(folder: Folder, request: SaveRequest) -> Saved:
     return saved
 
 
-def _make_room_on_disk(folder: Folder, plan: Plan) -> None:
+def _make_room_on_disk(folder: Folder, path: Path, size: int) -> None:
     """The disk is a limit like any other. But nothing is evicted if even that would not make enough room."""
-    growth, protected = plan.growth, Protected(plan.path.last_id, plan.path.length)
-    while lacking := reserve.shortfall(folder.root, writing=plan.size, growth=growth):
+    with folder.catalogue.read() as db:
+        totals = ledger.totals(db)
+    growth = size if totals.max_bytes is None else min(size, totals.max_bytes - totals.bytes)
+    while lacking := reserve.shortfall(folder.root, writing=size, growth=growth):
         with folder.catalogue.read() as db:
             target = retention.held_bytes(db, None) - lacking
-            if target < retention.unevictable_bytes(db, None, plan.path):
-                raise reserve.no_room(plan.size, lacking)
+            if target < retention.unevictable_bytes(db, None, path):
+                raise reserve.no_room(size, lacking)
         reserve.release_if_full(folder.root)
         evicted, growth = Tally(), 0
-        retention.evict(folder, [Bounds(max_bytes=target, cause="disk_full")], protected, evicted)
-        if not evicted.tokens:
-            raise reserve.no_room(plan.size, lacking)
+        bounds = Bounds(max_bytes=target, cause="disk_full")
+        retention.evict(folder, [bounds], Protected(path.last_id, path.length), evicted)
+        if not evicted.tokens and not evicted.bytes:
+            raise reserve.no_room(size, lacking)
     reserve.set_aside(folder.root)
 
 
-def _unwritten(plan: Plan, files: dict[tuple[int, int], Written]) -> list[tuple[int, int]]:
-    return [(piece.start, piece.stop) for piece in plan.pieces if (piece.start, piece.stop) not in files]
-
-
-def _plan(db: Db, request: SaveRequest, files: dict[tuple[int, int], Written], earlier: Plan | None) -> Plan:
-    if request.turn:
-        erasure.require_not_erased(db, request.user, request.turn)
-    session = None
-    if request.session is not None:
-        session = sessions.find(db, request.user, request.session)
-        sessions.require_revision(session, request.session, request.if_revision)
-    totals = ledger.totals(db)
-    if earlier and earlier.tree_version == totals.tree_version:
-        path = earlier.path
-    else:
-        path = prefix.walk(db, geometries.find(db, request.geometry), request.owner, request.ids)
-        # Only the owner mends a segment. Past a damaged shared one, a user keeps rows of their own.
-        foreign = (s.start for s in path.segments if s.damaged and s.owner != request.owner)
-        path = path.up_to(next(foreign, path.length))
-
-    stop, detail = request.stop, ""
-    if totals.max_tokens is not None and stop > totals.max_tokens:
-        stop, detail = totals.max_tokens, f"the store keeps {totals.max_tokens:,} tokens of a session at most"
-    pieces = (
-        _missing(request.geometry, path, stop, sorted(start for start, _ in files)) if request.rows else []
-    )
-    if pieces and request.rows and pieces[0].start < request.rows.start:
-        pieces, detail = [], f"the rows before position {request.rows.start:,} are not stored; offer them too"
-
-    sizes = [
-        layout.overhead(request.geometry, request.owner) + _row_bytes(request) * (p.stop - p.start)
-        for p in pieces
-    ]
-    if pieces:
-        room, why = retention.room_for_save(
-            db, request.owner, path, sum(sizes), pinned=bool(session and session.pinned)
-        )
-        if room < sum(sizes):
-            pieces, detail, sizes = _fitting(request, pieces, room), why, [room]
-    growth = sum(sizes) if totals.max_bytes is None else min(sum(sizes), totals.max_bytes - totals.bytes)
-    return Plan(totals.tree_version, path, session, pieces, sum(sizes), growth, detail)
-
-
-def _missing(geometry: Geometry, path: Path, stop: int, written_starts: list[int]) -> list[Piece]:
-    """Damaged segments on the path, then the rows past its end, cut so that files already written still fit."""
-    pieces = []
-    if path.first_damaged():
-        for segment, used_to in zip(path.segments, path.stops(), strict=True):
-            if segment.damaged and segment.start < stop:
-                pieces.append(Piece(segment.start, min(used_to, stop), segment))
-    start, longest = path.length, layout.segment_tokens(geometry)
-    edges = [edge for edge in written_starts if start < edge < stop]
-    for edge in [*edges, stop]:
-        pieces += [Piece(first, min(first + longest, edge)) for first in range(start, edge, longest)]
-        start = max(start, edge)
-    return pieces
-
-
-def _row_bytes(request: SaveRequest) -> int:
-    return request.geometry.bytes_per_token + tokens.ID_BYTES
-
-
-def _fitting(request: SaveRequest, pieces: list[Piece], room: int) -> list[Piece]:
-    kept = []
-    for piece in pieces:
-        room -= layout.overhead(request.geometry, request.owner)
-        rows = min(piece.stop - piece.start, room // _row_bytes(request))
-        if rows > 0:
-            kept.append(piece._replace(stop=piece.start + rows))
-        if rows < piece.stop - piece.start:
-            break
-        room -= rows * _row_bytes(request)
-    return kept
-
-
 def _commit(
-    db: Db, request: SaveRequest, plan: Plan, files: dict[tuple[int, int], Written], used: list[Written]
+    db: Db, request: SaveRequest, plan: Plan, files: _Files, used: list[File]
 ) -> tuple[Saved, Protected]:
     now, geometry = ledger.tick(db), geometries.register(db, request.geometry)
-    path, detail, one_off = plan.path, plan.detail, _is_one_off(db, request, now.clock)
+    path, one_off = plan.path, _is_one_off(db, request, now.clock)
     for piece in plan.pieces:
-        written = files.get((piece.start, piece.stop))
+        written = files.rows.get((piece.start, piece.stop))
         if written is None:
-            detail = "other writers kept changing this prefix; save again"
             break
-        used.append(written)
+        used.append(written.file)
         if piece.mends:
             Remover(db, "damaged", Tally()).from_position(piece.mends, piece.stop)
             segments.replace_file(db, piece.mends.id, written)
@@ -210,6 +126,12 @@ def _commit(
             )
     if path.first_damaged():
         path = prefix.walk(db, geometry, request.owner, request.ids).sound()
+    added = [at for at in plan.checkpoints if at in files.checkpoints and at <= path.length]
+    for position in added:
+        used.append(files.checkpoints[position])
+        checkpoints.put(db, path.up_to(position).last_id, position, used[-1], now.clock)
+    if plan.meets_budget:
+        ledger.note_budget_met(db)
 
     if not one_off:
         editing.note_conversation(db, path)
@@ -225,13 +147,21 @@ def _commit(
             editing.record_end(db, path, request.user, row, now),
         )
 
-    new_tokens, size = sum(w.file.rows for w in used), sum(w.file.size for w in used)
+    if added:  # The entries have moved by now, so the session's earlier end holds nothing.
+        thinning.thin(db, path)
+        if added[0] <= plan.path.length:
+            thinning.thin_below(db, path.up_to(added[0]).segments[-1])
+
+    new_tokens, size = sum(file.rows for file in used), sum(file.size for file in used)
     reused = min(path.length, request.stop) - new_tokens if request.rows else 0
     amounts = {"tokens_written": new_tokens, "bytes_written": size}
     ledger.add_to_counters(
         db, amounts | {"bytes_not_rewritten": max(0, reused) * request.geometry.bytes_per_token}
     )
-    saved = Saved(path.length, new_tokens, size, revision, detail if path.length < request.stop else "")
+    length = prefix.resumable(db, path, request.ids)
+    detail = _LOST_RACE if any(files.lacking(plan)) else plan.detail
+    is_whole = path.length >= request.stop and length >= max(request.checkpoints, default=0)
+    saved = Saved(length, new_tokens, size, revision, "" if is_whole else detail)
     return saved, Protected(path.last_id, path.length, entry)
 
 

@@ -1,1 +1,1 @@
-"""Payload files: each holds one segment's rows, and is a valid safetensors file."""
+"""Payload files: each holds one segment's rows or one checkpoint, and is a valid safetensors file."""

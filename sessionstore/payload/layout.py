@@ -1,11 +1,12 @@
 """Where things lie in a payload: header, token ids, one tensor a plane, checksum. See docs/format.md."""
 
+import contextlib
 import functools
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sessionstore import disk, tokens
 from sessionstore.common.tensorfile import DTYPES
@@ -49,7 +50,7 @@ class File(NamedTuple):
 
 
 def segment_tokens(geometry: Geometry) -> int:
-    return min(MAX_SEGMENT_TOKENS, MAX_SEGMENT_BYTES // geometry.bytes_per_token)
+    return min(MAX_SEGMENT_TOKENS, MAX_SEGMENT_BYTES // max(1, geometry.bytes_per_token))
 
 
 def header_opening(place: Place) -> bytes:
@@ -119,16 +120,27 @@ class Header:
         return self.size + len(self.place.tokens) + sum(self.plane_sizes) + CHECKSUM_BYTES
 
 
-def read_header(descriptor: int) -> Header:
+@contextlib.contextmanager
+def parsed_header(descriptor: int, format_name: str) -> Iterator[tuple[Any, Any, int]]:
+    """The metadata, the tensors and the header's size. Whatever the block cannot make sense of is Damage."""
     try:
         (length,) = struct.unpack("<Q", read_bytes(descriptor, 0, LENGTH_BYTES))
         if length > min(MAX_HEADER_BYTES, disk.size(descriptor) or 0):
             raise Damage(f"gives its header an impossible length of {length:,} bytes")
         fields = json.loads(read_bytes(descriptor, LENGTH_BYTES, length))
         metadata = fields.pop("__metadata__")
-        if metadata["format"] != FORMAT or metadata["codec"] not in (RAW, ZSTD):
+        if metadata["format"] != format_name or metadata["codec"] not in (RAW, ZSTD):
             raise Damage(f"has an unknown format or codec: {metadata['format']!r}, {metadata['codec']!r}")
-        geometry = _geometry(metadata["geometry"], metadata["label"])
+        yield metadata, fields, LENGTH_BYTES + length
+    except EOFError:
+        raise Damage("is cut short") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise Damage("has an unreadable header") from None
+
+
+def read_header(descriptor: int) -> Header:
+    with parsed_header(descriptor, FORMAT) as (metadata, fields, header_size):
+        geometry = geometry_in(metadata)
         sizes = {name: int(at["data_offsets"][1]) - int(at["data_offsets"][0]) for name, at in fields.items()}
         plane_sizes = [sizes[plane.name] for plane in geometry.planes]
         rows, remainder = divmod(sizes[TOKENS_TENSOR], tokens.ID_BYTES)
@@ -136,14 +148,14 @@ def read_header(descriptor: int) -> Header:
             raise Damage(f"claims {sizes[TOKENS_TENSOR]:,} bytes of token ids")
         if not all(0 < size <= 2 * MAX_SEGMENT_BYTES for size in plane_sizes):
             raise Damage("claims a plane of impossible size")
-        ids = read_bytes(descriptor, LENGTH_BYTES + length, sizes[TOKENS_TENSOR])
+        ids = read_bytes(descriptor, header_size, sizes[TOKENS_TENSOR])
         prefix_hash = bytes.fromhex(metadata["prefix_hash"])
         place = Place(geometry, str(metadata["owner"]), int(metadata["start"]), prefix_hash, ids)
-    except EOFError:
-        raise Damage("is cut short") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
-        raise Damage("has an unreadable header") from None
-    return Header(place, metadata["codec"], LENGTH_BYTES + length, plane_sizes)
+        return Header(place, metadata["codec"], header_size, plane_sizes)
+
+
+def geometry_in(metadata: dict[str, str]) -> Geometry:
+    return _geometry(metadata["geometry"], metadata["label"])
 
 
 @functools.lru_cache(maxsize=16)

@@ -2,8 +2,9 @@
 
 import errno
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -15,6 +16,8 @@ from sessionstore.payload import compression, layout
 from sessionstore.payload.layout import Damage, File, Header, Place
 from sessionstore.payload.rows import BATCH_BYTES, Rows
 
+Contents = TypeVar("Contents")
+
 # These say something about this process, and nothing about the file.
 _NOT_THE_FILES_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
@@ -24,10 +27,18 @@ def read(root: Path, file: File, place: Place, rows: Rows | None = None, stop: i
 
     Raises Damage, after which those rows hold anything.
     """
-    for last_try in (False, True):  # One failed read is not enough to call a file damaged.
+    from_file(root, file, lambda descriptor: _read(descriptor, file, place, rows, stop))
+
+
+def from_file(root: Path, file: File, reader: Callable[[int], Contents]) -> Contents:
+    """What `reader` makes of the open file. Whatever keeps it from that is Damage."""
+    is_last_try = False  # One failed read is not enough to call a file damaged.
+    while True:
         try:
             with disk.closing(disk.open_existing(f"{root}/{file.path}")) as descriptor:
-                return _read(descriptor, file, place, rows, stop)
+                if (size := disk.size(descriptor)) != file.size:
+                    raise Damage(f"has {size:,} bytes instead of {file.size:,}")
+                return reader(descriptor)
         except FileNotFoundError:
             raise Damage("is missing") from None
         except EOFError:
@@ -35,8 +46,9 @@ def read(root: Path, file: File, place: Place, rows: Rows | None = None, stop: i
         except OSError as error:
             if error.errno in _NOT_THE_FILES_FAULT:
                 raise
-            if last_try:
+            if is_last_try:
                 raise Damage(f"cannot be read ({error.strerror})") from None
+            is_last_try = True
 
 
 def identify(root: Path, path: str) -> tuple[Header, File]:
@@ -48,8 +60,6 @@ def identify(root: Path, path: str) -> tuple[Header, File]:
 
 
 def _read(descriptor: int, file: File, place: Place, rows: Rows | None, stop: int) -> None:
-    if (size := disk.size(descriptor)) != file.size:
-        raise Damage(f"has {size:,} bytes instead of {file.size:,}")
     if file.codec == layout.RAW:
         header_size, plane_sizes = file.size - layout.raw_body_size(place.geometry, file.rows), None
     else:
@@ -58,24 +68,21 @@ def _read(descriptor: int, file: File, place: Place, rows: Rows | None, stop: in
     if not 0 < header_size <= layout.MAX_HEADER_BYTES:
         raise Damage("has a size that does not suit its geometry")
 
-    stream = _Stream(descriptor)
+    stream = Stream(descriptor)
     head = stream.take(header_size + file.rows * tokens.ID_BYTES)
     in_place = head.startswith(layout.header_opening(place), layout.LENGTH_BYTES)
     if not in_place or not head.startswith(place.tokens, header_size):
         raise Damage("belongs to another place in the tree, or has a damaged header")
-    if rows is None:
+    if rows is None or not rows.arrays:
         stream.skip(file.size - len(head) - layout.CHECKSUM_BYTES)
     elif plane_sizes is None:
         _queue_raw(stream, file, place, rows, stop)
     else:
         _read_compressed(stream, file, place, rows, stop, plane_sizes)
-    stream.flush()
-    computed = stream.checksum.digest()
-    if computed != file.checksum or computed != stream.take(layout.CHECKSUM_BYTES):
-        raise Damage("fails its checksum")
+    stream.require_checksum(file.checksum)
 
 
-def _queue_raw(stream: "_Stream", file: File, place: Place, rows: Rows, stop: int) -> None:
+def _queue_raw(stream: "Stream", file: File, place: Place, rows: Rows, stop: int) -> None:
     start = max(place.start, rows.start)
     rows_before, rows_after = start - place.start, place.start + file.rows - stop
     first, last = start - rows.start, stop - rows.start
@@ -96,7 +103,7 @@ def _queue_raw(stream: "_Stream", file: File, place: Place, rows: Rows, stop: in
 
 
 def _read_compressed(
-    stream: "_Stream", file: File, place: Place, rows: Rows, stop: int, plane_sizes: list[int]
+    stream: "Stream", file: File, place: Place, rows: Rows, stop: int, plane_sizes: list[int]
 ) -> None:
     start = max(place.start, rows.start)
     if len(plane_sizes) != len(rows.arrays):
@@ -108,11 +115,11 @@ def _read_compressed(
         rows.plane_rows(index, start, stop)[...] = stored[start - place.start : stop - place.start]
 
 
-class _Stream:
+class Stream:
     """Reads a file front to back in vectored batches, and checksums each batch where it landed."""
 
     def __init__(self, descriptor: int) -> None:
-        self.checksum = xxhash.xxh3_128()
+        self._checksum = xxhash.xxh3_128()
         self._descriptor = descriptor
         self._offset = 0
         self._batch: disk.Buffers = []
@@ -146,13 +153,20 @@ class _Stream:
         self.flush()
         taken = layout.read_bytes(self._descriptor, self._offset, size)
         self._offset += size
-        self.checksum.update(taken)
+        self._checksum.update(taken)
         return taken
+
+    def require_checksum(self, expected: bytes) -> None:
+        """All before the file's own copy of the checksum has been read by now."""
+        self.flush()
+        computed = self._checksum.digest()
+        if computed != expected or computed != self.take(layout.CHECKSUM_BYTES):
+            raise Damage("fails its checksum")
 
     def flush(self) -> None:
         self._offset = disk.read(self._descriptor, self._batch, self._offset)
         for view in self._batch:
-            self.checksum.update(view)
+            self._checksum.update(view)
         for target, source in self._copies:
             target[...] = source
         self._batch, self._copies, self._waiting = [], [], 0

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from sessionstore.errors import InvalidInput
 from sessionstore.geometry import Geometry
+from sessionstore.tokens import MAX_TOKENS
 
 # Bytes move in batches that still lie in a core's cache when the checksum reads them.
 BATCH_BYTES = 2**20
@@ -25,7 +26,7 @@ class Rows:
         self.geometry = geometry
         self.arrays = arrays
         self.start = start
-        self.stop = start + min(map(len, arrays))
+        self.stop = start + min(map(len, arrays), default=MAX_TOKENS)
         # None where an array is not contiguous; its rows pass through scratch.
         self.views = [byte_view(array) if array.flags.c_contiguous else None for array in arrays]
         self.are_contiguous = all(view is not None for view in self.views)

@@ -24,12 +24,16 @@ def write(root: Path, path: str, place: Place, rows: Rows, codec: str) -> File:
             compression.compress(rows.plane_rows(at, place.start, stop)) for at in range(len(rows.arrays))
         ]
         header, planes = layout.header(place, [len(frame) for frame in frames]), map(memoryview, frames)
+    return File(path, count, *with_checksum(root / path, header + place.tokens, planes), codec)
 
+
+def with_checksum(path: Path, head: bytes, chunks: Iterable[memoryview]) -> tuple[int, bytes]:
+    """Write these bytes and then their checksum, and sync the file. Returns its size and the checksum."""
     checksum = xxhash.xxh3_128()
     batch: disk.Buffers = []
     offset = waiting = 0
-    with disk.closing(disk.create(root / path)) as descriptor:
-        for chunk in itertools.chain([memoryview(header + place.tokens)], planes):
+    with disk.closing(disk.create(path)) as descriptor:
+        for chunk in itertools.chain([memoryview(head)], chunks):
             checksum.update(chunk)
             batch.append(chunk)
             waiting += len(chunk)
@@ -38,4 +42,4 @@ def write(root: Path, path: str, place: Place, rows: Rows, codec: str) -> File:
                 batch, waiting = [], 0
         size = disk.write(descriptor, [*batch, memoryview(checksum.digest())], offset)
         disk.sync(descriptor)
-    return File(path, count, size, checksum.digest(), codec)
+    return size, checksum.digest()
