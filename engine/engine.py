@@ -37,9 +37,8 @@ _SHORTEST_SERVED_CONTEXT = 64
 _WORKING_BYTES = 400 * 2**20
 _SERVED_SLOTS = 256
 _MAX_RUNNING = 8
-_MAX_RUNNING_A_USER = (
-    6  # This leaves a place for someone else's short message beside one user's long prefills.
-)
+# This leaves a place for someone else's short message beside one user's long prefills.
+_MAX_RUNNING_A_USER = 6
 _SERVED_PREFILL_CHUNK = 128  # A new request waits for the pass that is under way.
 
 
@@ -69,10 +68,12 @@ class Engine:
         folder = model.checkpoint.folder
         self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         self._end_tokens = end_tokens(folder, model.family.config.values, self._tokenizer)
+        self.checkpoint_rows: int = memory.checkpoint_rows(self.geometry, model.family.recurrent_shapes)
         if context is None:
-            context = min(model.family.context, max(_SHORTEST_DEFAULT_CONTEXT, self._rows_that_fit))
+            fitting = self._rows_that_fit - self.checkpoint_rows
+            context = min(model.family.context, max(_SHORTEST_DEFAULT_CONTEXT, fitting))
         self.context = checks.integer(context, "the context of this model", low=2, high=model.family.context)
-        self.slots = SlotPool([EngineSlot(self.geometry)], store, max_rows=self.context)
+        self.slots = SlotPool(self._new_slots(1), store, max_rows=self.context + self.checkpoint_rows)
         self.scheduler = Scheduler(model)
 
     @classmethod
@@ -99,20 +100,28 @@ class Engine:
     def serve_many(self, memory_bytes: int | None) -> None:
         """Keep many conversations in memory instead of one, and make their replies together."""
         self.template  # noqa: B018 - A model that cannot chat is refused now, not at the first request.
-        row_bytes = self.geometry.bytes_per_token
-        rows = max(self.context, self._rows_that_fit) if memory_bytes is None else memory_bytes // row_bytes
-        if rows < min(_SHORTEST_SERVED_CONTEXT, self.context):
-            least = format_size(_SHORTEST_SERVED_CONTEXT * row_bytes)
+        row_bytes, extra = memory.row_bytes(self.geometry), self.checkpoint_rows
+        rows = (
+            max(self.context + extra, self._rows_that_fit)
+            if memory_bytes is None
+            else memory_bytes // row_bytes
+        )
+        if rows - extra < min(_SHORTEST_SERVED_CONTEXT, self.context):
+            least = format_size((_SHORTEST_SERVED_CONTEXT + extra) * row_bytes)
             raise InvalidInput(f"--memory must be at least {least} for this model")
-        self.context = min(self.context, rows)
+        self.context = min(self.context, rows - extra)
         self.scheduler = Scheduler(self.model, _SERVED_PREFILL_CHUNK)
         self.slots = SlotPool(
-            [EngineSlot(self.geometry) for _ in range(_SERVED_SLOTS)],
+            self._new_slots(_SERVED_SLOTS),
             self.store,
             max_rows=rows,
             max_running=_MAX_RUNNING,
             max_running_a_user=_MAX_RUNNING_A_USER,
         )
+
+    def _new_slots(self, count: int) -> list[EngineSlot]:
+        shapes = self.model.family.recurrent_shapes
+        return [EngineSlot(self.geometry, shapes) for _ in range(count)]
 
     @property
     def geometry(self) -> Geometry:
@@ -139,7 +148,7 @@ class Engine:
     @cached_property
     def _rows_that_fit(self) -> int:
         free = memory.available() - self.model.resident_bytes - _WORKING_BYTES
-        return max(0, free) // self.geometry.bytes_per_token
+        return max(0, free) // memory.row_bytes(self.geometry)
 
     def generate(
         self,
@@ -231,7 +240,7 @@ class Engine:
 
     def health(self) -> dict[str, Any]:
         self.model.require_same_weights()
-        row_bytes, slots = self.geometry.bytes_per_token, self.slots
+        row_bytes, slots = memory.row_bytes(self.geometry), self.slots
         used = {
             "conversations": len(slots.in_use),
             "bytes": slots.rows * row_bytes,

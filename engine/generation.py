@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sessionstore import Reason
-from sessionstore.chat import thinking
+from sessionstore.chat import checkpoints, thinking
 from sessionstore.chat.events import Emit, Event, Prefill, TextDelta
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
-from sessionstore.chat.requests import NEVER_RAN, Finish, Request
+from sessionstore.chat.requests import NEVER_RAN, Finish, Request, Reuse
 from sessionstore.chat.slots import discard_bad_rows
 from sessionstore.engine.errors import NotFinite
 from sessionstore.engine.kernels.reference import Floats
@@ -61,7 +61,7 @@ class EngineGeneration(Generation[EngineSlot]):
 
     @property
     def rows_needed(self) -> int:
-        return min(capacity_for(len(self.ids)), self._engine.context)
+        return min(capacity_for(len(self.ids)), self._engine.context) + self._engine.checkpoint_rows
 
     def run(self, slot: EngineSlot, save_early: Callable[[Rows], None]) -> None:
         self._slot, self._save_early = slot, save_early
@@ -70,7 +70,7 @@ class EngineGeneration(Generation[EngineSlot]):
         if self.reuse is NEVER_RAN:
             self.reuse = reuse
             self.emit(Prefill(len(self.ids), reuse.tokens, reuse.tokens))
-        self._restored = self._saved_to = reuse.tokens
+        self._go_on_from(reuse)
         while self.can_go_on or self._grow():
             try:
                 self._decode()
@@ -82,7 +82,7 @@ class EngineGeneration(Generation[EngineSlot]):
 
     @contextlib.contextmanager
     def rows(self, slot: EngineSlot) -> Iterator[Rows]:
-        yield Rows(slot.state, 0, len(slot.ids))
+        yield Rows(slot.state, 0, len(slot.ids), slot.checkpoints)
 
     def transcript(self) -> tuple[list[int], dict[str, Any]]:
         """The reply is stored as it was written, so that its ids still spell it in the next turn."""
@@ -95,6 +95,10 @@ class EngineGeneration(Generation[EngineSlot]):
         self._end(reason)
         while self.outbox and not isinstance(event := self.outbox.popleft(), Exception):
             self.emit(event)
+
+    def _go_on_from(self, reuse: Reuse) -> None:
+        self._restored = self._saved_to = reuse.tokens
+        self._stops = checkpoints.positions(self.prompt.landmarks, reuse)
 
     def _decode(self) -> None:
         try:
@@ -123,9 +127,11 @@ class EngineGeneration(Generation[EngineSlot]):
             first_bad = 0
         else:
             self._discard_from(first_bad)
-        del slot.ids[first_bad:]
-        self._restored = self._saved_to = first_bad
-        self.reuse = replace(self.reuse, tokens=first_bad, source=self.reuse.source if first_bad else "none")
+        held = slot.rewind(first_bad)
+        self.reuse = replace(
+            self.reuse, tokens=held, matched=held, source=self.reuse.source if held else "none"
+        )
+        self._go_on_from(self.reuse)
         return restored > 0
 
     def _discard_from(self, start: int) -> None:
@@ -137,7 +143,9 @@ class EngineGeneration(Generation[EngineSlot]):
     @property
     def can_go_on(self) -> bool:
         return (
-            not self.finish_reason and not self.request.cancel.is_set() and len(self.ids) <= self._slot.rows
+            not self.finish_reason
+            and not self.request.cancel.is_set()
+            and len(self.ids) <= self._slot.capacity
         )
 
     @property
@@ -146,16 +154,16 @@ class EngineGeneration(Generation[EngineSlot]):
 
     def next_chunk(self, most: int) -> Chunk:
         start = len(self._slot.ids)
-        stop = min(len(self.ids), start + most)
-        return Chunk(self.ids[start:stop], start, self._slot.state, wants_logits=stop == len(self.ids))
+        stop = min(len(self.ids), start + most, *(at for at in self._stops if at > start))
+        return self._slot.chunk(self.ids[start:stop], wants_logits=stop == len(self.ids))
 
     def advance(self, chunk: Chunk, logits: Floats | None) -> None:
         """Take the outcome of a pass over `chunk`."""
-        self._slot.ids += chunk.tokens
+        self._slot.advance(chunk, marks=chunk.stop in self._stops)
         if logits is None:
             if chunk.stop < len(self.prompt.ids):
                 self.outbox.append(Prefill(len(self.prompt.ids), self.reuse.tokens, chunk.stop))
-                self._save_prefill(chunk.stop)
+                self._save_prefill(chunk)
             return
         if not np.isfinite(logits.max()):
             raise NotFinite
@@ -176,10 +184,18 @@ class EngineGeneration(Generation[EngineSlot]):
         elif len(self.ids) >= self._longest:
             self._end("length")
 
-    def _save_prefill(self, stop: int) -> None:
-        if stop - self._saved_to >= _SAVE_EVERY and (self._saving is None or self._saving.done()):
-            self._saved_to = stop
-            self._saving = _prefill_saver.submit(self._save_early, Rows(self._slot.state, 0, stop))
+    def _save_prefill(self, chunk: Chunk) -> None:
+        """Rows that end in no checkpoint would serve no retry. The last checkpoint is saved with the reply."""
+        if chunk.after:
+            is_due = chunk.stop in self._stops[:-1]
+        else:
+            is_due = chunk.stop - self._saved_to >= _SAVE_EVERY and (
+                self._saving is None or self._saving.done()
+            )
+        if is_due:
+            self._saved_to = chunk.stop
+            rows = Rows(self._slot.state, 0, chunk.stop, {chunk.stop: chunk.after} if chunk.after else {})
+            self._saving = _prefill_saver.submit(self._save_early, rows)
 
     def _end(self, reason: Finish) -> None:
         self._write(self._text.finish() if self._text else "", final=True)

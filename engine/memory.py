@@ -6,11 +6,13 @@ import mmap
 
 import numpy as np
 
-from sessionstore import Hit, Store
+from sessionstore import Hit, Store, StoreError
 from sessionstore.chat.slots import Slot
-from sessionstore.geometry import Geometry, State, numpy_dtype
+from sessionstore.engine.models.batch import Chunk
+from sessionstore.geometry import Geometry, Shapes, State, numpy_dtype, shapes_of, size_of
 
 _SPARE_ROWS = 256
+_KEPT_CHECKPOINTS = 2
 
 
 def available() -> int:
@@ -63,27 +65,73 @@ class KvCache:
                 self._memory.madvise(mmap.MADV_DONTNEED, first, last - first)
 
 
+def checkpoint_rows(geometry: Geometry, recurrent_shapes: Shapes) -> int:
+    """What a slot's checkpoints take of the pool's budget, counted in rows. A pass adds one to those it keeps."""
+    return -(-(_KEPT_CHECKPOINTS + 1) * size_of(recurrent_shapes) // row_bytes(geometry))
+
+
+def row_bytes(geometry: Geometry) -> int:
+    """The unit of the pool's budget, which even a model without rows needs."""
+    return max(1, geometry.bytes_per_token)
+
+
 class EngineSlot(Slot):
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, recurrent_shapes: Shapes) -> None:
         super().__init__(geometry)
+        self.checkpoints: dict[int, State] = {}
+        """The recurrent layers' state at the end of `ids`, and at the last marked position before that."""
+        self._marked = 0
+        self._shapes, self._checkpoint_rows = recurrent_shapes, checkpoint_rows(geometry, recurrent_shapes)
         self._cache: KvCache | None = None
 
     @property
     def state(self) -> State:
         return self._cache.state if self._cache else {}
 
+    @property
+    def capacity(self) -> int:
+        """How many tokens the rows that the pool has granted can hold."""
+        return self.rows - self._checkpoint_rows
+
     def reserve(self) -> None:
         """Take the memory for all the rows that the pool has granted."""
-        if self._cache is None or self._cache.capacity < self.rows:
-            larger = KvCache(self.geometry, self.rows)
+        if self._cache is None or self._cache.capacity < self.capacity:
+            larger = KvCache(self.geometry, self.capacity)
             if self._cache:
                 self._cache.move_to(larger, len(self.ids))
             self._cache = larger
 
+    def chunk(self, tokens: list[int], *, wants_logits: bool) -> Chunk:
+        start = len(self.ids)
+        return Chunk(tokens, start, self.state, wants_logits, self.checkpoints.get(start, {}))
+
+    def advance(self, chunk: Chunk, *, marks: bool) -> None:
+        """Take the outcome of a pass. With `marks`, the state at its end outlasts later passes."""
+        self.ids += chunk.tokens
+        if marks:
+            self._marked = chunk.stop
+        if chunk.after:
+            kept = {at: arrays for at, arrays in self.checkpoints.items() if at == self._marked}
+            self.checkpoints = kept | {chunk.stop: chunk.after}
+
     def clear(self) -> None:
-        self.ids, self._cache = [], None
+        self.ids, self.checkpoints, self._cache = [], {}, None
+
+    def rewind(self, length: int) -> int:
+        if self._shapes:
+            length = self._marked = max((at for at in self.checkpoints if at <= length), default=0)
+            self.checkpoints = {length: self.checkpoints[length]} if length else {}
+        return super().rewind(length)
 
     def load(self, store: Store, ids: list[int]) -> Hit:
         held = len(self.ids)
         into = {name: rows[held:] for name, rows in self.state.items()}
-        return store.load(self.geometry, ids, user=self.user, into=into, start=held)
+        hit = store.load(self.geometry, ids, user=self.user, into=into, start=held)
+        if hit.checkpoint and hit.length > held:
+            if shapes_of(hit.checkpoint) != self._shapes:  # The kernels would read past its arrays.
+                store.discard(self.geometry, ids, start=hit.length - 1, user=self.user)
+                raise StoreError(
+                    f"the checkpoint at token {hit.length:,} is not this model's, and was discarded"
+                )
+            self._marked, self.checkpoints = hit.length, {hit.length: hit.checkpoint}
+        return hit

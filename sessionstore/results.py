@@ -10,6 +10,8 @@ from sessionstore.geometry import Geometry, State
 DEFAULT_USER: Final = "default"
 DEFAULT_MAX_BYTES: Final = 4 * 2**30
 """What the first migration gives a new store."""
+MAX_CHECKPOINTS: Final = 16
+"""How many the store keeps on one path."""
 
 Message: TypeAlias = dict[str, Any]
 Progress: TypeAlias = Callable[[int, int], object]

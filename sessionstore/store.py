@@ -201,7 +201,7 @@ class Store:
         ids = _request(geometry, tokens, user)
         with self.folder.reading() as db:
             path = prefix.walk(db, geometries.find(db, geometry), user, ids)
-            return path.sound().length if rows_only else prefix.resumable(db, path, ids)
+            return path.sound().length if rows_only else prefix.resumable(db, path, user, ids)
 
     def geometries(self) -> list[Geometry]:
         """Those that have state, for an engine that learns its planes only by running the model."""

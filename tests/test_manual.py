@@ -38,6 +38,15 @@ def test_the_example_engine_computes_only_what_the_store_lacks(store):
     assert np.array_equal(*rows) and len(path.read_text().splitlines()) < 60
 
 
+def test_the_recurrent_example_resumes_from_a_checkpoint(store):
+    example = runpy.run_path(str(ROOT / "examples/recurrent_engine.py"))
+    first, again, restarted, cold = (example["ToyEngine"](0) for _ in range(4))
+    history = [*example["reply"](first, store, [1, 2, 3], "ada"), 7]
+    assert example["reply"](again, store, [1, 2, 3], "ada") == history[:-1]
+    assert example["reply"](restarted, store, history, "ada") == example["reply"](cold, store, history, "bob")
+    assert (again.fed, restarted.fed, cold.fed) == (1 + 3, 2 + 3, len(history) + 3)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from sessionstore.engine.kernels.layout import LANES, PANEL, QUERY_BLOCK, QUERY_GROUP, SPAN, Kernel
-from sessionstore.engine.kernels.reference import Floats, Kernels, Linear, Positions, Stored, hide_future
+from sessionstore.engine.kernels.reference import (
+    NO_WINDOW,
+    Floats,
+    Kernels,
+    Linear,
+    Positions,
+    Stored,
+    hide_future,
+    latest_inputs,
+)
 from sessionstore.engine.kernels.workers import WorkerPool, aligned
 
 _ALL_POSITIONS = np.empty((0, 0), np.intp)
@@ -78,7 +87,10 @@ class CompiledKernels(Kernels):
         return self._by_row(Kernel.RMS_NORM, np.empty(x.shape, np.float32), x, weight, factor=eps)
 
     def rotate(self, x: Floats, cos: Floats, sin: Floats) -> Floats:
-        return self._by_row(Kernel.ROTATE, np.empty(x.shape, np.float32), x, cos, sin)
+        turned = 2 * cos.shape[1]
+        out = np.empty(x.shape, np.float32) if turned == x.shape[-1] else x.copy()
+        self._by_row(Kernel.ROTATE, out[..., :turned], x[..., :turned], cos, sin)
+        return out
 
     def sigmoid(self, x: Floats) -> Floats:
         return self._by_row(Kernel.SIGMOID, np.empty(x.shape, np.float32), x)
@@ -86,9 +98,29 @@ class CompiledKernels(Kernels):
     def softmax(self, x: Floats) -> Floats:
         return self._by_row(Kernel.SOFTMAX, np.empty(x.shape, np.float32), x)
 
-    def swiglu(self, gate_and_up: Floats) -> Floats:
-        rows, width = gate_and_up.shape
-        return self._by_row(Kernel.SWIGLU, np.empty((rows, width // 2), np.float32), gate_and_up)
+    def swiglu(self, gate: Floats, up: Floats) -> Floats:
+        return self._by_row(Kernel.SWIGLU, np.empty(up.shape, np.float32), gate, up)
+
+    def geglu(self, gate: Floats, up: Floats) -> Floats:
+        return self._by_row(Kernel.GEGLU, np.empty(up.shape, np.float32), gate, up)
+
+    def decay(self, x: Floats, rates: Floats) -> Floats:
+        return self._by_row(Kernel.DECAY, np.empty(x.shape, np.float32), x, rates)
+
+    def convolve(self, x: Floats, before: Floats, taps: Floats, *, silu: bool) -> tuple[Floats, Floats]:
+        out = self._by_row(
+            Kernel.CONVOLVE, np.empty(x.shape, np.float32), x, before, taps, factor=float(silu)
+        )
+        return out, latest_inputs(before, x)
+
+    def delta_rule(
+        self, queries: Floats, keys: Floats, values: Floats, decays: Floats, strengths: Floats, before: Floats
+    ) -> tuple[Floats, Floats]:
+        out = np.empty(values.shape, np.float32)
+        after = aligned(before.nbytes).view(np.float32).reshape(before.shape)
+        arrays = out, after, before, queries, keys, values, decays, strengths
+        self._run(Kernel.DELTA_RULE, self._threads, arrays, 0, 0, 0.0)
+        return out, after
 
     def mix(self, total: Floats, tokens: Positions, shares: Floats, outputs: Floats) -> None:
         self._by_row(Kernel.MIX, total, outputs, tokens, shares)
@@ -114,6 +146,7 @@ class CompiledKernels(Kernels):
         start: int,
         scale: float,
         chosen: Positions | None = None,
+        window: int = NO_WINDOW,
     ) -> Floats:
         (tokens, heads, width), (_, kv_heads, value_width) = queries.shape, values.shape
         spans = -(-(start + tokens if chosen is None else chosen.shape[1]) // SPAN)
@@ -126,11 +159,12 @@ class CompiledKernels(Kernels):
         if self._partials.size < at_once * out.size:
             self._partials = aligned(max(_PARTIALS_BYTES, out.nbytes)).view(np.float32)
         tasks = self._threads * (1 if tokens * heads < QUERY_BLOCK else 8)
-        for first in range(0, spans, at_once):
+        reach = np.array([window], np.int64)
+        for first in range(max(0, start + 1 - window) // SPAN, spans, at_once):
             count = min(at_once, spans - first)
             partials = self._partials[: count * out.size].reshape(count * kv_heads, -1, row)
-            arrays = partials, chosen, queries, values, keys[0], keys[-1]
+            arrays = partials, chosen, queries, values, keys[0], keys[-1], reach
             self._run(Kernel.ATTEND_SPANS, tasks, arrays, start, first, scale)
             mergers = self._threads if partials.size > _VALUES_FOR_A_THREAD else 1
-            self._run(Kernel.MERGE_SPANS, mergers, (partials, chosen, out), start, first, 0.0)
+            self._run(Kernel.MERGE_SPANS, mergers, (partials, chosen, out, reach), start, first, 0.0)
         return out[..., :value_width]

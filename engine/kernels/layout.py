@@ -13,6 +13,8 @@ QUERY_BLOCK = 192
 """Queries that share one transposition of a span's keys."""
 QUERY_GROUP = 24
 """Queries whose scores stay in the first-level cache together."""
+GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025
+"""GELU's usual approximation with tanh equals x × sigmoid(linear × x + cubic × x³)."""
 
 
 class Kernel(enum.IntEnum):
@@ -27,6 +29,10 @@ class Kernel(enum.IntEnum):
     SOFTMAX = 8
     SWIGLU = 9
     MIX = 10
+    GEGLU = 11
+    DECAY = 12
+    CONVOLVE = 13
+    DELTA_RULE = 14
 
 
 # The work queue is the int64 array through which the workers share tasks. Its counters only grow, and those that

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sessionstore.engine.kernels.layout import GELU_CUBIC, GELU_LINEAR, PANEL
+
 Floats: TypeAlias = NDArray[np.float32]
 Stored: TypeAlias = NDArray[Any]
 """Weights or state, in the type that they are kept in.
@@ -17,6 +19,8 @@ uint16 stands for bfloat16: importing ml_dtypes can take a second.
 """
 Positions: TypeAlias = NDArray[np.intp]
 Linear: TypeAlias = Callable[[Floats], Floats]
+
+NO_WINDOW = 2**31
 
 _WIDENED_VALUES = 2**18  # Weights are widened in blocks that fit a core's cache.
 
@@ -61,10 +65,10 @@ class Kernels:
         return widen(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight)
 
     def rotate(self, x: Floats, cos: Floats, sin: Floats) -> Floats:
-        """RoPE on x (tokens, heads, width), whose pairs are half-split. cos, sin: (tokens, width / 2)."""
-        first, second = np.split(x, 2, axis=-1)
+        """RoPE on the first pairs of x (tokens, heads, width), which are half-split. cos, sin: (tokens, pairs)."""
+        first, second, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
         cos, sin = cos[:, None], sin[:, None]
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
     def sigmoid(self, x: Floats) -> Floats:
         return widen(1 / (1 + np.exp(-np.maximum(x, -87))))
@@ -73,9 +77,45 @@ class Kernels:
         powers = np.exp(x - x.max(axis=-1, keepdims=True))
         return widen(powers / powers.sum(axis=-1, keepdims=True))
 
-    def swiglu(self, gate_and_up: Floats) -> Floats:
-        gate, up = np.split(gate_and_up, 2, axis=-1)
+    def swiglu(self, gate: Floats, up: Floats) -> Floats:
         return widen(gate * self.sigmoid(gate) * up)
+
+    def geglu(self, gate: Floats, up: Floats) -> Floats:
+        return widen(gate * self.sigmoid(widen(GELU_LINEAR * gate + GELU_CUBIC * gate**3)) * up)
+
+    def decay(self, x: Floats, rates: Floats) -> Floats:
+        """exp(-rate × softplus(x)), with a rate for each column."""
+        return widen(np.exp(-rates * np.logaddexp(x, 0)))
+
+    def convolve(self, x: Floats, before: Floats, taps: Floats, *, silu: bool) -> tuple[Floats, Floats]:
+        """A causal convolution of each column, and the inputs that the next token needs as its `before`.
+
+        taps: (count, width), the oldest first. before: (count - 1, width).
+        """
+        inputs = np.concatenate([before, x])
+        sums = np.sum([tap * inputs[age : age + len(x)] for age, tap in enumerate(taps)], axis=0)
+        return sums * self.sigmoid(sums) if silu else sums, latest_inputs(before, x)
+
+    def delta_rule(
+        self, queries: Floats, keys: Floats, values: Floats, decays: Floats, strengths: Floats, before: Floats
+    ) -> tuple[Floats, Floats]:
+        """The gated delta rule: its outputs, and the state after the last token.
+
+        queries, keys: (tokens, key heads, key width). values: (tokens, heads, width). decays, strengths:
+        (tokens, heads). The state has the shape that `delta_state_shape` gives.
+        """
+        (_, heads, width), key_width = values.shape, keys.shape[-1]
+        queries, keys = (np.repeat(x, heads // x.shape[1], axis=1) for x in (queries, keys))
+        state = (
+            before.reshape(heads, -1, key_width, PANEL).swapaxes(1, 2).reshape(heads, key_width, -1).copy()
+        )
+        memory, out = state[..., :width], np.empty(values.shape, np.float32)
+        for token, key in enumerate(keys):
+            memory *= decays[token, :, None, None]
+            change = (values[token] - np.einsum("hkv,hk->hv", memory, key)) * strengths[token, :, None]
+            memory += key[:, :, None] * change[:, None]
+            out[token] = np.einsum("hkv,hk->hv", memory, queries[token])
+        return out, state.reshape(heads, key_width, -1, PANEL).swapaxes(1, 2).reshape(before.shape)
 
     def mix(self, total: Floats, tokens: Positions, shares: Floats, outputs: Floats) -> None:
         """Add one expert's outputs to the rows of the tokens that chose it."""
@@ -95,11 +135,13 @@ class Kernels:
         start: int,
         scale: float,
         chosen: Positions | None = None,
+        window: int = NO_WINDOW,
     ) -> Floats:
         """Causal attention for the tokens from position `start`, whose own rows are already in the state.
 
         queries: (tokens, heads, width). keys: one or two planes (capacity, kv_heads, part of that
         width). values: (capacity, kv_heads, value width). chosen: each token's positions, if sparse.
+        window: how many of the latest positions a token sees, its own included.
         """
         count, heads, _ = queries.shape
         stop, kv_heads = start + count, values.shape[1]
@@ -111,9 +153,19 @@ class Kernels:
         visible = np.full((count, stop), chosen is None)
         if chosen is not None:
             np.put_along_axis(visible, chosen, True, axis=-1)
+        visible &= np.arange(stop) > np.arange(start, stop)[:, None] - window
         scores = np.where(visible & _causal(start, stop), scores, np.float32(-np.inf))
         mixed = self.softmax(scores) @ widen(values[:stop]).transpose(1, 0, 2)[:, None]
         return mixed.transpose(2, 0, 1, 3).reshape(count, heads, -1)
+
+
+def latest_inputs(before: Floats, x: Floats) -> Floats:
+    return np.concatenate([before[len(x) :], x[-len(before) :]])
+
+
+def delta_state_shape(heads: int, key_width: int, value_width: int) -> tuple[int, ...]:
+    """Each head's matrix is cut into panels of columns, as packed weights are."""
+    return heads * -(-value_width // PANEL), key_width, PANEL
 
 
 def _causal(start: int, stop: int) -> NDArray[np.bool_]:

@@ -6,9 +6,13 @@ from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.models.decoder import Family
 from sessionstore.engine.models.deepseek import DeepseekV2, DeepseekV3
+from sessionstore.engine.models.gemma3 import Gemma3
 from sessionstore.engine.models.glm import GlmMoeDsa
+from sessionstore.engine.models.lfm2 import Lfm2
 from sessionstore.engine.models.llama import Llama
+from sessionstore.engine.models.mistral import Mistral
 from sessionstore.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL
+from sessionstore.engine.models.qwen3_5 import Qwen35, Qwen35Moe
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
@@ -16,37 +20,45 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
     "qwen3_vl": Qwen3VL,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "gemma3_text": Gemma3,
+    "lfm2": Lfm2,
+    "mistral": Mistral,
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
     "glm_moe_dsa": GlmMoeDsa,
 }
 
-_RECURRENT = (
-    "mamba",
-    "rwkv",
-    "jamba",
-    "qwen3_next",
-    "qwen3_5",
-    "lfm2",
-    "falcon_h1",
-    "nemotron_h",
-    "recurrent",
-)
-_FULL_LAYERS = ("full_attention", "deepseek_sparse_attention", "indexed_attention")
+# The usual text part of each multimodal model, for configs that do not name it.
+_TEXT_PARTS = {
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "gemma3": "gemma3_text",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+}
 
 
 def family_of(values: dict[str, Any]) -> Family:
     """The architecture that a config.json describes. What cannot be resumed or computed right is declined."""
     kind = str(values.get("model_type"))
-    if isinstance(values.get("text_config"), dict):
+    if isinstance(text := values.get("text_config"), dict):
         tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
-        values = values | values["text_config"] | tied
-    _decline_state_that_cannot_rewind(kind, values)
+        values = values | text | tied
+        if kind in _TEXT_PARTS:
+            kind = str(text.get("model_type", _TEXT_PARTS[kind]))
     if kind not in FAMILIES:
-        raise ModelError(f"model family {kind!r:.60} is not supported; the engine runs {', '.join(FAMILIES)}")
-    config = Config(values)
+        raise ModelError(
+            f"model family {kind!r:.60} is not supported; the engine runs {', '.join(FAMILIES)}, "
+            "and llama.cpp runs others from a GGUF file"
+        )
+    family = FAMILIES[kind]
+    _decline_other_layers(kind, family.layer_kinds, values)
+    respelt = {usual: values[own] for own, usual in family.aliases.items() if own in values}
+    config = Config({**family.defaults, **values, **respelt})
     config.used["model_type"] = kind
-    return FAMILIES[kind](config)
+    return family(config)
 
 
 def require_unquantised(values: dict[str, Any]) -> None:
@@ -59,19 +71,14 @@ def require_unquantised(values: dict[str, Any]) -> None:
         raise ModelError(f"quantised checkpoints ({method!s:.40}) are not supported; use the 16-bit one")
 
 
-def _decline_state_that_cannot_rewind(kind: str, values: dict[str, Any]) -> None:
+def _decline_other_layers(kind: str, known: tuple[str, ...], values: dict[str, Any]) -> None:
     listed = values.get("layer_types")
-    other = (
-        {str(layer) for layer in listed if layer not in _FULL_LAYERS} if isinstance(listed, list) else set()
-    )
-    # Qwen configs name a window that they do not use.
-    windowed = values.get("sliding_window") and values.get("use_sliding_window", not kind.startswith("qwen"))
-    if "sliding_attention" in other or (windowed and not listed):
-        raise ModelError(
-            "sliding-window layers forget old tokens, so their state cannot be resumed at any prefix"
+    if not isinstance(listed, list) or not listed:
+        # Qwen configs name a window that they do not use.
+        windowed = values.get("sliding_window") and values.get(
+            "use_sliding_window", not kind.startswith("qwen")
         )
-    if other or any(name in kind for name in _RECURRENT):
-        what = min(other, default=kind)
-        raise ModelError(
-            f"recurrent or windowed layers ({what:.40}) have no per-token state that can be resumed"
-        )
+        listed = ["sliding_attention"] if windowed else []
+    for layer in listed:
+        if layer not in known:
+            raise ModelError(f"{kind} models with {layer!s:.40} layers are not supported")

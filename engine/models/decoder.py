@@ -1,9 +1,9 @@
 """The decoder that every family shares: embeddings, pre-norm layers of attention and an MLP, and a head."""
 
 import abc
-import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,19 +13,38 @@ from sessionstore.engine.kernels.reference import Floats, Linear, widen
 from sessionstore.engine.models.batch import Batch, Chunk
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import MAX_PLANES, Geometry
+from sessionstore.geometry import MAX_PLANES, Geometry, Shapes
 
 Attention = Callable[[Floats, Batch], Floats]
+"""Whatever mixes tokens in a layer, which may be a convolution or a recurrence too."""
+
+# Where a checkpoint keeps its decoder and its head, alone or inside a multimodal model.
+_BODIES = {"model": "", "model.language_model": "", "language_model.model": "language_model."}
+_NOT_FOR_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
+_MEDIA_TOKENS = ("image_token_id", "image_token_index", "video_token_id")
+
+
+class Layer(NamedTuple):
+    attention_norm: Linear
+    attention: Attention
+    mlp_norm: Linear
+    mlp: Linear
 
 
 class Family(abc.ABC):
     """An architecture. Making one reads and checks the whole config, and no weights."""
 
-    body = "model"
-    """The prefix of the decoder's tensors."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The settings that the family's configs may leave out."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """The usual name of each setting that the family spells in its own way."""
+    layer_kinds: tuple[str, ...] = ("full_attention", "deepseek_sparse_attention", "indexed_attention")
+    """What `layer_types` may list."""
     default_eps = 1e-6
-    media_tokens: frozenset[object] = frozenset()
-    """Ids that stand for an image or a video."""
+    norm_offset = 0.0
+    """It is 1 where a norm's weights are stored as their difference from 1."""
+    final_norm = "norm"
+    embedding_scale = 1.0
     rope: Rope
 
     def __init__(self, config: Config) -> None:
@@ -39,6 +58,8 @@ class Family(abc.ABC):
         self.tied = config.flag("tie_word_embeddings", False)
         self.mlp_bias = config.flag("mlp_bias", False)
         config.choice("hidden_act", "silu")
+        self.media_tokens = frozenset(config.values.get(key) for key in _MEDIA_TOKENS)
+        """Ids that stand for an image or a video."""
         # The context changes no state, so it is kept out of the identity.
         self._context = Config(config.values).size("max_position_embeddings", 2048)
 
@@ -51,18 +72,62 @@ class Family(abc.ABC):
         """For latent attention: the values that one layer's full keys and values would take."""
         return None
 
+    @property
+    def recurrent_shapes(self) -> Shapes:
+        """The arrays of a checkpoint. A family without recurrent layers has none."""
+        return {}
+
     @abc.abstractmethod
     def geometry(self, model: str, dtype: str, label: str) -> Geometry: ...
 
     @abc.abstractmethod
     def attention(self, weights: Weights, layer: int) -> Attention: ...
 
+    def layer(self, weights: Weights, layer: int) -> Layer:
+        return Layer(
+            self.norm(weights, "input_layernorm", self.hidden),
+            self.mixer(weights, layer),
+            self.norm(weights, "post_attention_layernorm", self.hidden),
+            self.mlp(weights / "mlp", layer),
+        )
+
+    def mixer(self, weights: Weights, layer: int) -> Attention:
+        """A family with several kinds of layer chooses among them here."""
+        return self.attention(weights / "self_attn", layer)
+
     def mlp(self, weights: Weights, layer: int) -> Linear:
         return gated_mlp(weights, self.hidden, self.intermediate, bias=self.mlp_bias)
 
+    def norm(self, weights: Weights, name: str, size: int) -> Linear:
+        return weights.rms_norm(name, size, self.eps, offset=self.norm_offset)
+
+    def by_layer(self, key: str, kinds: tuple[str, ...]) -> list[str]:
+        """A setting that names one of these kinds for each layer. It is empty if the config lacks it."""
+        listed = self.config.sequence(key, [])
+        if listed and (len(listed) != self.layers or not all(kind in kinds for kind in listed)):
+            raise ModelError(f"config.json: {key} must give one of {', '.join(kinds)} for each layer")
+        return listed
+
+    def full_attention_layers(self, usual: Callable[[int], bool]) -> list[int]:
+        """Those that `layer_types` names, or else those for which `usual` holds."""
+        if listed := self.by_layer("layer_types", self.layer_kinds):
+            return [layer for layer, kind in enumerate(listed) if kind == "full_attention"]
+        return list(filter(usual, range(self.layers)))
+
     def ignores(self, tensor: str) -> bool:
         """Whether a tensor that nothing read has no bearing on the text."""
-        return tensor.endswith("rotary_emb.inv_freq")
+        return tensor.endswith("rotary_emb.inv_freq") or tensor.removeprefix("model.").startswith(
+            _NOT_FOR_TEXT
+        )
+
+
+def gated(gate_and_up: Linear, activation: Callable[[Floats, Floats], Floats], down: Linear) -> Linear:
+    def mlp(x: Floats) -> Floats:
+        both = gate_and_up(x)
+        width = both.shape[1] // 2
+        return down(activation(both[:, :width], both[:, width:]))
+
+    return mlp
 
 
 def gated_mlp(
@@ -70,37 +135,21 @@ def gated_mlp(
 ) -> Linear:
     gate_and_up = weights.linear(hidden, gate_proj=width, up_proj=width, bias=bias, always_used=always_used)
     down = weights.linear(width, down_proj=hidden, bias=bias, always_used=always_used)
-    return lambda x: down(weights.kernels.swiglu(gate_and_up(x)))
-
-
-class _Layer(NamedTuple):
-    attention_norm: Linear
-    attention: Attention
-    mlp_norm: Linear
-    mlp: Linear
+    return gated(gate_and_up, weights.kernels.swiglu, down)
 
 
 class Decoder:
     def __init__(self, family: Family, weights: Weights) -> None:
-        self.family = family
-        body, hidden, eps = weights / family.body, family.hidden, family.eps
+        self.family, self._recurrent_shapes = family, family.recurrent_shapes
+        prefix = next((name for name in _BODIES if f"{name}.embed_tokens.weight" in weights), "model")
+        body, head, hidden = weights / prefix, replace(weights, prefix=_BODIES[prefix]), family.hidden
         self._embeddings = body.tensor("embed_tokens.weight", family.vocabulary, hidden)
-        self._layers = []
-        for index in range(family.layers):
-            layer = body / "layers" / index
-            self._layers.append(
-                _Layer(
-                    layer.rms_norm("input_layernorm", hidden, eps),
-                    family.attention(layer / "self_attn", index),
-                    layer.rms_norm("post_attention_layernorm", hidden, eps),
-                    family.mlp(layer / "mlp", index),
-                )
-            )
-        self._norm = body.rms_norm("norm", hidden, eps)
-        if family.tied and "lm_head.weight" not in weights:
+        self._layers = [family.layer(body / "layers" / index, index) for index in range(family.layers)]
+        self._norm = family.norm(body, family.final_norm, hidden)
+        if family.tied and "lm_head.weight" not in head:
             self._head = body.linear(hidden, embed_tokens=family.vocabulary)
         else:
-            self._head = weights.linear(hidden, lm_head=family.vocabulary)
+            self._head = head.linear(hidden, lm_head=family.vocabulary)
         if unread := sorted(name for name in weights.checkpoint.unread if not family.ignores(name)):
             raise ModelError(
                 f"the checkpoint has tensor {unread[0]}, which its config.json does not account for"
@@ -108,13 +157,9 @@ class Decoder:
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Add the chunks' rows to their states. Returns a row of logits for each chunk that wants one."""
-        edges = list(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
-        cos, sin = np.concatenate(
-            [self.family.rope.table(chunk.start, chunk.stop) for chunk in chunks], axis=1
-        )
-        placed = [(chunk, slice(*edges[at : at + 2])) for at, chunk in enumerate(chunks)]
-        batch = Batch(placed, cos, sin, chosen=[None] * len(chunks))
+        batch = Batch(chunks, self._recurrent_shapes)
         x = widen(self._embeddings[[token for chunk in chunks for token in chunk.tokens]])
+        x *= np.float32(self.family.embedding_scale)
         wanted = [rows.stop - 1 for chunk, rows in batch.chunks if chunk.wants_logits]
         for layer in self._layers:
             x += layer.attention(layer.attention_norm(x), batch)

@@ -1,5 +1,6 @@
 """A mixture of experts. An expert's weights are read from the mapped checkpoint only when it is chosen."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, top_k
-from sessionstore.engine.models.decoder import gated_mlp
+from sessionstore.engine.models.decoder import gated, gated_mlp
 from sessionstore.engine.models.weights import Weights
 
 Choice = tuple[NDArray[np.intp], Floats]
@@ -38,10 +39,7 @@ class Routing:
 
 def routed_mlp(weights: Weights, hidden: int, routing: Routing) -> Linear:
     route, kernels = _router(weights, hidden, routing), weights.kernels
-    experts = [
-        gated_mlp(weights / "experts" / number, hidden, routing.width, always_used=False)
-        for number in range(routing.experts)
-    ]
+    experts = _experts(weights / "experts", hidden, routing)
 
     def mlp(x: Floats) -> Floats:
         chosen, shares = route(x)
@@ -53,6 +51,19 @@ def routed_mlp(weights: Weights, hidden: int, routing: Routing) -> Linear:
         return total
 
     return mlp
+
+
+def _experts(weights: Weights, hidden: int, routing: Routing) -> list[Linear]:
+    """A checkpoint has tensors for each expert, or two that hold them all."""
+    count, width, kernels = routing.experts, routing.width, weights.kernels
+    if "gate_up_proj" not in weights:
+        return [gated_mlp(weights / number, hidden, width, always_used=False) for number in range(count)]
+    stacked = (
+        weights.tensor("gate_up_proj", count, 2 * width, hidden),
+        weights.tensor("down_proj", count, hidden, width),
+    )
+    linear = functools.partial(kernels.linear, weights.prefix, always_used=False)
+    return [gated(linear([up]), kernels.swiglu, linear([down])) for up, down in zip(*stacked, strict=True)]
 
 
 def _router(weights: Weights, hidden: int, routing: Routing) -> Callable[[Floats], Choice]:

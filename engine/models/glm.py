@@ -30,20 +30,14 @@ class GlmMoeDsa(DeepseekV3):
         self.index_heads = config.size("index_n_heads", 32)
         self.index_dim = config.size("index_head_dim", 128, low=self.qk_rope)
         self.index_topk = config.size("index_topk", 2048)
-        self.mlp_kinds = self._by_layer("mlp_layer_types", ("dense", "sparse"))
+        self.mlp_kinds = self.by_layer("mlp_layer_types", ("dense", "sparse"))
         self.index_layers = self._index_layers(config)
         if 0 not in self.index_layers:
             raise ModelError("config.json: the first layer has no index, and none before it to share")
 
-    def _by_layer(self, key: str, kinds: tuple[str, ...]) -> list[str]:
-        listed = self.config.sequence(key, [])
-        if listed and (len(listed) != self.layers or not all(kind in kinds for kind in listed)):
-            raise ModelError(f"config.json: {key} must give one of {', '.join(kinds)} for each layer")
-        return listed
-
     def _index_layers(self, config: Config) -> list[int]:
-        kinds = self._by_layer("indexer_types", ("full", "shared"))
-        kinds = kinds or self._by_layer("index_topk_pattern", ("F", "S", "full", "shared"))
+        kinds = self.by_layer("indexer_types", ("full", "shared"))
+        kinds = kinds or self.by_layer("index_topk_pattern", ("F", "S", "full", "shared"))
         if kinds:
             return [layer for layer, kind in enumerate(kinds) if kind in ("F", "full")]
         period, offset = config.size("index_topk_freq", 1), config.size("index_skip_topk_offset", 2, low=0)

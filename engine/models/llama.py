@@ -4,17 +4,20 @@ import numpy as np
 
 from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
-from sessionstore.engine.kernels.reference import Floats, Linear
+from sessionstore.engine.kernels.reference import NO_WINDOW, Floats, Linear
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.decoder import Attention, Family
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import Geometry
+from sessionstore.geometry import Geometry, Plane
 
 
 class Llama(Family):
     default_theta = 10_000.0
     default_head_dim: int | None = None
+    output_name = "o_proj"
+    has_output_gate = False
+    """Whether each head's query is followed by a gate for its output."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -23,42 +26,59 @@ class Llama(Family):
             raise ModelError(f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads")
         self.head_dim = config.size("head_dim", self.default_head_dim or self.hidden // self.heads)
         self.qkv_bias = self.output_bias = config.flag("attention_bias", False)
-        self.rope = Rope(config, self.head_dim, self.default_theta)
+        self.scale = self.head_dim**-0.5
+        self.rope = self.read_rope(config)
+        self.attention_layers = list(range(self.layers))
+        """Those that keep keys and values."""
+
+    def read_rope(self, config: Config) -> Rope:
+        return Rope(config, self.head_dim, self.default_theta)
 
     def geometry(self, model: str, dtype: str, label: str) -> Geometry:
-        return Geometry.gqa(
-            model,
-            layers=self.layers,
-            kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
-            dtype=dtype,
-            label=label,
-        )
+        shape = self.kv_heads, self.head_dim
+        planes = [Plane(f"{part}.{layer}", shape, dtype) for layer in self.attention_layers for part in "kv"]
+        return Geometry(model, planes, label=label, checkpointed=bool(self.recurrent_shapes))
 
     def head_norms(self, weights: Weights) -> tuple[Linear, Linear] | None:
         """For queries and keys, before RoPE."""
         return None
 
+    def rope_and_window(self, layer: int) -> tuple[Rope, int]:
+        """A window's rows are all kept, so that its state can be resumed at any token."""
+        return self.rope, NO_WINDOW
+
     def attention(self, weights: Weights, layer: int) -> Attention:
         kernels, heads, kv_heads, width = weights.kernels, self.heads, self.kv_heads, self.head_dim
-        sizes = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
+        stride = 2 if self.has_output_gate else 1
+        sizes = {"q_proj": stride * heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
         project = weights.linear(self.hidden, bias=self.qkv_bias, always_used=True, **sizes)
-        output = weights.linear(heads * width, o_proj=self.hidden, bias=self.output_bias)
-        norms = self.head_norms(weights)
+        output = weights.linear(
+            heads * width, bias=self.output_bias, always_used=True, **{self.output_name: self.hidden}
+        )
+        norms, (rope, window) = self.head_norms(weights), self.rope_and_window(layer)
         keys, values = f"k.{layer}", f"v.{layer}"
 
         def attend(x: Floats, batch: Batch) -> Floats:
-            qkv = project(x).reshape(len(x), -1, width)  # (tokens, heads + 2 kv_heads, width)
-            q, k, v = qkv[:, :heads], qkv[:, heads:-kv_heads], qkv[:, -kv_heads:]
+            qkv = project(x).reshape(len(x), -1, width)  # (tokens, stride × heads + 2 kv_heads, width)
+            q, k, v = (
+                qkv[:, : stride * heads : stride],
+                qkv[:, stride * heads : -kv_heads],
+                qkv[:, -kv_heads:],
+            )
             if norms:
                 q, k = norms[0](q), norms[1](k)
-            q = kernels.rotate(q, batch.cos, batch.sin)
-            batch.keep(keys, kernels.rotate(k, batch.cos, batch.sin))
+            q = kernels.rotate(q, *batch.angles(rope))
+            batch.keep(keys, kernels.rotate(k, *batch.angles(rope)))
             batch.keep(values, v)
-            mixed = [
-                kernels.attend(q[rows], [chunk.state[keys]], chunk.state[values], chunk.start, width**-0.5)
+            parts = [
+                kernels.attend(
+                    q[rows], [chunk.state[keys]], chunk.state[values], chunk.start, self.scale, window=window
+                )
                 for chunk, rows in batch.chunks
             ]
-            return output(np.concatenate(mixed).reshape(len(x), -1))
+            mixed = np.concatenate(parts).reshape(len(x), -1)
+            if self.has_output_gate:
+                mixed *= kernels.sigmoid(qkv[:, 1 : 2 * heads : 2].copy().reshape(len(x), -1))
+            return output(mixed)
 
         return attend

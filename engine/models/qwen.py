@@ -22,9 +22,7 @@ class Qwen3(Llama):
     default_head_dim: int | None = 128
 
     def head_norms(self, weights: Weights) -> tuple[Linear, Linear]:
-        return weights.rms_norm("q_norm", self.head_dim, self.eps), weights.rms_norm(
-            "k_norm", self.head_dim, self.eps
-        )
+        return self.norm(weights, "q_norm", self.head_dim), self.norm(weights, "k_norm", self.head_dim)
 
 
 class Qwen3Moe(Qwen3):
@@ -50,12 +48,4 @@ class Qwen3Moe(Qwen3):
 class Qwen3VL(Qwen3):
     """For text, the three axes of its RoPE all hold the position, which makes it plain RoPE."""
 
-    body = "model.language_model"
     default_theta = 500_000.0
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.media_tokens = frozenset(config.values.get(key) for key in ("image_token_id", "video_token_id"))
-
-    def ignores(self, tensor: str) -> bool:
-        return tensor.startswith("model.visual.") or super().ignores(tensor)

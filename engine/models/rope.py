@@ -13,20 +13,26 @@ _BLOCK = 256  # Angles are always computed in whole blocks, so that none depends
 
 
 class Rope:
-    def __init__(self, config: Config, width: int, default_theta: float) -> None:
+    def __init__(
+        self, config: Config, width: int, default_theta: float, *, partial: bool = False, name: str = "rope"
+    ) -> None:
+        """With `partial`, the config may keep the rotation to a share of the width."""
         # Published configs have rope_theta and rope_scaling; newer ones put both in rope_parameters.
         given = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
             raise ModelError("RoPE settings that differ by layer type are not supported")
         outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-        self.settings = settings = config.section("rope", outer | {"rope_type": given.get("type")} | given)
+        self.settings = settings = config.section(name, outer | {"rope_type": given.get("type")} | given)
         if settings.values["rope_type"] in ("dynamic", "longrope", "su"):
             kind = settings.values["rope_type"]
             raise ModelError(f"{kind} RoPE depends on the total length, so its state cannot be resumed")
         self.kind = settings.choice("rope_type", "default", "linear", "llama3", "yarn", "mrope")
-        settings.choice("partial_rotary_factor", 1.0)
+        if partial:
+            width = int(width * min(1, settings.number("partial_rotary_factor", 1)))
+        else:
+            settings.choice("partial_rotary_factor", 1.0)
         theta = settings.number("rope_theta", default_theta)
-        if width % 2 or theta <= 1:
+        if width % 2 or not width or theta <= 1:
             raise ModelError(f"RoPE needs an even width and a rope_theta above 1, not {width} and {theta}")
 
         self.factor = self._magnitude = 1.0

@@ -43,6 +43,12 @@ class Weights:
         self.checkpoint.always_used_bytes += matrices.nbytes
         return self.kernels.head_linear(self.prefix + name, matrices)
 
-    def rms_norm(self, name: str, size: int, eps: float) -> Linear:
+    def rms_norm(self, name: str, size: int, eps: float, *, offset: float = 0.0) -> Linear:
         weight, kernels = self.vector(f"{name}.weight", size), self.kernels
+        if offset:
+            weight += np.float32(offset)
         return lambda x: kernels.rms_norm(x, weight, eps)
+
+    def taps(self, name: str, width: int, count: int) -> Floats:
+        """A depthwise convolution's weights, as `Kernels.convolve` takes them."""
+        return widen(self.tensor(f"{name}.weight", width, 1, count))[:, 0].T.copy()

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -20,11 +20,12 @@ OwnSlot = TypeVar("OwnSlot", bound=Slot)
 
 
 class Rows(NamedTuple):
-    """The state of the positions from `start` to `stop`."""
+    """The state of the positions from `start` to `stop`, and the checkpoints among them."""
 
     state: State
     start: int
     stop: int
+    checkpoints: Mapping[int, State] = {}
 
 
 class Generation(abc.ABC, Generic[OwnSlot]):

@@ -122,7 +122,8 @@ class SlotPool:
             return False
         slot.erasures = erasures
         with contextlib.suppress(StoreError):
-            return not slot.ids or self._store.match(slot.geometry, slot.ids, user=slot.user) < len(slot.ids)
+            stored = self._store.match(slot.geometry, slot.ids, user=slot.user, rows_only=True)
+            return not slot.ids or stored < len(slot.ids)
         return True
 
     def _twin(self, user: str, ids: bytes) -> _Claim | None:

@@ -23,11 +23,24 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Landmarks:
+    """Positions in a prompt that are worth a checkpoint. Each is 0 if the prompt has no such place."""
+
+    first_message: int = 0
+    """Where the system prompt and the tools have ended, and the first message's own words begin."""
+    after_pictures: int = 0
+    last_message: int = 0
+    before_reply: int = 0
+    """The end of what the next turn's prompt will repeat, even if the reply is spelt differently there."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     ids: list[int] = field(repr=False)
     geometry: Geometry
     spans: Sequence[Span] = ()
-    """One for each message. A back end may leave them out if the request names no session."""
+    """One for each message. A back end may leave them out if neither a session nor a checkpoint needs them."""
+    landmarks: Landmarks = field(default_factory=Landmarks, kw_only=True)
 
 
 def require_tokenisable(texts: Sequence[str], context: int, tokenise: Callable[[str], list[int]]) -> None:

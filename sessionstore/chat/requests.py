@@ -82,6 +82,8 @@ class Reuse:
     seconds: float
     reason: Reason
     detail: str
+    matched: int = 0
+    """How far the prompt's ids were known. It is past `tokens` only if no checkpoint lies that far."""
 
 
 NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")

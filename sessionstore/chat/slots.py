@@ -8,6 +8,7 @@ from typing import Literal
 
 from sessionstore import Geometry, Hit, Reason, Store, StoreError, tokens
 from sessionstore.chat.requests import Reuse
+from sessionstore.results import no_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -33,32 +34,39 @@ class Slot(abc.ABC):
     def load(self, store: Store, ids: list[int]) -> Hit:
         """Take from the store the longest prefix of `ids`, where that is longer than what the slot holds."""
 
+    def rewind(self, length: int) -> int:
+        """Go back to the last position, up to `length`, from which the state in memory can go on. Returns it."""
+        self.ids = self.ids[:length]
+        return length
+
     def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
         """Hold as much of the prompt as memory or the store has, but for its last token, which gives the logits."""
         began, wanted = time.perf_counter(), prompt[:-1]
-        held = tokens.common_length(self.ids, wanted)
-        if held == len(wanted):
+        matched = tokens.common_length(self.ids, wanted)
+        if matched == len(wanted):
             reason, detail = Reason.COMPLETE, "all but the last token were in memory"
-        elif held < len(self.ids):
-            reason, detail = (
-                Reason.DIVERGED,
-                f"the conversation differs from the last one at position {held:,}",
-            )
+        elif matched < len(self.ids):
+            reason = Reason.DIVERGED
+            detail = f"the conversation differs from the last one at position {matched:,}"
         else:
             reason, detail = Reason.NOT_STORED, "the rest is new" if store else "saving is off"
-        self.ids = wanted[:held]
+        held = self.rewind(matched)
         try:
             if store and (not held or store.match(self.geometry, wanted, user=self.user) > held):
                 hit = self.load(store, wanted)
-                self.ids += wanted[held : hit.length]
-                reason, detail = hit.reason, hit.detail
+                self.ids += wanted[len(self.ids) : hit.length]
+                reason, detail, matched = hit.reason, hit.detail, max(matched, hit.matched)
+            elif store and self.geometry.checkpointed:
+                matched = max(matched, store.match(self.geometry, wanted, user=self.user, rows_only=True))
         except (StoreError, OSError) as error:  # A failing cache slows a reply down, but does not stop it.
             log.warning("%s", error)
             reason, detail = Reason.DAMAGED, str(error)
+        if matched > len(self.ids) and reason is not Reason.DAMAGED:
+            reason, detail = Reason.NO_CHECKPOINT, no_checkpoint(matched, len(self.ids))
         source: Literal["memory", "disk", "none"] = "memory" if self.ids else "none"
         if len(self.ids) > held:
             source = "disk"
-        return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail)
+        return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail, matched)
 
 
 def discard_bad_rows(store: Store | None, geometry: Geometry, ids: list[int], start: int, user: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sessionstore import InvalidInput, Reason, Session, SessionConflict, SessionNotFound, StoreError
+from sessionstore.chat import checkpoints
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Emit
 from sessionstore.chat.generation import Generation, Rows
@@ -178,17 +179,23 @@ class _Turn:
                 f"{len(prompt.ids):,} tokens, and {room:,} for the reply, do not fit the context of "
                 f"{backend.context:,}"
             )
+        # Shared state is computed once and for its end alone.
+        if prompt.geometry.checkpointed and not self._request.shared:
+            marks = checkpoints.landmarks(
+                prompt, asked, lambda other: backend.render(self._request, other, None)
+            )
+            prompt = replace(prompt, landmarks=marks)
         return prompt, asked
 
     def _explain_rewriting(self, generation: Generation[Any]) -> None:
         """Some chat templates spell a reply differently once it is history, so its state is of no use."""
         reuse, history = generation.reuse, self._history
-        if reuse.reason is Reason.DIVERGED:
-            later = (message for message in history.messages if (message.end or 0) > reuse.tokens)
-            leaves_session = reuse.tokens == common_length(history.ids, generation.prompt.ids)
+        if reuse.reason in (Reason.DIVERGED, Reason.NO_CHECKPOINT):
+            later = (message for message in history.messages if (message.end or 0) > reuse.matched)
+            leaves_session = reuse.matched == common_length(history.ids, generation.prompt.ids)
             if leaves_session and (message := next(later, None)) and message.role == "assistant":
                 detail = (
-                    f"the chat template rewrites an earlier reply from position {reuse.tokens:,}, as when it drops "
+                    f"the chat template rewrites an earlier reply from position {reuse.matched:,}, as when it drops "
                     "the thinking, so the rest is computed again"
                 )
                 generation.reuse = replace(reuse, detail=detail)
@@ -237,7 +244,7 @@ class _Turn:
         """It is on the disk when this returns. Gives the session's new revision."""
         if self._store is None or self._start is None:
             return 0
-        state, start, stop = rows or (None, 0, 0)
+        state, start, stop, taken = rows or (None, 0, 0, None)
         saved = self._store.save(
             generation.prompt.geometry,
             ids,
@@ -247,6 +254,7 @@ class _Turn:
             user=self._request.user,
             shared=self._request.shared,
             turn=self._start,
+            checkpoints=taken,
             **session,
         )
         if rows:

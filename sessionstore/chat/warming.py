@@ -2,7 +2,7 @@
 
 import xxhash
 
-from sessionstore import Session, SessionConflict, Store, StoreError, StoreFull, tokens
+from sessionstore import Saved, Session, SessionConflict, Store, StoreError, StoreFull, tokens
 from sessionstore.chat import turn
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Event, Prefill
@@ -40,19 +40,23 @@ def warm(
         for text in ("A", "?")
     )
     ids = first[: tokens.common_length(first, second)]
-    warning = turn.run(
-        backend, Request(sampling=no_reply, user=user, prompt=ids, shared=True), emit
-    ).result.warning
-    saved = store.save(
-        geometry,
-        ids,
-        None,
-        session=name,
-        user=user,
-        messages=[message.to_json() | {"end": len(ids)}],
-        metadata={_MARK: True, **backend.session_metadata},
-        shared=True,
-    )
+
+    def record() -> Saved:
+        messages, metadata = (
+            [message.to_json() | {"end": len(ids)}],
+            {_MARK: True, **backend.session_metadata},
+        )
+        return store.save(
+            geometry, ids, None, session=name, user=user, messages=messages, metadata=metadata, shared=True
+        )
+
+    warning = ""
+    # A turn computes at least the last token, which a model with checkpoints could reach only from the start.
+    if not (existing and existing.tokens == ids and record().length == len(ids)):
+        warning = turn.run(
+            backend, Request(sampling=no_reply, user=user, prompt=ids, shared=True), emit
+        ).result.warning
+    saved = record()
     if saved.length < len(ids):
         store.delete(name, user=user)
         raise StoreFull(f"only {saved.length:,} of the prompt's {len(ids):,} tokens were kept: {warning}")

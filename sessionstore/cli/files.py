@@ -9,8 +9,8 @@ from sessionstore import Store, StoreError, foreign
 from sessionstore.cli import backends, options, output
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
 from sessionstore.common.units import format_size, plural
-from sessionstore.geometry import describe
-from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER
+from sessionstore.geometry import describe, describe_arrays, size_of
+from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER, MAX_CHECKPOINTS
 
 if TYPE_CHECKING:
     from sessionstore.formats import Imported
@@ -197,7 +197,8 @@ def _model_facts(name: str, store: str | None, context: int | None, kv_type: str
 
     family = model.read_family(hub.canonical(name), to_run=False)
     geometry, context = family.geometry(name, kv_type, "inspected"), context or family.context
-    size = context * geometry.bytes_per_token
+    checkpoint = size_of(family.recurrent_shapes)
+    size = context * geometry.bytes_per_token + MAX_CHECKPOINTS * checkpoint
     with options.store_if_any(store) as opened:
         limit = opened.limits().max_bytes if opened else DEFAULT_MAX_BYTES
     facts: dict[str, int | str] = {
@@ -205,6 +206,11 @@ def _model_facts(name: str, store: str | None, context: int | None, kv_type: str
         "layers": family.layers,
         "geometry": describe(geometry),
         "bytes per token": geometry.bytes_per_token,
+        **(
+            {"checkpoint": describe_arrays(family.recurrent_shapes), "checkpoint size": checkpoint}
+            if checkpoint
+            else {}
+        ),
         "context": context,
         "session size": size,
     }

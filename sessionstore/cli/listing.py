@@ -213,7 +213,8 @@ def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -
     limit = found.limits.max_bytes if user is None else found.limits.quota_of(user)
     state = format_size(sum(part.bytes for part in usage))
     state += f" for {plural(sum(part.tokens for part in usage), 'token')}"
-    state += f" in {plural(sum(part.segments + part.checkpoints for part in usage), 'file')} (limit: {format_limit(limit)})"
+    files = sum(part.segments + part.checkpoints for part in usage)
+    state += f" in {plural(files, 'file')} (limit: {format_limit(limit)})"
     output.pairs(
         {"store": str(opened.path)}
         | ({} if user is None else {"user": user})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sessionstore import tokens
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
-from sessionstore.formats.source import UNNAMED, Chunks, Source, require_floats, write_at
+from sessionstore.formats.source import UNNAMED, Chunks, Source, require_float_rows, write_at
 from sessionstore.geometry import Geometry
 
 MAGIC = b"COLIKV"
@@ -136,13 +136,13 @@ def write(
     index_width: int,
 ) -> None:
     """COLIKV1. `index_width` counts only where no layer has an index."""
+    require_float_rows(geometry, "Colibrì's format")
     kinds = [plane.name.partition(".")[0] for plane in geometry.planes]
     shapes = {(kind, plane.shape) for kind, plane in zip(kinds, geometry.planes, strict=True)}
     layers, indexed = kinds.count("latent"), kinds.count("index")
     widths = {kind: shape[0] for kind, shape in shapes if len(shape) == 1}
     if not layers or kinds != ["latent", "rope"] * layers + ["index"] * indexed or len(widths) != len(shapes):
         raise InvalidInput(f"Colibrì's format holds MLA state, not planes like {geometry.planes[0].name}")
-    require_floats(geometry, "Colibrì's format")
     if vocabulary is None:
         raise InvalidInput(
             "Colibrì's format needs the size of the vocabulary, which this session lacks; give it (--vocabulary)"

@@ -42,8 +42,8 @@ def _source(path: Path, descriptor: int) -> Source:
     if opening.startswith(colibri.MAGIC):
         return colibri.ColibriFile(path, descriptor)
     if opening[4:9] == b"\0\0\0\0{":
-        for name, what in ((layout.FORMAT, "segment"), (checkpoints.FORMAT, "checkpoint")):
-            if name.encode() in opening:
+        for mark, what in ((layout.FORMAT, "segment"), (checkpoints.FORMAT, "checkpoint")):
+            if mark.encode() in opening:
                 raise IsPayload(
                     f"{path} is one {what} of a store, not a session; use `sessionstore export` there"
                 )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sessionstore import tokens
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
-from sessionstore.formats.source import UNNAMED, Chunks, Source, require_floats, write_at
+from sessionstore.formats.source import UNNAMED, Chunks, Source, require_float_rows, write_at
 from sessionstore.geometry import Geometry
 
 MAGIC = b"VKLV"
@@ -133,6 +133,7 @@ class KestrelFile(Source):
 def write(
     descriptor: int, geometry: Geometry, ids: list[int], chunks: Chunks, block: int, version: int
 ) -> None:
+    require_float_rows(geometry, "Kestrel's format")
     layers, shape = len(geometry.planes) // 2, geometry.planes[0].shape
     if [(p.name, p.shape) for p in geometry.planes] != [
         (f"{part}.{n}", shape) for n in range(layers) for part in "kv"
@@ -140,7 +141,6 @@ def write(
         raise InvalidInput(
             f"Kestrel's format holds grouped-query keys and values, not planes like {geometry.planes[0].name}"
         )
-    require_floats(geometry, "Kestrel's format")
     block, packed = checks.integer(block, "the block size", low=1, high=2**32 - 1), tokens.pack(ids)
     header = _Header(MAGIC, version, layers, *shape, block, len(ids), shape[0] * shape[1], token_hash(packed))
     write_at(descriptor, 0, _HEADER.pack(*header) + packed)

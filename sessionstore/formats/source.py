@@ -90,7 +90,7 @@ def write_at(descriptor: int, offset: int, data: bytes | NDArray[Any]) -> None:
     disk.write(descriptor, [memoryview(data) if isinstance(data, bytes) else byte_view(data)], offset)
 
 
-def require_floats(geometry: Geometry, format_name: str) -> None:
+def require_float_rows(geometry: Geometry, format_name: str) -> None:
     """Rows alone, of types that float32 holds exactly."""
     if geometry.checkpointed:
         raise InvalidInput(f"{format_name} cannot hold this model's checkpoints; use safetensors")

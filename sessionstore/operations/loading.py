@@ -65,7 +65,7 @@ def load(
             attempt = _look_up(db, geometry, ids, user, into)
             diverged = attempt.reason is Reason.DIVERGED
             if geometry.checkpointed and not rows_only:
-                _end_at_checkpoint(db, attempt, ids)
+                _end_at_checkpoint(db, attempt, user, ids)
         rows = into or Rows.allocate(geometry, start, max(start, attempt.path.length))
         _read_rows(folder, attempt, ids, rows)
         if attempt.candidates is not None:
@@ -89,8 +89,8 @@ def _look_up(db: Db, geometry: Geometry, ids: bytes, user: str, into: Rows | Non
     return _Attempt(path, path.length, *_why_no_longer(db, geometry, ids, user, found))
 
 
-def _end_at_checkpoint(db: Db, attempt: _Attempt, ids: bytes) -> None:
-    found = prefix.checkpoints_along(db, attempt.path, ids)
+def _end_at_checkpoint(db: Db, attempt: _Attempt, user: str, ids: bytes) -> None:
+    found = prefix.checkpoints_along(db, attempt.path, user, ids)
     attempt.candidates = [checkpoint for checkpoint in found if not checkpoint.damaged]
     length = attempt.candidates[-1].position if attempt.candidates else 0
     if found and found[-1].position > length:

@@ -97,7 +97,7 @@ def _path(db: Db, request: SaveRequest) -> Path:
         and path.segments[-1].owner != request.owner
         and request.rows
         and request.rows.start < path.length
-        and prefix.resumable(db, path, request.ids) < path.length
+        and prefix.resumable(db, path, request.owner, request.ids) < path.length
     ):
         return path.up_to(path.length - 1)
     return path
@@ -123,7 +123,9 @@ def _new_checkpoints(db: Db, request: SaveRequest, path: Path, reach: int) -> di
         return {}
     own_start = next((s.start for s in path.segments if s.owner == request.owner), path.length)
     served = {
-        found.position for found in prefix.checkpoints_along(db, path, request.ids) if not found.damaged
+        found.position
+        for found in prefix.checkpoints_along(db, path, request.owner, request.ids)
+        if not found.damaged
     }
     offered = [at for at in request.checkpoints if own_start < at <= reach and at not in served]
     return {

@@ -54,20 +54,21 @@ def walk(db: Db, geometry: int | None, user: str, ids: bytes) -> Path:
     """The path with the longest sound part. It goes on through damage, so that a save can mend just that."""
     if geometry is None:
         return EMPTY
-    best = shared = _descend(db, geometry, SHARED, EMPTY, ids)
+    # On a tie the user's rows stand: they were written first.
+    return max(reversed(_candidates(db, geometry, user, ids)), key=lambda path: path.sound().length)
+
+
+def _candidates(db: Db, geometry: int, user: str, ids: bytes) -> list[Path]:
+    """The shared path, and then the user's. Their rows may predate it, so they can branch off anywhere along it."""
+    shared = _descend(db, geometry, SHARED, EMPTY, ids)
     if user == SHARED:
-        return best
-    # The user's rows may predate a shared prefix, so they can branch off anywhere along it.
+        return [shared]
     trunk = shared.sound()
     branches = [EMPTY]
     for segment, stop in zip(trunk.segments, trunk.stops(), strict=True):
         branches += map(trunk.up_to, segments.branch_points(db, segment.id, user, geometry, stop, ids))
-    for branch in branches:
-        own = _descend(db, geometry, user, branch, ids)
-        # On a tie the user's rows stand: they were written first.
-        if own is not branch and (not best.segments or own.sound().length >= best.sound().length):
-            best = own
-    return best
+    own = ((branch, _descend(db, geometry, user, branch, ids)) for branch in branches)
+    return [shared, *(path for branch, path in own if path is not branch)]
 
 
 def ending_in(db: Db, segment: int) -> Path:
@@ -75,20 +76,22 @@ def ending_in(db: Db, segment: int) -> Path:
     return Path(line, line[-1].stop) if line else EMPTY
 
 
-def checkpoints_along(db: Db, path: Path, ids: bytes) -> list[Checkpoint]:
-    """Those that can serve the path, by position. Shared ones can, also where the user's own rows were first."""
-    found = path.checkpoints(db)
-    if path.is_checkpointed and path.segments[-1].owner != SHARED:
-        found += walk(db, path.segments[0].geometry, SHARED, ids).up_to(path.length).checkpoints(db)
-    return sorted(set(found), key=lambda checkpoint: checkpoint.position)
+def checkpoints_along(db: Db, path: Path, user: str, ids: bytes) -> list[Checkpoint]:
+    """Those that can serve the path, by position. They may hang from other rows of the same ids, shared or own."""
+    if not path.is_checkpointed:
+        return []
+    paths = _candidates(db, path.segments[0].geometry, user, ids)
+    found = {checkpoint for other in paths for checkpoint in other.up_to(path.length).checkpoints(db)}
+    return sorted(found, key=lambda checkpoint: (checkpoint.position, checkpoint.id))
 
 
-def resumable(db: Db, path: Path, ids: bytes) -> int:
+def resumable(db: Db, path: Path, user: str, ids: bytes) -> int:
     """How many tokens a load of this path would give."""
     path = path.sound()
     if not path.is_checkpointed:
         return path.length
-    return max((found.position for found in checkpoints_along(db, path, ids) if not found.damaged), default=0)
+    sound = (found.position for found in checkpoints_along(db, path, user, ids) if not found.damaged)
+    return max(sound, default=0)
 
 
 def _descend(db: Db, geometry: int, owner: str, path: Path, ids: bytes) -> Path:

@@ -41,7 +41,7 @@ def summaries(catalogue: Catalogue, ids: list[int]) -> list[SessionSummary]:
 def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[str, Any]:
     # This is a real lookup, since others may have stored these rows again after an eviction.
     path = prefix.walk(db, row.geometry, row.user, ids).sound()
-    cached = prefix.resumable(db, path, ids)
+    cached = prefix.resumable(db, path, row.user, ids)
     return {name: getattr(row, name) for name in _COPIED} | {
         "model": geometry.label,
         "fingerprint": geometry.fingerprint,

@@ -158,7 +158,7 @@ def _commit(
     ledger.add_to_counters(
         db, amounts | {"bytes_not_rewritten": max(0, reused) * request.geometry.bytes_per_token}
     )
-    length = prefix.resumable(db, path, request.ids)
+    length = prefix.resumable(db, path, request.owner, request.ids)
     detail = _LOST_RACE if any(files.lacking(plan)) else plan.detail
     is_whole = path.length >= request.stop and length >= max(request.checkpoints, default=0)
     saved = Saved(length, new_tokens, size, revision, "" if is_whole else detail)

@@ -14,8 +14,7 @@ from sessionstore.catalogue.connections import Db
 from sessionstore.operations import prefix
 from sessionstore.operations.prefix import Path
 from sessionstore.operations.removal import Remover, Tally
-
-MAX_CHECKPOINTS = 16
+from sessionstore.results import MAX_CHECKPOINTS
 
 # The lowest rank goes first, and the highest never.
 _PLAIN, _BRANCH, _FIXED = range(3)

@@ -12,7 +12,7 @@ from sessionstore.common import units
 from sessionstore.engine import Engine
 from tests.support.accounts import NOBODY, as_another_account
 from tests.support.commands import refusal, report, run
-from tests.support.state import file_at, flip, holders, ids, load, said, save
+from tests.support.state import HYBRID, checkpoints_of, file_at, flip, holders, ids, load, said, save
 
 NASTY = "\x1b[2J\x9b31m\u202egnp\r"
 
@@ -218,3 +218,19 @@ def test_the_numbers_of_stats_agree_with_each_other(store):
     assert "sessions 1 " in hers and "for 30 tokens in 1 file " in hers and "bob" not in hers
     assert "lookups 2: 1 found some state, 1 found none ended as 2 not_stored" in whole
     assert "written 87 tokens" in whole and "of which 7 have since been removed" in whole
+
+
+def test_checkpoints_and_a_spent_write_budget_are_shown(store):
+    at = "--store", store.path
+    save(store, ids(300), "a", HYBRID, at=[40])
+    first = checkpoints_of(store)[0]
+    assert "2 checkpoints at 40 300" in run("tree", *at).stdout
+    assert re.search(rf"CHECKPOINT AT.*\n +40 .*{first.path}", run("show", "a", *at).stdout)
+    facts = report("inspect", store.path / first.path)
+    assert facts["position"] == 40 and facts["arrays"].startswith("1 × ssm float32[2, 32]")
+    assert "one checkpoint of a store" in run("import", store.path / first.path, *at, status=1).stderr
+    assert report("limits", "--max-daily-write-bytes", "1KiB", *at)["max_daily_write_bytes"] == 1024
+    shown = run("stats", *at).stdout
+    assert "2 of those files" in shown and "it is spent" in shown
+    run("limits", "--max-daily-write-bytes", "none", *at)
+    assert "spent" not in run("stats", *at).stdout

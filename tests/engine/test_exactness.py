@@ -23,11 +23,11 @@ LONG = random.Random(1).choices(range(3, 290), k=600)  # three spans of attentio
 
 
 def in_cuts(model, tokens, edges, beside=list):
-    state = model.geometry.allocate(len(tokens))
+    state, recurrent = model.geometry.allocate(len(tokens)), {}
     for start, stop in itertools.pairwise([0, *edges, len(tokens)]):
-        before, after = beside(), beside()
-        logits = model.forward([*before, Chunk(tokens[start:stop], start, state), *after])[len(before)]
-    return [logits, *state.values()]
+        before, chunk, after = beside(), Chunk(tokens[start:stop], start, state, before=recurrent), beside()
+        logits, recurrent = model.forward([*before, chunk, *after])[len(before)], chunk.after
+    return [logits, *state.values(), *recurrent.values()]
 
 
 def assert_equal(found, expected):
@@ -53,6 +53,14 @@ def test_cuts_threads_and_neighbours_change_no_bit(family, kv_type):
 
         edges = {*choose.sample(range(1, len(LONG)), 12), *range(253, 259), len(LONG) - 1}
         assert_equal(in_cuts(model, LONG, sorted(edges), strangers), whole)
+
+
+@pytest.mark.parametrize("window", [255, 256, 300])
+def test_a_window_as_long_as_a_span(tmp_path, window):
+    model = Engine.load(tiny_copy("mistral", tmp_path / "model", sliding_window=window)).model
+    assert_equal(
+        in_cuts(model, LONG, [100, 254, 255, 256, 257, 510, 511, 512, 513, 599]), in_cuts(model, LONG, [])
+    )
 
 
 def test_a_sparse_choice_longer_than_a_span(tmp_path, monkeypatch):
@@ -87,9 +95,9 @@ def test_with_a_real_model_a_hit_equals_a_miss(store, kv_type):
     assert hit.tokens == miss.tokens
 
 
-def digest_of_all_families():
+def digest_of_all_families(families=FAMILIES):
     digest = xxhash.xxh3_64()
-    for family in FAMILIES:
+    for family in families:
         model = Engine.load(TINY / family).model
         digest.update(in_cuts(model, LONG, [])[0].tobytes())
     return f"{model.kernels.version} {digest.hexdigest()}"
@@ -97,7 +105,10 @@ def digest_of_all_families():
 
 def test_the_sums_are_those_that_the_kernels_version_names():
     """Stored state is trusted by this name. If this fails, a sum has changed, and so must the version."""
-    assert digest_of_all_families() == "numba-1 869d595d7a685ae5"
+    windowed_or_hybrid = ["gemma3", "lfm2", "mistral", "qwen3.5", "qwen3.5-moe"]
+    others = [family for family in FAMILIES if family not in windowed_or_hybrid]
+    assert digest_of_all_families(others) == "numba-1 869d595d7a685ae5"
+    assert digest_of_all_families(windowed_or_hybrid) == "numba-1 590ad9ca5ada448d"
 
 
 @pytest.mark.thorough

@@ -33,11 +33,11 @@ def test_prefill_and_decode_give_the_logits_recorded_from_transformers(
     monkeypatch.setenv("SESSIONSTORE_KERNELS", kernels)
     model = Engine.load(TINY / family).model
     assert model.kernels.version.startswith("numpy") == (kernels == "numpy")
-    state, start = model.geometry.allocate(len(PROMPT)), 0
+    chunk = Chunk([], 0, model.geometry.allocate(len(PROMPT)))
     for position, recorded in zip(RECORDED_POSITIONS, np.load(TINY / family / "logits.npy"), strict=True):
-        (logits,) = model.forward([Chunk(PROMPT[start : position + 1], start, state)])
+        chunk = Chunk(PROMPT[chunk.stop : position + 1], chunk.stop, chunk.state, before=chunk.after)
+        (logits,) = model.forward([chunk])
         np.testing.assert_allclose(logits, recorded, atol=1e-4, rtol=0)
-        start = position + 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,7 +47,7 @@ def test_a_new_process_restores_and_computes_only_the_rest(family, store):
         [sys.executable, "-c", RESTORE, TINY / family, store.path], cwd=TINY.parents[2]
     )
     logits, fed = json.loads(printed)
-    assert fed == [15]
+    assert sum(fed) == 15
     np.testing.assert_allclose(logits, np.load(TINY / family / "logits.npy")[-1], atol=1e-4, rtol=0)
     assert logits == Engine.load(TINY / family).generate(PROMPT, max_tokens=0).prompt_logits.tolist()
 
@@ -91,11 +91,16 @@ def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
     ("family", "settings", "cause"),
     [
         ("llama", {"model_type": "gpt2"}, "family 'gpt2'"),
-        ("llama", {"model_type": "mistral", "sliding_window": 4096}, "sliding-window"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 16}, "sliding-window"),
-        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
+        ("llama", {"sliding_window": 4096}, "sliding_attention layers"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 16}, "sliding_attention layers"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
-        ("llama", {"model_type": "mamba2"}, "recurrent"),
+        ("llama", {"model_type": "mamba2"}, "llama.cpp runs others"),
+        ("llama", {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3.5", {"layer_types": ["linear_attention"]}, "for each layer"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "cannot share"),
+        ("lfm2", {"conv_L_cache": 1}, "conv_L_cache"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "total length"),
         ("llama", {"rope_scaling": {"type": "longrope"}}, "total length"),
         ("llama", {"rope_scaling": {"rope_type": "novel"}}, "'novel' is not supported"),

@@ -102,6 +102,9 @@ def test_odd_sizes_agree_with_the_reference(dtype):
             "sigmoid": (x * 60,),
             "rms_norm": (x, x[0], 1e-5),
             "centre": (x,),
+            "swiglu": (x * 3, x),
+            "geglu": (x * 3, x),
+            "decay": (x * 20, np.abs(x[0])),
         }.items():
             np.testing.assert_allclose(
                 getattr(fast, name)(*arguments), getattr(plain, name)(*arguments), atol=1e-5
@@ -113,7 +116,10 @@ def test_odd_sizes_agree_with_the_reference(dtype):
     ]:
         keys, stored = (narrow(start + tokens, kv_heads, width) for _ in range(2))
         arguments = values(tokens, heads, width), [keys], stored, start, 0.3
-        np.testing.assert_allclose(fast.attend(*arguments), plain.attend(*arguments), atol=1e-4)
+        for window in (1, 40, 256, 257, 10**6):
+            np.testing.assert_allclose(
+                fast.attend(*arguments, window=window), plain.attend(*arguments, window=window), atol=1e-4
+            )
 
 
 def test_of_equal_scores_the_first_wins():

@@ -11,15 +11,17 @@ import pytest
 
 from sessionstore import Store, StoreError, StoreFull, disk
 from tests.faults.seam import Observer, observed
-from tests.support.state import holders, ids, load, payload_bytes, said, save
+from tests.support.state import GEOMETRY, HYBRID, holders, ids, load, payload_bytes, said, save
 
 OPERATIONS = {
-    "save": lambda store: save(store, ids(20) + ids(260, 500), "new", messages=said("new")),
-    "load": lambda store: load(store, ids(20)),
-    "delete": lambda store: store.delete("doomed"),
-    "prune": lambda store: store.prune(keep=1),
-    "compact": lambda store: store.compact(older_than=0),
-    "backup": lambda store: store.backup(store.path.with_name("backup.db"), overwrite=True),
+    "save": lambda store, geometry: save(
+        store, ids(20) + ids(260, 500), "new", geometry, messages=said("new")
+    ),
+    "load": lambda store, geometry: load(store, ids(20), geometry),
+    "delete": lambda store, _: store.delete("doomed"),
+    "prune": lambda store, _: store.prune(keep=1),
+    "compact": lambda store, _: store.compact(older_than=0),
+    "backup": lambda store, _: store.backup(store.path.with_name("backup.db"), overwrite=True),
 }
 
 
@@ -52,11 +54,14 @@ class FailingOnce(Observer):
 
 @pytest.mark.parametrize("fault", ["ENOSPC", "EIO", "short"])
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_a_failed_call_is_explained_loses_nothing_and_leaks_nothing(tmp_path, operation, fault):
+@pytest.mark.parametrize(
+    "geometry", [GEOMETRY, pytest.param(HYBRID, marks=pytest.mark.thorough)], ids=["rows", "hybrid"]
+)
+def test_a_failed_call_is_explained_loses_nothing_and_leaks_nothing(tmp_path, geometry, operation, fault):
     with Store(tmp_path / "start") as store:
-        save(store, ids(15) + ids(9, 777_000), "doomed", messages=said("a secret"))
-        save(store, ids(18), "kept")
-        save(store, ids(20), "kept", messages=said("kept"))
+        save(store, ids(15) + ids(9, 777_000), "doomed", geometry, messages=said("a secret"))
+        save(store, ids(18), "kept", geometry)
+        save(store, ids(20), "kept", geometry, messages=said("kept"))
     gc.collect()  # Earlier tests may have left models that hold files.
     descriptors = psutil.Process().num_fds()
     for number in itertools.count(1):
@@ -64,7 +69,7 @@ def test_a_failed_call_is_explained_loses_nothing_and_leaks_nothing(tmp_path, op
         with observed(FailingOnce(fault)) as failing, Store(root) as store:
             failing.countdown = number
             try:
-                OPERATIONS[operation](store)
+                OPERATIONS[operation](store, geometry)
                 assert not (
                     operation == "save"
                     and failing.failed
@@ -77,11 +82,13 @@ def test_a_failed_call_is_explained_loses_nothing_and_leaks_nothing(tmp_path, op
             failing.countdown = None
             assert not failing.synced_again and store.session("kept").messages == said("kept")
             # A trim that cannot be written drops rows rather than keep deleted ids.
-            assert load(store, ids(20)).length == 20 or operation == "delete"
+            assert load(store, ids(20), geometry).length == 20 or operation == "delete"
 
             if operation != "delete" or len(store.sessions()) == 2:
-                OPERATIONS[operation](store)
-            assert save(store, ids(21), "kept").length == load(store, ids(21)).length == 21
+                OPERATIONS[operation](store, geometry)
+            assert (
+                save(store, ids(21), "kept", geometry).length == load(store, ids(21), geometry).length == 21
+            )
             assert store.verify().ok and store.stats().bytes == payload_bytes(root), failing.failed
             assert operation != "delete" or holders(root, "a secret") == holders(root, ids(9, 777_000)) == []
         assert psutil.Process().num_fds() == descriptors and not list(tmp_path.glob(".*"))

@@ -17,7 +17,7 @@ from sessionstore.folder import reserve
 from sessionstore.keyring import Keyring
 from tests.faults.seam import Observer, observed
 from tests.faults.volatile_disk import VolatileDisk, write_image
-from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
+from tests.support.state import GEOMETRY, HYBRID, file_at, flip, holders, ids, load, payloads, said, save
 
 SECRET_IDS, SECRET_TEXT = ids(6, 777_000), "a secret"
 NEXT_MIGRATION = "CREATE TABLE added (x INTEGER) STRICT; INSERT INTO added SELECT id FROM sessions;"
@@ -32,6 +32,7 @@ class Scenario:
     """`prepare` builds a durable start. `steps` yields the store after each call that was acknowledged."""
 
     needs_repair = False
+    geometry = GEOMETRY
 
     def prepare(self, path):
         with Store(path) as store:
@@ -89,6 +90,44 @@ class Compact(Scenario):
     def steps(self, path):
         with Store(path) as store:
             assert store.compact(older_than=0).merged_segments == 2
+            yield store
+
+
+class Checkpoints(Scenario):
+    geometry = HYBRID
+
+    def prepare(self, path):
+        with Store(path) as store:
+            save(store, ids(16), "a", HYBRID, at=range(16), messages=said("one"))
+            return facts(store)
+
+    def steps(self, path):
+        with Store(path) as store:
+            save(store, ids(30), "a", HYBRID, at=[24], messages=said("one", "two"))  # This thins out two.
+            yield store
+            save(store, ids(24) + SECRET_IDS, "b", HYBRID, messages=said(SECRET_TEXT))
+            yield store
+            store.delete("b")
+            yield store
+
+    def check(self, root, step):
+        assert step < 3 or holders(root, SECRET_IDS) == []
+
+
+class CompactAndEvictCheckpoints(Scenario):
+    geometry = HYBRID
+
+    def prepare(self, path):
+        with Store(path) as store:
+            for length in (10, 20):
+                save(store, ids(length), "a", HYBRID)
+            return facts(store)
+
+    def steps(self, path):
+        with Store(path) as store:
+            assert store.compact(older_than=0).merged_segments == 2
+            yield store
+            store.prune(keep=0)
             yield store
 
 
@@ -212,6 +251,8 @@ SCENARIOS = [
     Delete,
     Evict,
     Compact,
+    Checkpoints,
+    CompactAndEvictCheckpoints,
     Repair,
     Rebuild,
     RebuildWithoutState,
@@ -270,7 +311,8 @@ class Recording:
                 either = [known.get(name, (None, None, 0)) for known in (before, after)]
                 tokens, messages, _ = found.get(name, (None, None, 0))
                 assert (tokens, messages) in [known[:2] for known in either], name
-                assert load(store, tokens or []).length >= min(known[2] for known in either), name
+                hit = load(store, tokens or [], self.scenario.geometry)
+                assert hit.length >= min(known[2] for known in either), name
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from sessionstore import Geometry, SessionConflict, SessionNotFound, Store
 from tests.support.state import load, said, save
 
 GEOMETRY = Geometry.gqa(model="racing", layers=2, kv_heads=4, head_dim=96)  # wide enough for threaded I/O
+HYBRID = Geometry("racing", GEOMETRY.planes, checkpointed=True)
 
 
 def prompt(chance):
@@ -25,22 +26,23 @@ def work(store, name, stop):
     chance, turn = random.Random(name), 0
     while not stop.is_set():
         user, common, action = chance.choice(["ada", "bob"]), chance.choice("xyz"), chance.random()
+        geometry = chance.choice([GEOMETRY, HYBRID])
         try:
             if action < 0.2:
                 turn += 1
-                save(store, prompt(chance), name, GEOMETRY, user="ada", messages=said(str(turn)))
+                save(store, prompt(chance), name, geometry, user="ada", messages=said(str(turn)))
                 os.write(1, f"{name} {turn}\n".encode())
             elif action < 0.4:
                 save(
                     store,
                     prompt(chance),
                     chance.choice([common, None]),
-                    GEOMETRY,
+                    geometry,
                     user=user,
                     shared=action < 0.21,
                 )
             elif action < 0.85:
-                assert load(store, prompt(chance), GEOMETRY, user=user).reason != "damaged"
+                assert load(store, prompt(chance), geometry, user=user).reason != "damaged"
             elif action < 0.9:
                 store.delete(common, user=user)
             elif action < 0.93:

@@ -5,6 +5,7 @@ import pytest
 import transformers
 
 from sessionstore.engine import Engine, hub
+from sessionstore.engine.models.batch import Chunk
 from tests.reference import tiny
 from tests.support.models import FAMILIES, PROMPT, REAL, RECORDED_POSITIONS, TINY, prompt_ids
 
@@ -32,11 +33,13 @@ def test_the_recorded_logits_are_those_of_transformers(family):
     np.testing.assert_allclose(np.load(TINY / family / "logits.npy"), computed, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_newly_saved_checkpoint_agrees_over_a_long_context(family, tmp_path):
-    from sessionstore.engine.models.batch import Chunk
-
-    tiny.make(family, tmp_path / family)
+@pytest.mark.parametrize(
+    ("family", "is_published_form"),
+    [(name, True) for name in [*FAMILIES, *tiny.FURTHER_CONFIGS]]
+    + [("qwen3.5-moe", False), ("gemma3-vision", False)],
+)
+def test_a_newly_saved_checkpoint_agrees_over_a_long_context(family, is_published_form, tmp_path):
+    tiny.make(family, tmp_path / family, save_original_format=is_published_form)
     tokens, model = (PROMPT + PROMPT[::-1]) * 2, Engine.load(tmp_path / family).model
     (logits,) = model.forward([Chunk(tokens, 0, model.geometry.allocate(len(tokens)))])
     np.testing.assert_allclose(logits, tiny.logits(tmp_path / family, tokens)[-1], atol=1e-4, rtol=0)

@@ -57,6 +57,42 @@ VISION = {
 }
 MROPE = {"rope_type": "default", "mrope_section": [2, 2, 1], "mrope_interleaved": True}
 
+SIGLIP = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 2,
+}
+QWEN3_5 = {
+    **GQA,
+    "head_dim": 24,
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "rope_parameters": MROPE | {"mrope_section": [1, 1, 1], "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+QWEN3_5_MOE = {key: value for key, value in (COMMON | QWEN3_5).items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 7,
+    "shared_expert_intermediate_size": 9,
+}
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    **GQA,
+    "head_dim": 10,
+    "query_pre_attn_scalar": 14,
+    "num_hidden_layers": 3,
+    "sliding_window": 20,
+}
+LFM2 = {"model_type": "lfm2", **GQA, "num_hidden_layers": 3, "norm_eps": 0.01, "block_multiple_of": 10}
+MISTRAL = {"model_type": "mistral", **GQA, "head_dim": 10, "rope_theta": 1e5}
+
 # In the spellings of the published configs.
 CONFIGS = {
     "llama": {
@@ -156,6 +192,68 @@ CONFIGS = {
         "index_skip_topk_offset": 2,
         "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"},
     },
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        **QWEN3_5,
+        "linear_value_head_dim": 37,
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-moe": {
+        "model_type": "qwen3_5_moe",
+        "image_token_id": 298,
+        "vision_config": VISION,
+        "text_config": QWEN3_5_MOE,
+    },
+    "gemma3": GEMMA3
+    | {
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "lfm2": LFM2 | {"full_attn_idxs": [1], "block_ff_dim": 50, "rope_theta": 1e5},
+    "mistral": MISTRAL | {"sliding_window": 33},
+}
+# Other checkpoints and spellings of the same families, which only the tests with torch make.
+FURTHER_CONFIGS = {
+    "qwen3.5-vision": {
+        "model_type": "qwen3_5",
+        "vision_config": VISION,
+        "text_config": COMMON | QWEN3_5 | {"layer_types": None, "full_attention_interval": 3},
+    },
+    "qwen3.5-moe-text": QWEN3_5_MOE | {"layer_types": ["linear_attention"] * 3},
+    "gemma3-vision": {
+        "model_type": "gemma3",
+        "mm_tokens_per_image": 4,
+        "vision_config": SIGLIP | {"image_size": 8},
+        "text_config": COMMON
+        | GEMMA3
+        | {
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+            "sliding_window": 270,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            },
+        },
+    },
+    "lfm2-vision": {
+        "model_type": "lfm2_vl",
+        "projector_hidden_size": 8,
+        "vision_config": SIGLIP | {"num_patches": 4},
+        "text_config": COMMON
+        | LFM2
+        | {
+            "layer_types": ["conv", "conv", "full_attention"],
+            "conv_bias": True,
+            "block_auto_adjust_ff_dim": False,
+        },
+    },
+    "mistral-vision": {
+        "model_type": "mistral3",
+        "tie_word_embeddings": False,
+        "vision_config": SIGLIP | {"model_type": "pixtral", "head_dim": 4, "image_size": 8},
+        "text_config": COMMON | MISTRAL | {"sliding_window": None},
+    },
 }
 STORED_AS = {"llama-biased": torch.float32, "qwen2": torch.float16}
 
@@ -168,20 +266,19 @@ def loader(config):
     )
 
 
-def make(name, folder):
-    config = CONFIGS[name] if "text_config" in CONFIGS[name] else COMMON | CONFIGS[name]
+def make(name, folder, **saving):
+    config = (CONFIGS | FURTHER_CONFIGS)[name]
+    config = config if "text_config" in config else COMMON | config
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
     model = loader(config).from_config(transformers.AutoConfig.from_pretrained(folder))
-    for (
-        key,
-        tensor,
-    ) in model.state_dict().items():  # new norms and biases are ones and zeros, and would hide faults
+    # New norms and biases are ones and zeros, and would hide faults.
+    for key, tensor in model.state_dict().items():
         tensor.normal_(1.0 if "norm.weight" in key else 0.0, 0.2)
     model.to(STORED_AS.get(name, torch.bfloat16)).save_pretrained(
-        folder, max_shard_size="20KB" if name == "llama" else "1GB"
+        folder, max_shard_size="20KB" if name == "llama" else "1GB", **saving
     )
     (folder / "generation_config.json").unlink(missing_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from sessionstore import UNLIMITED, Store
-from tests.support.state import GEOMETRY, load, payload_bytes, save
+from tests.support.state import GEOMETRY, HYBRID, RECURRENT, load, payload_bytes, save
 
 USERS = st.sampled_from(["ada", "bob"])
 NAMES = st.sampled_from("abcd")
@@ -25,6 +25,8 @@ def common(first, second):
 
 
 class Machine(RuleBasedStateMachine):
+    geometry = GEOMETRY
+
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
@@ -32,6 +34,7 @@ class Machine(RuleBasedStateMachine):
         self.sessions = {}  # (user, name): (tokens, messages)
         self.owed = {}  # (user, name): tokens that must have state
         self.offered = [(None, [])]  # (user or None if shared, tokens): all that may have state
+        self.checkpoints = set()  # (user or None if shared, tokens before it)
         self.pins = set()
         self.max_bytes = None
         self.lossless = True  # nothing has been removed, so `offered` is exactly what is stored
@@ -50,9 +53,22 @@ class Machine(RuleBasedStateMachine):
     def longest(self, user, tokens):
         return max(common(tokens, known) for owner, known in self.offered if owner in (user, None))
 
+    def resumable(self, user, tokens):
+        if not self.geometry.checkpointed:
+            return self.longest(user, tokens)
+        usable = (known for owner, known in self.checkpoints if owner in (user, None))
+        return max((len(known) for known in usable if list(known) == tokens[: len(known)]), default=0)
+
     def evicted(self):
         self.lossless = False
         self.owed = {key: tokens for key, tokens in self.owed.items() if key in self.pins}
+
+    def thinned(self):
+        """Nothing is thinned out of a short path. A user's checkpoints among shared rows are not kept."""
+        if len(self.checkpoints) > 16:
+            self.lossless, self.owed = False, {}
+        if any(owner is None for owner, _ in self.checkpoints):
+            self.lossless = False
 
     def pick(self, data):
         return data.draw(st.sampled_from(sorted(self.sessions)))
@@ -61,14 +77,19 @@ class Machine(RuleBasedStateMachine):
     def save(self, data, user, name, shared):
         tokens = self.prompt(data)
         messages = [{"role": "user", "content": str(end), "end": end} for end in range(0, len(tokens), 97)]
-        saved = save(self.store, tokens, name, user=user, shared=shared, messages=messages if name else None)
-        if self.lossless:
+        at = data.draw(st.sets(st.integers(0, len(tokens)), max_size=7 if self.geometry.checkpointed else 0))
+        options = {"user": user, "shared": shared, "messages": messages if name else None}
+        saved = save(self.store, tokens, name, self.geometry, at, **options)
+        self.checkpoints |= {(None if shared else user, tuple(tokens[:end])) for end in (*at, len(tokens))}
+        if self.geometry.checkpointed:
+            self.thinned()
+        elif self.lossless:
             assert saved.new_tokens == len(tokens) - self.longest(None if shared else user, tokens)
         if self.max_bytes is None:
             assert saved.length == len(tokens)
         else:
             self.evicted()
-        assert load(self.store, tokens, user=user).length >= saved.length
+        assert load(self.store, tokens, self.geometry, user=user).length >= saved.length
         self.offered.append((None if shared else user, tokens))
         if name:
             self.sessions[user, name], self.owed[user, name] = (tokens, messages), tokens[: saved.length]
@@ -76,9 +97,12 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), user=USERS)
     def load(self, data, user):
         tokens = self.prompt(data)
-        length = load(self.store, tokens, user=user, start=data.draw(st.integers(0, len(tokens)))).length
-        assert length == self.store.match(GEOMETRY, tokens, user=user)
-        assert length == self.longest(user, tokens) if self.lossless else length <= self.longest(user, tokens)
+        length = load(
+            self.store, tokens, self.geometry, user=user, start=data.draw(st.integers(0, len(tokens)))
+        ).length
+        assert length == self.store.match(self.geometry, tokens, user=user)
+        most = self.resumable(user, tokens)
+        assert length == most if self.lossless else length <= most
 
     @precondition(lambda self: self.sessions)
     @rule(data=st.data(), new=st.none() | NAMES)
@@ -94,7 +118,8 @@ class Machine(RuleBasedStateMachine):
             tokens[:length],
             [message for message in messages if message["end"] <= length],
         )
-        self.owed[user, new] = self.owed.get((user, name), [])[:length]
+        owed = self.owed.get((user, name), [])
+        self.owed[user, new] = [] if self.geometry.checkpointed and length < len(owed) else owed[:length]
         if self.max_bytes is not None:
             self.evicted()
 
@@ -147,7 +172,7 @@ class Machine(RuleBasedStateMachine):
         found = {(s.user, s.name): self.store.session(s.name, user=s.user) for s in self.store.sessions()}
         assert {key: (s.tokens, s.messages) for key, s in found.items()} == self.sessions
         for (user, _), tokens in self.owed.items():
-            assert self.store.match(GEOMETRY, tokens, user=user) == len(tokens)
+            assert self.store.match(self.geometry, tokens, user=user) == len(tokens)
         stats = self.store.stats()
         assert stats.bytes == payload_bytes(self.root)
         assert self.max_bytes is None or stats.bytes <= max(self.max_bytes, stats.pinned_bytes)
@@ -163,5 +188,14 @@ class Machine(RuleBasedStateMachine):
             return db.execute(sql).get
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=60, stateful_step_count=40)
+class HybridMachine(Machine):
+    geometry = HYBRID
+
+
+class RecurrentMachine(Machine):
+    geometry = RECURRENT
+
+
+TestMachine, TestHybrid, TestRecurrent = Machine.TestCase, HybridMachine.TestCase, RecurrentMachine.TestCase
+TestMachine.settings = TestHybrid.settings = settings(max_examples=50, stateful_step_count=40)
+TestRecurrent.settings = settings(max_examples=15, stateful_step_count=40)

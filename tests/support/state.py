@@ -5,6 +5,8 @@ import numpy as np
 from sessionstore import Geometry
 
 GEOMETRY = Geometry.gqa(model="test", layers=2, kv_heads=2, head_dim=4)
+HYBRID = Geometry("hybrid", GEOMETRY.planes, checkpointed=True)
+RECURRENT = Geometry("recurrent", [], checkpointed=True)
 
 
 def ids(count, first=0):
@@ -25,17 +27,39 @@ def state_of(tokens, geometry=GEOMETRY):
     return state
 
 
-def save(store, tokens, session=None, geometry=GEOMETRY, **options):
+def checkpoint_of(tokens):
+    """It holds the last ids, so that a search finds it, and its shapes depend on the position."""
+    return {
+        "ssm.0": state_of(tokens)["k.0"][-1].repeat(8, axis=1),
+        "window": np.array(tokens[-9:], np.int32),
+        "count": np.array(len(tokens), np.int32),
+    }
+
+
+def save(store, tokens, session=None, geometry=GEOMETRY, at=(), **options):
+    """A checkpointed geometry gets checkpoints at these positions and at the end."""
+    if geometry.checkpointed:
+        options["checkpoints"] = {end: checkpoint_of(tokens[:end]) for end in (*at, len(tokens)) if end}
     return store.save(geometry, tokens, state_of(tokens, geometry), session=session, **options)
 
 
 def load(store, tokens, geometry=GEOMETRY, **options):
-    """A hit, whose rows have been checked."""
+    """A hit, whose rows and checkpoint have been checked."""
     hit = store.load(geometry, tokens, **options)
     start = options.get("start", 0)
     for name, rows in state_of(tokens[: hit.length], geometry).items():
         assert hit.state[name][: max(0, hit.length - start)].tobytes() == rows[start:].tobytes(), name
+    expected = checkpoint_of(tokens[: hit.length]) if geometry.checkpointed and hit.length else None
+    np.testing.assert_equal(hit.checkpoint, expected)
     return hit
+
+
+def checkpoints_of(store, session=None, user=None):
+    return [found for segment in store.segments(session=session, user=user) for found in segment.checkpoints]
+
+
+def positions(store, session=None, user=None):
+    return sorted(found.position for found in checkpoints_of(store, session, user))
 
 
 def said(*texts):

@@ -1,13 +1,15 @@
-"""Grouped-query, latent and sparse attention, as one kernel.
+"""Grouped-query, latent, sparse and sliding-window attention, as one kernel.
 
 A query's positions are cut into spans at fixed places. Each span gives a partial result on its own: its
 mixed values, its highest score and its sum of weights. Partials are then merged in the order of their spans.
 So threads can share one query's spans, or many queries one span's keys, and the sums stay the same.
 """
 
+import math
+
 from sessionstore.engine.kernels.layout import LANES, PANEL, QUERY_BLOCK, QUERY_GROUP, SPAN
 from sessionstore.engine.kernels.source import panels
-from sessionstore.engine.kernels.source.job import Array, Job, argument, at, blocks, share
+from sessionstore.engine.kernels.source.job import Array, Job, argument, at, blocks, share, word
 from sessionstore.engine.kernels.source.language import FLOAT32, compiled, inlined
 from sessionstore.engine.kernels.source.panels import LINE
 from sessionstore.engine.kernels.source.rows import exponentiate
@@ -36,6 +38,12 @@ def _visible(job: Job, chosen: Array, token: int) -> int:
 
 
 @inlined
+def _forgotten(job: Job, window: int, token: int) -> int:
+    """How many positions lie before a token's window."""
+    return max(0, job.start + token + 1 - window)
+
+
+@inlined
 def _span_of(plane: Array, head: int, first: int, count: int, chosen: int) -> panels.Rows:
     return panels.Rows(
         at(plane, 0 if chosen else first, head), plane.row_step, plane.kind, plane.width, count, chosen
@@ -48,7 +56,7 @@ def attend_spans(job: Job) -> None:
     partials, chosen, queries = argument(job, 0), argument(job, 1), argument(job, 2)
     values, keys, more_keys = argument(job, 3), argument(job, 4), argument(job, 5)
     group, width, padded = queries.heads // values.heads, queries.width, partials.width - LANES
-    key_panels = job.scratch
+    window, key_panels = word(argument(job, 6).data), job.scratch
     value_panels = key_panels + 4 * SPAN * width
     scores = value_panels + 4 * SPAN * padded
     scaled = scores + QUERY_GROUP * _SCORES
@@ -62,7 +70,10 @@ def attend_spans(job: Job) -> None:
     for unit in range(first_unit, last_unit):
         slot, top = unit // per_head, unit % per_head * block
         head, first = slot % values.heads, (job.first_span + slot // values.heads) * SPAN
-        bottom = min(top + block, partials.heads)
+        # The tokens past `bottom` have left this span behind their window.
+        bottom = min(top + block, partials.heads, (first + SPAN + window - 1 - job.start) * group)
+        if bottom <= top:
+            continue
         count = min(SPAN, _visible(job, chosen, (bottom - 1) // group) - first)
         if count <= 0:
             continue
@@ -108,6 +119,9 @@ def attend_spans(job: Job) -> None:
                 )
             for index in range(rows):
                 seen = min(SPAN, _visible(job, chosen, (row + index) // group) - first)
+                hidden = _forgotten(job, window, (row + index) // group) - first
+                for k in range(0, hidden, LANES):
+                    store_some(scores + index * _SCORES + 4 * k, hidden - k, splat(-math.inf))
                 # A later token's position gets weight 0, and adding 0 changes no sum.
                 highest, weight = exponentiate(
                     scores + index * _SCORES, seen, scores + index * _SCORES, depth
@@ -136,16 +150,19 @@ def merge_spans(job: Job) -> None:
     """out: (tokens, heads, as wide as a partial). It holds the merge so far, and at last the result."""
     partials, chosen, out = argument(job, 0), argument(job, 1), argument(job, 2)
     group, tail = partials.heads // out.rows, 4 * (out.width - LANES)
-    kv_heads = out.heads // group
+    kv_heads, window = out.heads // group, word(argument(job, 3).data)
     first, last = share(job, out.rows * out.heads)
     for index in range(first, last):
         token, head = index // out.heads, index % out.heads
         merged, spans = at(out, token, head), blocks(_visible(job, chosen, token), SPAN)
-        for span in range(job.first_span, min(spans, job.first_span + partials.rows // kv_heads)):
+        oldest = _forgotten(job, window, token) // SPAN
+        for span in range(
+            max(oldest, job.first_span), min(spans, job.first_span + partials.rows // kv_heads)
+        ):
             part = at(
                 partials, (span - job.first_span) * kv_heads + head // group, token * group + head % group
             )
-            if span == 0:
+            if span == oldest:
                 for k in range(0, 4 * out.width, 4 * LANES):
                     store(merged + k, load(part + k))
             else:

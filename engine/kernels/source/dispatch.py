@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from sessionstore.engine.kernels import layout
 from sessionstore.engine.kernels.layout import CLAIMED, FINISHED, POSTED, SLEEPERS, Kernel
-from sessionstore.engine.kernels.source import attention, linear, rows
+from sessionstore.engine.kernels.source import attention, linear, recurrence, rows
 from sessionstore.engine.kernels.source.job import Job
 from sessionstore.engine.kernels.source.language import (
     I32,
@@ -107,6 +107,14 @@ def _perform(kernel: int, job: Job) -> None:
         rows.swiglu(job)
     elif kernel == Kernel.MIX:
         rows.mix(job)
+    elif kernel == Kernel.GEGLU:
+        rows.geglu(job)
+    elif kernel == Kernel.DECAY:
+        recurrence.decay(job)
+    elif kernel == Kernel.CONVOLVE:
+        recurrence.convolve(job)
+    elif kernel == Kernel.DELTA_RULE:
+        recurrence.delta_rule(job)
 
 
 def enter(

@@ -2,7 +2,7 @@
 
 import math
 
-from sessionstore.engine.kernels.layout import LANES
+from sessionstore.engine.kernels.layout import GELU_CUBIC, GELU_LINEAR, LANES
 from sessionstore.engine.kernels.source.job import Job, argument, at, share, word
 from sessionstore.engine.kernels.source.language import Vector, compiled, inlined
 from sessionstore.engine.kernels.source.vectors import (
@@ -42,7 +42,7 @@ def exponentiate(source: int, count: int, target: int, filled: int) -> tuple[Vec
 
 
 @inlined
-def _sigmoid(x: Vector) -> Vector:
+def logistic(x: Vector) -> Vector:
     return splat(1.0) / (splat(1.0) + exp(splat(0.0) - larger(splat(-64.0), x)))
 
 
@@ -105,7 +105,7 @@ def sigmoid(job: Job) -> None:
     for row in range(first, last):
         for k in range(0, x.width, LANES):
             left = x.width - k
-            store_some(at(out, row, 0) + 4 * k, left, _sigmoid(load_some(at(x, row, 0) + 4 * k, left, 0.0)))
+            store_some(at(out, row, 0) + 4 * k, left, logistic(load_some(at(x, row, 0) + 4 * k, left, 0.0)))
 
 
 @compiled
@@ -121,13 +121,31 @@ def softmax(job: Job) -> None:
 
 @compiled
 def swiglu(job: Job) -> None:
-    out, x = argument(job, 0), argument(job, 1)
+    out, gates, x = argument(job, 0), argument(job, 1), argument(job, 2)
     first, last = share(job, x.rows)
     for row in range(first, last):
-        for k in range(0, out.width, LANES):
-            source, left = at(x, row, 0) + 4 * k, out.width - k
-            gate, up = load_some(source, left, 0.0), load_some(source + 4 * out.width, left, 0.0)
-            store_some(at(out, row, 0) + 4 * k, left, gate * _sigmoid(gate) * up)
+        for k in range(0, x.width, LANES):
+            left = x.width - k
+            gate, up = (
+                load_some(at(gates, row, 0) + 4 * k, left, 0.0),
+                load_some(at(x, row, 0) + 4 * k, left, 0.0),
+            )
+            store_some(at(out, row, 0) + 4 * k, left, gate * logistic(gate) * up)
+
+
+@compiled
+def geglu(job: Job) -> None:
+    out, gates, x = argument(job, 0), argument(job, 1), argument(job, 2)
+    first, last = share(job, x.rows)
+    for row in range(first, last):
+        for k in range(0, x.width, LANES):
+            left = x.width - k
+            gate, up = (
+                load_some(at(gates, row, 0) + 4 * k, left, 0.0),
+                load_some(at(x, row, 0) + 4 * k, left, 0.0),
+            )
+            steepened = gate * fma(gate * gate, splat(GELU_CUBIC), splat(GELU_LINEAR))
+            store_some(at(out, row, 0) + 4 * k, left, gate * logistic(steepened) * up)
 
 
 @compiled

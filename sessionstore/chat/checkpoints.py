@@ -1,0 +1,65 @@
+"""Where a prefill takes checkpoints: at the positions where the next prompt is likely to leave this one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sessionstore import InvalidInput
+from sessionstore.chat.history import History
+from sessionstore.chat.messages import Message
+from sessionstore.chat.prompts import Landmarks, Prompt
+from sessionstore.chat.requests import Reuse
+from sessionstore.tokens import common_length
+
+# A checkpoint is large, so each must spare at least so many tokens over the one before it.
+_SHORTEST_OPENING = 16
+_SHORTEST_GAP_TO_A_FORK = 32
+_SHORTEST_GAP = 256
+# A long prefill leaves some on its way, for an edit or a retry. Their gaps double from the end, up to the longest.
+_LAST_GAP = 512
+_LONGEST_GAP = 2048
+
+
+def landmarks(prompt: Prompt, history: History, render: Callable[[History], Prompt]) -> Landmarks:
+    """A prompt that has no messages can only be asked again, or continued."""
+    last_token = len(prompt.ids) - 1
+    if not prompt.spans:
+        return replace(prompt.landmarks, before_reply=last_token)
+    first = prompt.spans[min(len(history.system), len(prompt.spans) - 1)]
+    before_reply = max(prompt.spans[-1].end, len(prompt.ids) - _rewritten_tokens(history, render))
+    return replace(
+        prompt.landmarks,
+        first_message=first.start or 0,
+        last_message=prompt.spans[-1].start or 0,
+        before_reply=min(before_reply, last_token),
+    )
+
+
+def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> int:
+    """How many of the tokens that ask for a reply are gone once it is history, such as an opened thought."""
+    asked = replace(history, messages=(Message.of("user", "A"),), ids=[])
+    try:
+        now = render(asked).ids
+        later = render(asked.followed_by([Message.of("assistant", "B"), Message.of("user", "C")])).ids
+    except InvalidInput:  # This template takes only conversations of some other form.
+        return 0
+    return len(now) - common_length(now, later)
+
+
+def positions(marks: Landmarks, reuse: Reuse) -> list[int]:
+    """Those that a prefill from `reuse.tokens` passes, in order. The reply's end gets one more."""
+    end = marks.before_reply
+    least_gaps = {marks.last_message: _SHORTEST_GAP}
+    distance = _LAST_GAP
+    while distance < end:
+        least_gaps[end - distance] = _SHORTEST_GAP
+        distance += min(distance, _LONGEST_GAP)
+    # Where this prompt has left a stored one, the next may well do so too.
+    least_gaps[reuse.matched] = _SHORTEST_GAP_TO_A_FORK
+    least_gaps[marks.after_pictures] = 1
+    least_gaps[marks.first_message] = _SHORTEST_OPENING
+    least_gaps[end] = 1
+    chosen = [reuse.tokens]
+    for position, least_gap in sorted(least_gaps.items()):
+        if chosen[-1] + least_gap <= position <= end:
+            chosen.append(position)
+    return chosen[1:]
