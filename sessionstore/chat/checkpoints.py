@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from sessionstore import InvalidInput
+from sessionstore import InvalidInput, pictures
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
 from sessionstore.chat.prompts import Landmarks, Prompt
@@ -23,11 +23,10 @@ def landmarks(prompt: Prompt, history: History, render: Callable[[History], Prom
     """A prompt that has no messages can only be asked again, or continued."""
     last_token = len(prompt.ids) - 1
     if not prompt.spans:
-        return replace(prompt.landmarks, before_reply=last_token)
+        return Landmarks(before_reply=last_token)
     first = prompt.spans[min(len(history.system), len(prompt.spans) - 1)]
     before_reply = max(prompt.spans[-1].end, len(prompt.ids) - _rewritten_tokens(history, render))
-    return replace(
-        prompt.landmarks,
+    return Landmarks(
         first_message=first.start or 0,
         last_message=prompt.spans[-1].start or 0,
         before_reply=min(before_reply, last_token),
@@ -45,9 +44,10 @@ def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> 
     return len(now) - common_length(now, later)
 
 
-def positions(marks: Landmarks, reuse: Reuse) -> list[int]:
+def positions(ids: list[int], marks: Landmarks, reuse: Reuse) -> list[int]:
     """Those that a prefill from `reuse.tokens` passes, in order. The reply's end gets one more."""
-    end = marks.before_reply
+    if not (end := marks.before_reply):
+        return []
     least_gaps = {marks.last_message: _SHORTEST_GAP}
     distance = _LAST_GAP
     while distance < end:
@@ -55,11 +55,12 @@ def positions(marks: Landmarks, reuse: Reuse) -> list[int]:
         distance += min(distance, _LONGEST_GAP)
     # Where this prompt has left a stored one, the next may well do so too.
     least_gaps[reuse.matched] = _SHORTEST_GAP_TO_A_FORK
-    least_gaps[marks.after_pictures] = 1
+    least_gaps[pictures.end_of_pictures(ids)] = 1
     least_gaps[marks.first_message] = _SHORTEST_OPENING
     least_gaps[end] = 1
     chosen = [reuse.tokens]
-    for position, least_gap in sorted(least_gaps.items()):
+    for wanted, least_gap in sorted(least_gaps.items()):
+        position = pictures.outside_pictures(ids, wanted)
         if chosen[-1] + least_gap <= position <= end:
             chosen.append(position)
     return chosen[1:]

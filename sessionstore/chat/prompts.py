@@ -28,7 +28,6 @@ class Landmarks:
 
     first_message: int = 0
     """Where the system prompt and the tools have ended, and the first message's own words begin."""
-    after_pictures: int = 0
     last_message: int = 0
     before_reply: int = 0
     """The end of what the next turn's prompt will repeat, even if the reply is spelt differently there."""

@@ -46,8 +46,7 @@ class Slot(abc.ABC):
         if matched == len(wanted):
             reason, detail = Reason.COMPLETE, "all but the last token were in memory"
         elif matched < len(self.ids):
-            reason = Reason.DIVERGED
-            detail = f"the conversation differs from the last one at position {matched:,}"
+            reason, detail = Reason.DIVERGED, differs_from_last(matched)
         else:
             reason, detail = Reason.NOT_STORED, "the rest is new" if store else "saving is off"
         held = self.rewind(matched)
@@ -61,12 +60,16 @@ class Slot(abc.ABC):
         except (StoreError, OSError) as error:  # A failing cache slows a reply down, but does not stop it.
             log.warning("%s", error)
             reason, detail = Reason.DAMAGED, str(error)
-        if matched > len(self.ids) and reason is not Reason.DAMAGED:
+        if self.geometry.checkpointed and matched > len(self.ids) and reason is not Reason.DAMAGED:
             reason, detail = Reason.NO_CHECKPOINT, no_checkpoint(matched, len(self.ids))
         source: Literal["memory", "disk", "none"] = "memory" if self.ids else "none"
         if len(self.ids) > held:
             source = "disk"
         return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail, matched)
+
+
+def differs_from_last(position: int) -> str:
+    return f"the conversation differs from the last one at position {position:,}"
 
 
 def discard_bad_rows(store: Store | None, geometry: Geometry, ids: list[int], start: int, user: str) -> str:

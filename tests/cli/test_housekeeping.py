@@ -93,6 +93,7 @@ def test_limits_are_set_cleared_and_kept(at, store):
         "quotas": {"ada": 2 * 10**9},
         "max_user_pinned_bytes": None,
         "max_user_transcript_bytes": None,
+        "max_daily_write_bytes": None,
     }
     assert "not a size" in refusal("limits", *at, "--max-bytes", "-1", status=2)
     run("pin", "long", *at)
@@ -233,4 +234,4 @@ def test_checkpoints_and_a_spent_write_budget_are_shown(store):
     shown = run("stats", *at).stdout
     assert "2 of those files" in shown and "it is spent" in shown
     run("limits", "--max-daily-write-bytes", "none", *at)
-    assert "spent" not in run("stats", *at).stdout
+    assert "is spent" not in run("stats", *at).stdout

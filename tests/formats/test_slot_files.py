@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessionstore import StoreError
-from sessionstore.adapters.llamacpp import slotfile
+from sessionstore.adapters.llamacpp import slotfile, wordlist
+from sessionstore.adapters.llamacpp.blocks import Unreadable
 from tests.support.foreign_files import patched
 
 IDS = [7, 8, 9, 10, 11]
@@ -46,34 +47,89 @@ def slot_file(version=2, *, order=range(5), extras=0, streams=1, transposed=Fals
 )
 def test_cells_in_any_order_are_read_and_written_back_sorted(version, kind):
     found = slotfile.read(slot_file(version, order=[3, 0, 4, 1, 2], **kind))
-    assert found.ids == IDS and found.state(2)["k.0"].tobytes() == KEYS[2:].tobytes()
-    written = bytearray(found.layout.size(5))
-    for name, rows in slotfile.lay_out(written, found.layout, IDS, min(1, found.layout.streams - 1)).items():
+    assert found.wordlist.tokens == IDS and found.state(2)["k.0"].tobytes() == KEYS[2:].tobytes()
+    assert written_back(found, min(1, found.layout.block.streams - 1)) == slot_file(version, **kind)
+
+
+def written_back(found, slot=0):
+    written = bytearray()
+
+    def allocate(size):
+        written.extend(bytes(size))
+        return written
+
+    planes = slotfile.lay_out(allocate, found.layout, found.wordlist, slot, checkpoint=found.checkpoint)
+    for name, rows in planes.items():
         rows[...] = found.state(0)[name]
-    assert written == slot_file(version, **kind)
+    return written
+
+
+def blobs(*parts):
+    return b"".join(struct.pack("<Q", len(part)) + part for part in parts)
+
+
+RECURRENT = words(1, 4, 0) + b"SCKP\1\0\0\0 and SDFT\1\0\0\0 may be among a state's numbers"
+OWN_CHECKPOINTS = b"SCKP" + words(1, 1) + struct.pack("<qii", 3, 2, 2) + blobs(b"state", b"", b"")
+HEADER_BYTES = 4 * (3 + 9)
+
+
+def draft(**kind):
+    return (
+        b"SDFT"
+        + words(1)
+        + blobs(struct.pack("<Ii", 0xAF143CD8, 0) + slot_file(4, **kind)[HEADER_BYTES:], b"")
+    )
+
+
+@pytest.mark.parametrize("rows", [slot_file(4), slot_file(4, mla=True), slot_file(4)[:HEADER_BYTES]], ids=len)
+@pytest.mark.parametrize("own", [b"", OWN_CHECKPOINTS], ids=len)
+@pytest.mark.parametrize("drafts", [b"", draft()], ids=len)
+def test_what_follows_the_rows_is_a_checkpoint_and_the_servers_own_are_left_out(rows, own, drafts):
+    found = slotfile.read(rows + RECURRENT + own + drafts)
+    assert {name: array.tobytes() for name, array in found.checkpoint.items()} == {"rest": RECURRENT}
+    assert written_back(found) == rows + RECURRENT + drafts
+
+
+@pytest.mark.parametrize("cells", [3, 5, 7])
+def test_a_drafts_rows_are_planes_even_if_it_lags_or_leads(cells):
+    found = slotfile.read(slot_file(4) + draft(order=range(cells)))
+    rows = found.state(1)["draft.k.0"].view(np.int16)
+    assert not found.layout.is_checkpointed and len(rows) == 4
+    assert np.array_equal(rows[: cells - 1], KEYS[1:cells]) and not rows[cells - 1 :].any()
+
+
+def test_a_pictures_rows_carry_its_description():
+    listed = wordlist.Wordlist([7, -1, -1, -1, -1, 8], True, {1: b"a" * 301, 3: b"b"})
+    assert wordlist.Wordlist.from_plane(listed.to_plane([0, 1, 1, 2, 2, 3])) == listed
+    with pytest.raises(Unreadable, match="longer"):
+        wordlist.Wordlist([-1, 8], True, {0: b"a" * 301}).to_plane([0, 1])
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (patched(slot_file(), 4, 9), "version 9"),
-        (slot_file(order=[4]), "recurrent or sliding-window"),
-        (slot_file(order=[1, 2, 3, 4, 5]), "positions"),
-        (slot_file() + words(1, 0), "second kind of state"),
-        (slot_file() + b"SDFT" + words(1, 0), "draft model"),
-        (patched(slot_file(3), 44, 1), "media"),
-        (slot_file()[:-1], "ends early"),
+        (patched(slot_file(3), 16, 2), "unknown form"),
+        (patched(slot_file(3), 44, 1), "ends early"),
+        (slot_file(4)[:HEADER_BYTES], "ends early"),
         (patched(slot_file(), 8, 2**31 - 1), "ends early"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_cut_is_named(data, cause):
-    with pytest.raises(slotfile.Uncuttable, match=cause):
+def test_what_cannot_be_read_is_named(data, cause):
+    with pytest.raises(Unreadable, match=cause):
         slotfile.read(data)
+
+
+@pytest.mark.parametrize(
+    "data", [slot_file()[:-1], slot_file(order=[4]), slot_file(order=[1, 2, 3, 4, 5])], ids=len
+)
+def test_a_file_without_all_its_rows_never_passes_for_one_that_has_them(data):
+    assert slotfile.read(data).layout != slotfile.read(slot_file()).layout
 
 
 @given(st.integers(0, 250), st.integers(-(2**31), 2**31 - 1) | st.integers(-1, 9), st.booleans())
 def test_a_changed_file_is_refused_or_read_whole(offset, value, transposed):
     with contextlib.suppress(StoreError):
         if found := slotfile.read(patched(slot_file(3, transposed=transposed), offset, value)):
-            assert all(len(rows) == len(found.ids) for rows in found.state(0).values())
+            assert all(len(rows) == found.length for rows in found.state(0).values())

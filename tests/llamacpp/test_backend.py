@@ -162,11 +162,15 @@ def test_adapters_are_part_of_the_identity_and_a_requests_own_bypass_the_store(t
         assert cached(complete(server, IDS[:200])) == 100
 
 
-def test_a_model_whose_state_cannot_be_cut_is_served_without_the_store(tmp_path, store):
-    with serving(store, tiny.sliding_window(tmp_path / "m.gguf")) as server:
-        health = server.call("GET", "/health")
-        assert not health["caching"] and "sliding-window" in health["detail"]
-        server.say("s", "One"), server.say("s", "Two")
+def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(tmp_path, store):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    with (
+        llama_server(tiny.llama(tmp_path / "m.gguf"), tmp_path, "-np", 1) as llama,
+        Server("--store", store.path, "--llama-server", llama.base_url, "--slot-dir", elsewhere) as server,
+    ):
+        assert not server.call("GET", "/health")["caching"]
+        server.say("s", "One")
+        assert cached(server.say("s", "Two")) > 0
         assert sum("serving without the store" in line for line in server.log) == 1
         assert not payloads(store.path) and len(store.session("s").messages) == 4
 

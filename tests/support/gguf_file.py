@@ -36,12 +36,14 @@ def convert(model, path):
     return finish(writer, path)
 
 
-def add_tokenizer(writer, folder):
+def add_tokenizer(writer, folder, size=0):
+    """The vocabulary is filled up to `size`."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     words = sorted(vocabulary, key=vocabulary.get)
+    words += [f"w{number}x" for number in range(len(words), size)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(words)

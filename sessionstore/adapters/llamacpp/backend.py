@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from sessionstore import Geometry, InvalidInput, Session, Store, tokens
+from sessionstore import Geometry, InvalidInput, Session, Store, pictures, tokens
 from sessionstore.adapters.llamacpp import probing, prompts
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.adapters.llamacpp.generation import LlamaGeneration
@@ -97,17 +97,21 @@ class LlamaBackend:
             raise InvalidInput(
                 f"the fields beside the prompt have more than the limit of {MAX_OPTIONS_CHARS:,} characters"
             )
-        geometry = self.current().geometry
+        probed = self.current()
+        geometry = probed.geometry
         if isinstance(request.prompt, str):
             require_tokenisable([request.prompt], self.context, self.endpoint.tokenize)
             return Prompt(self.endpoint.tokenize(request.prompt), geometry)
         if request.prompt is not None:
-            return Prompt(tokens.unpack(tokens.pack(request.prompt)), geometry)
+            ids = tokens.unpack(tokens.pack(request.prompt))
+            if pictures.is_picture(max(ids, default=0)):
+                raise InvalidInput(f"token id {max(ids):,} is outside the vocabulary")
+            return Prompt(ids, geometry)
         if any(message.role == IMPORTED_ROLE for message in history.messages):
             raise InvalidInput(
                 f"session {history.name!r} begins with imported ids, which only the bundled engine can go on from"
             )
-        return prompts.chat_prompt(self.endpoint, request, history, geometry, self.context)
+        return prompts.chat_prompt(self.endpoint, probed, request, history)
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> LlamaGeneration:
         return LlamaGeneration(request, prompt, emit, self)

@@ -76,7 +76,7 @@ class Endpoint:
                 for line in lines:
                     if line.startswith((b"data: {", b"error: {")):
                         chunk = json.loads(line.partition(b" ")[2].decode(errors="replace"))
-                        if "choices" not in chunk:
+                        if "choices" not in chunk and "content" not in chunk:
                             raise Rejected(chunk.get("error", chunk).get("code", 500), chunk)
                         yield chunk
 
@@ -87,6 +87,11 @@ class Endpoint:
     def detokenize(self, ids: list[int]) -> str:
         text: str = self.call("/detokenize", {"tokens": ids})["content"]
         return text
+
+    def without_reply(self) -> dict[str, Any]:
+        """Fields for a prefill alone. A token is sampled all the same, and some builds fail if it is no text."""
+        harmless = self.tokenize("a", add_special=False)[-1]
+        return {"max_tokens": 1, "n_predict": 1, "temperature": 0, "logit_bias": [[harmless, 1000]]}
 
     def describe(self) -> tuple[int, Any]:
         """How often this has started the server, and the server's properties."""

@@ -1,26 +1,36 @@
 """One reply from llama-server: restore a slot, pass its stream on as events, and hand its rows to the store."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sessionstore import StoreError
+from sessionstore import Reason, StoreError
+from sessionstore.adapters.llamacpp import media
+from sessionstore.adapters.llamacpp.attempts import attempts
 from sessionstore.adapters.llamacpp.endpoint import Unreachable
 from sessionstore.adapters.llamacpp.prompts import ChatPrompt
-from sessionstore.adapters.llamacpp.slots import LlamaSlot, SlotApi
+from sessionstore.adapters.llamacpp.slotfile import Contents
+from sessionstore.adapters.llamacpp.slots import LlamaSlot, SlotApi, copied
 from sessionstore.chat import thinking
 from sessionstore.chat.events import Delta, Emit, Prefill, TextDelta, ThinkingDelta, ToolCallDelta
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import ContextFull, Request
+from sessionstore.geometry import State
+from sessionstore.results import no_checkpoint
 
 if TYPE_CHECKING:
     from sessionstore.adapters.llamacpp.backend import LlamaBackend
 
+log = logging.getLogger(__name__)
 
-class _SlotDropped(Exception):
-    """llama-server has emptied the slot by itself, as it does to sleep or to make room for another."""
+_NATIVE_ROUTE = "/completion"
+
+
+class _TooLittleReused(Exception):
+    """Another attempt will do better."""
 
 
 class LlamaGeneration(Generation[LlamaSlot]):
@@ -34,50 +44,89 @@ class LlamaGeneration(Generation[LlamaSlot]):
                 f"{len(prompt.ids):,} tokens, and a reply, do not fit the context of {backend.context:,}"
             )
         self._most = room if request.sampling.max_tokens is None else min(room, request.sampling.max_tokens)
-        self._bypass = ""  # Why the ids do not describe the rows, so that the store must stay out of it.
-        if "lora" in request.options:
-            self._bypass = "the request chooses its own LoRA adapters"
-        elif isinstance(prompt, ChatPrompt) and prompt.has_media:
-            self._bypass = "the request holds media"
+        self._has_own_adapters = "lora" in request.options
+        self._why_not_stored = prompt.why_not_stored if isinstance(prompt, ChatPrompt) else ""
+        if self._has_own_adapters:
+            self._why_not_stored = "the request chooses its own LoRA adapters"
+        self._why_not_stored = self._why_not_stored or self._probed.why_no_cache
+        self._store = None if self._why_not_stored else backend.store
+        self._before_reply: dict[int, State] = {}
+        self._prefill_ms = 0.0
+        self._least: int | None = None
+        """The attempt's, until llama-server has said how much it reuses."""
 
     def run(self, slot: LlamaSlot, save_early: Callable[[Rows], None]) -> None:
         if self._backend.current() is not self._probed or self._probed.geometry != self.prompt.geometry:
             raise Unreachable("llama-server was restarted while the request waited; send it again")
-        if self._bypass:
+        if self._has_own_adapters:
             slot.clear()
-        no_cache = self._bypass or self._probed.why_no_cache
-        self.warning = no_cache if self._backend.store or self._bypass else ""
-        for may_retry in (not no_cache, False):
-            self.reuse = slot.restore(None if no_cache else self._backend.store, self.ids)
-            if no_cache and not self.reuse.tokens:
-                self.reuse = replace(self.reuse, detail=no_cache)
+        self.warning = self._why_not_stored if self._backend.store or self._has_own_adapters else ""
+        for attempt in attempts(slot, self._store, self.prompt, saves=self.request.save):
+            self.reuse, self._least = attempt.reuse, attempt.least
             slot.ids = []  # What it holds is unknown until the reply has ended.
-            with contextlib.suppress(_SlotDropped):
-                self._relay(slot, may_retry=may_retry)
+            with contextlib.suppress(_TooLittleReused):
+                if self._prefill(slot, attempt.stops, save_early):
+                    self._relay(slot)
                 break
-        if self._bypass:
+        if self._why_not_stored and not self.reuse.tokens:
+            self.reuse = replace(self.reuse, detail=self._why_not_stored)
+        if self._has_own_adapters:
             # A slot drops its rows when its adapters change, so they change back before the next restore.
-            SlotApi(self._endpoint).compute(slot.number, self.ids[:1])
+            SlotApi(self._endpoint).compute(slot.number, self._endpoint.tokenize("."))
             slot.clear()
         elif self.finish_reason:
             slot.ids = list(self.ids)
 
+    def _prefill(self, slot: LlamaSlot, stops: dict[int, bool], save_early: Callable[[Rows], None]) -> bool:
+        """Compute the prompt up to the last stop. False if the request was cancelled."""
+        for stop, is_checkpoint in stops.items():
+            prompt: Any = self.prompt.ids[:stop]
+            if isinstance(self.prompt, ChatPrompt) and self.prompt.media:
+                marker = self._probed.facts.media_marker
+                prompt = media.as_prompt(self._endpoint, marker, self.prompt.tokens[:stop], self.prompt.media)
+            body = {"prompt": prompt, **self._endpoint.without_reply()}
+            with contextlib.closing(self._chunks(_NATIVE_ROUTE, body, slot)) as chunks:
+                for chunk in chunks:
+                    self._prefill_ms += chunk.get("timings", {}).get("prompt_ms", 0)
+                    if self.request.cancel.is_set():
+                        return False
+            if is_checkpoint:
+                self._take_checkpoint(slot, save_early if stop < max(stops) else None)
+        return True
+
+    def _take_checkpoint(self, slot: LlamaSlot, save_early: Callable[[Rows], None] | None) -> None:
+        """Without `save_early`, it waits for the reply, so that no fsync delays the first token."""
+        try:
+            with slot.saved(self.prompt.ids, len(self.prompt.ids)) as found:
+                if found and save_early:
+                    save_early(self._rows_of(slot, found))
+                elif found:
+                    self._before_reply = {found.length: copied(found.checkpoint)}
+        except (StoreError, OSError) as error:  # The save at the end of the turn reports what lasts.
+            log.info("%s", error)
+        slot.ids = []
+
     @contextlib.contextmanager
     def rows(self, slot: LlamaSlot) -> Iterator[Rows | None]:
-        store = self._backend.store
-        if store is None or slot.files is None or self._bypass:
+        if self._store is None:
             yield None
             return
-        if self._backend.current() is not self._probed:
-            raise StoreError("llama-server's model or adapters changed during the reply")
         most = len(self.ids) + (self.completion_tokens if self.finish_reason != "cancelled" else self._most)
         with slot.saved(self.prompt.ids, most) as found:
-            if found is None:
-                yield None
-                return
-            self.ids = max(self.ids, found.ids, key=len)
-            start = 0 if self.request.shared else store.match(slot.geometry, found.ids, user=slot.user)
-            yield Rows(found.state(start), start, len(found.ids))
+            self.ids = max(self.ids, slot.ids, key=len)
+            yield self._rows_of(slot, found) if found else None
+
+    def _rows_of(self, slot: LlamaSlot, found: Contents) -> Rows:
+        assert self._store is not None
+        if self._backend.current() is not self._probed:
+            raise StoreError("llama-server's model or adapters changed during the reply")
+        taken = {at: arrays for at, arrays in self._before_reply.items() if at < found.length}
+        if found.checkpoint:
+            taken[found.length] = found.checkpoint
+        stored = self._store.match(slot.geometry, slot.ids, user=slot.user, rows_only=True)
+        # A checkpoint at the end of shared rows needs one row of the user's own.
+        start = 0 if self.request.shared else max(0, stored - 1)
+        return Rows(found.state(start), start, found.length, taken)
 
     def transcript(self) -> tuple[list[int], dict[str, Any]]:
         """The slot has no row for the last token, and the stream has no ids. So that token is made from the text."""
@@ -91,19 +140,30 @@ class LlamaGeneration(Generation[LlamaSlot]):
         last = self._endpoint.tokenize(missing, add_special=False)
         return ids + last, reply | thinking.mark(text, begun=False)
 
-    def _relay(self, slot: LlamaSlot, *, may_retry: bool) -> None:
+    def _chunks(
+        self, path: str, body: dict[str, Any], slot: LlamaSlot
+    ) -> Generator[dict[str, Any], None, None]:
         """The server can stop only between two batches, and sends a chunk after each. So that is when to hang up."""
-        path = "/v1/chat/completions" if isinstance(self.prompt, ChatPrompt) else "/v1/completions"
-        with contextlib.closing(self._endpoint.stream(path, self._body(slot))) as chunks:
+        reuses = self._least is None or self.reuse.tokens > 0
+        body |= {"id_slot": slot.number, "cache_prompt": reuses, "n_cache_reuse": 0}
+        body |= {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True}
+        with contextlib.closing(self._endpoint.stream(path, body)) as chunks:
             for chunk in chunks:
                 if progress := chunk.get("prompt_progress"):
-                    if may_retry and progress["cache"] < self.reuse.tokens:
-                        raise _SlotDropped
                     self._count_reused(progress["cache"])
-                    self.emit(Prefill(progress["total"], progress["cache"], progress["processed"]))
+                    total = max(progress["total"], len(self.prompt.ids))
+                    self.emit(Prefill(total, self.reuse.tokens, progress["processed"]))
+                yield _in_openai_form(chunk) if path == _NATIVE_ROUTE else chunk
+
+    def _relay(self, slot: LlamaSlot) -> None:
+        path = "/v1/chat/completions"
+        if not isinstance(self.prompt, ChatPrompt):  # Beside a projector, OpenAI's route takes no ids.
+            path = _NATIVE_ROUTE if self._probed.facts.takes_media else "/v1/completions"
+        with contextlib.closing(self._chunks(path, self._body(), slot)) as chunks:
+            for chunk in chunks:
                 if timings := chunk.get("timings"):
-                    self.timings = timings
                     self._count_reused(timings.get("cache_n", self.reuse.tokens))
+                    self.timings = self._with_earlier_requests(timings) if self._prefill_ms else timings
                 if usage := chunk.get("usage"):
                     self.prompt_tokens, self.completion_tokens = (
                         usage["prompt_tokens"],
@@ -122,10 +182,26 @@ class LlamaGeneration(Generation[LlamaSlot]):
         if not self.finish_reason:
             raise Unreachable("llama-server ended the reply early")
 
-    def _count_reused(self, tokens: int) -> None:
-        self.reuse = replace(self.reuse, tokens=tokens, source=self.reuse.source if tokens else "none")
+    def _count_reused(self, count: int) -> None:
+        """An attempt's first report counts. Its later requests find the work of the earlier ones, which is no reuse."""
+        reuse, least, self._least = self.reuse, self._least, None
+        if least is not None and count < least:
+            raise _TooLittleReused
+        if least is not None or count < reuse.tokens:
+            self.reuse = replace(reuse, tokens=count, source=reuse.source if count else "none")
+        if count < reuse.tokens and self.prompt.geometry.checkpointed:
+            self.reuse = replace(
+                self.reuse, reason=Reason.NO_CHECKPOINT, detail=no_checkpoint(reuse.matched, count)
+            )
 
-    def _body(self, slot: LlamaSlot) -> dict[str, Any]:
+    def _with_earlier_requests(self, timings: dict[str, Any]) -> dict[str, Any]:
+        """llama-server has timed only the last piece of the prefill."""
+        count = max(1, timings.get("cache_n", 0) + timings.get("prompt_n", 0) - self.reuse.tokens)
+        spent = timings.get("prompt_ms", 0) + self._prefill_ms
+        rates = {"prompt_per_token_ms": spent / count, "prompt_per_second": 1000 * count / max(spent, 1e-3)}
+        return timings | {"cache_n": self.reuse.tokens, "prompt_n": count, "prompt_ms": spent} | rates
+
+    def _body(self) -> dict[str, Any]:
         sampling = self.request.sampling
         names = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")
         return {
@@ -137,13 +213,20 @@ class LlamaGeneration(Generation[LlamaSlot]):
             "stop": sampling.stops,
             "max_tokens": self._most,
             "n_predict": self._most,
-            "id_slot": slot.number,
-            "cache_prompt": self.reuse.tokens > 0,
-            "n_cache_reuse": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "return_progress": True,
         }
+
+
+def _in_openai_form(chunk: dict[str, Any]) -> dict[str, Any]:
+    choice = {"text": chunk.get("content")}
+    if listed := chunk.get("completion_probabilities"):
+        choice["logprobs"] = {"content": listed}
+    if chunk.get("stop"):
+        choice["finish_reason"] = "length" if chunk["stop_type"] == "limit" else "stop"
+        chunk["usage"] = {
+            "prompt_tokens": chunk["tokens_evaluated"],
+            "completion_tokens": chunk["tokens_predicted"],
+        }
+    return chunk | {"choices": [choice]}
 
 
 def _deltas(fields: dict[str, Any]) -> Iterator[Delta]:

@@ -7,16 +7,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from sessionstore import Geometry, Plane, StoreError
 from sessionstore.adapters.llamacpp import scratch
+from sessionstore.adapters.llamacpp.blocks import Unreadable
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
-from sessionstore.adapters.llamacpp.slotfile import Layout, Uncuttable
-from sessionstore.adapters.llamacpp.slots import SlotApi, SlotFiles
+from sessionstore.adapters.llamacpp.slotfile import Layout
+from sessionstore.adapters.llamacpp.slots import SlotApi, SlotFiles, copied
 from sessionstore.common import caches, checks
 from sessionstore.geometry import State
 
@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 _PROBE = "A store keeps what the model computed, and checks it first."
 _CUT = 5
 # These flags change the rows, and the server does not report them. Its files show cache types, and its API adapters.
-_STATE_FLAGS = r"--(rope|yarn|control-vector|override-kv|grp-attn)|-ga[nw]$"
+_STATE_FLAGS = r"--(rope|yarn|control-vector|override-kv|grp-attn|image-m)|-ga[nw]$"
+_PROJECTOR_FLAGS = r"(--mmproj|-mm)$"
 # With these too, they are all that a session needs to get its own model and state back.
 _MODEL_FLAGS = _STATE_FLAGS + r"|--(lora|cache-type-[kv]$|chat-template|flash-attn$)|-(ct[kv]|fa)$"
+_MODEL_FLAGS += rf"|{_PROJECTOR_FLAGS}|(-md|--model-draft|--spec-draft-model|--spec-type)$"
 _SAMPLING = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _SAMPLING |= {"repetition_penalty": "repeat_penalty"}
 
@@ -44,11 +46,19 @@ class Facts:
     end_token: str
     sampling: dict[str, Any]
     """Its defaults, which it takes from the GGUF file and from its flags."""
+    takes_media: bool
+    projector: Path | None
+    """The file of its vision weights, if its flags are known."""
     file_stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return Path(self.model_path).name[: checks.MAX_NAME_CHARS] or "llama.cpp"
+
+    @property
+    def media_marker(self) -> str:
+        """What stands for a picture in a rendered prompt."""
+        return self.process[1] or "<__media__>"
 
     def has_other_files_than(self, earlier: "Facts") -> bool:
         return any(earlier.file_stamps.get(file, now) != now for file, now in self.file_stamps.items())
@@ -61,6 +71,17 @@ class Probed:
     files: SlotFiles | None
     """None if its state cannot be stored."""
     why_no_cache: str = ""
+    media_tokens: dict[bytes, int] = field(default_factory=dict, compare=False)
+    """How many tokens the latest pictures took, by their digests."""
+
+    @property
+    def why_no_media(self) -> str:
+        """Empty if the state of pictures and sounds can be stored."""
+        if self.files is None or self.files.layout.keeps_media:
+            return self.why_no_cache
+        if self.files.layout.is_packed:
+            return "the request holds media, and the projector's file is unknown; give its --mmproj in --llama-args"
+        return "the request holds media, whose state this build of llama-server cannot save"
 
 
 def facts_of(endpoint: Endpoint) -> Facts:
@@ -75,10 +96,13 @@ def facts_of(endpoint: Endpoint) -> Facts:
             tuple((lora["path"], lora["scale"]) for lora in endpoint.call("/lora-adapters") if lora["scale"]),
             props.get("eos_token", ""),
             {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()},
+            any(props.get("modalities", {}).values()),
+            _projector(endpoint),
         )
     except (KeyError, TypeError):
         raise Rejected(502, f"{endpoint.url} does not describe one loaded model") from None
     files = [*_model_files(endpoint, facts), *(Path(path) for path, _ in facts.adapters)]
+    files += [facts.projector] if facts.projector else []
     return replace(
         facts, file_stamps={file: caches.stamp(file.stat()) for file in files if os.path.isfile(file)}
     )
@@ -96,11 +120,11 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
     try:
         scratch.remove_leftovers(endpoint.slot_dir)
         try:
-            api = SlotApi(endpoint, in_memory=True)
+            api = SlotApi(endpoint, in_memory=True, keeps_media=facts.projector is not None)
             layout, rows_digest = _try_out(api)
         except StoreError:
             # Under another account or in a container, it cannot follow the link to our memory.
-            api = SlotApi(endpoint, in_memory=False)
+            api = replace(api, in_memory=False)
             layout, rows_digest = _try_out(api)
         identity = _identity(endpoint, facts, layout, rows_digest)
     except Unreachable:
@@ -108,7 +132,8 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
     except (StoreError, OSError) as error:
         log.warning("serving without the store: %s", error, extra={"notice": True})
         return without_cache(facts, str(error))
-    return Probed(facts, Geometry(identity, layout.planes, label=facts.name), SlotFiles(api, layout))
+    geometry = Geometry(identity, layout.planes, label=facts.name, checkpointed=layout.is_checkpointed)
+    return Probed(facts, geometry, SlotFiles(api, layout))
 
 
 def without_cache(facts: Facts, why: str) -> Probed:
@@ -121,33 +146,47 @@ def _model_files(endpoint: Endpoint, facts: Facts) -> list[Path]:
     return sorted(file.parent.glob(f"{glob.escape(split[1])}-*{split[2]}")) if split else [file]
 
 
+def _projector(endpoint: Endpoint) -> Path | None:
+    named = _matching(endpoint.flags, _PROJECTOR_FLAGS)
+    return Path(named[-1]) if named and os.path.isfile(named[-1]) else None
+
+
+class _Sample(NamedTuple):
+    layout: Layout
+    rows: State
+    checkpoint: State
+
+    def digest(self, length: int) -> str:
+        arrays = [*(rows[:length] for rows in self.rows.values()), *self.checkpoint.values()]
+        return xxhash.xxh3_64_hexdigest(b"".join(array.tobytes() for array in arrays))
+
+
 def _try_out(slots: SlotApi) -> tuple[Layout, str]:
+    """The rows of a longer prompt are cut, and restored with the checkpoint of a shorter one, as a turn's would be."""
     ids = slots.endpoint.tokenize(_PROBE)
-    layout, state = _computed(slots, ids)
-    digests = {_digest(state), _digest(_computed(slots, ids)[1])}
-    with slots.restoring(0, layout, ids[:_CUT]) as target:
-        for name, rows in target.items():
-            rows[...] = state[name][:_CUT]
-    with slots.saved(0, 0) as back:
-        if back is None or _digest(back.state(0)) != _digest(
-            {name: rows[:_CUT] for name, rows in state.items()}
-        ):
-            raise Uncuttable("rows do not come back from a slot as they went in")
+    whole, again, short = (_computed(slots, part) for part in (ids, ids, ids[:_CUT]))
+    if short.layout != whole.layout:
+        raise Unreadable("the form of llama-server's slot files depends on the prompt")
+    joined = whole._replace(checkpoint=short.checkpoint)
+    slots.restore(0, whole.layout, ids[:_CUT], joined.rows, joined.checkpoint)
+    if _in_slot(slots, ids[:_CUT]).digest(_CUT) != joined.digest(_CUT):
+        raise Unreadable("state does not come back from a slot as it went in")
     if slots.compute(0, ids) != _CUT:
-        raise Uncuttable("llama-server does not use a restored prefix")
-    return layout, digests.pop() if len(digests) == 1 else "varies"
+        raise Unreadable("llama-server does not use a restored prefix")
+    digest = whole.digest(len(ids))
+    return whole.layout, digest if digest == again.digest(len(ids)) else "varies"
 
 
-def _computed(slots: SlotApi, ids: list[int]) -> tuple[Layout, State]:
+def _computed(slots: SlotApi, ids: list[int]) -> _Sample:
     slots.compute(0, ids, reuse=False)
+    return _in_slot(slots, ids)
+
+
+def _in_slot(slots: SlotApi, ids: list[int]) -> _Sample:
     with slots.saved(0, 0) as found:
-        if found is None or found.ids[: len(ids)] != ids:
-            raise Uncuttable("a saved slot lacks its prompt")
-        return found.layout, {name: rows[: len(ids)].copy() for name, rows in found.state(0).items()}
-
-
-def _digest(state: State) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(np.ascontiguousarray(rows).tobytes() for rows in state.values()))
+        if found is None or found.wordlist.tokens[: len(ids)] != ids:
+            raise Unreadable("a saved slot lacks its prompt")
+        return _Sample(found.layout, copied(found.state(0)), copied(found.checkpoint))
 
 
 def _identity(endpoint: Endpoint, facts: Facts, layout: Layout, rows_digest: str) -> str:
@@ -167,6 +206,8 @@ def _identity(endpoint: Endpoint, facts: Facts, layout: Layout, rows_digest: str
         "adapters": adapters,
         "settings": _matching(endpoint.flags, _STATE_FLAGS),
     }
+    if layout.keeps_media and facts.projector:
+        fields["projector"] = caches.remembered_digest(facts.projector, remember=True)
     digests = " ".join(
         f"{name}={xxhash.xxh3_128_hexdigest(repr(value).encode())}" for name, value in fields.items()
     )

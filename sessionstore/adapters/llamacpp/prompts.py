@@ -2,11 +2,15 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sessionstore import Geometry
+from sessionstore import pictures
+from sessionstore.adapters.llamacpp import media
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
+from sessionstore.adapters.llamacpp.media import Placed
+from sessionstore.adapters.llamacpp.probing import Probed
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Media
 from sessionstore.chat.prompts import (
@@ -14,12 +18,11 @@ from sessionstore.chat.prompts import (
     Span,
     locate,
     require_tokenisable,
-    texts_in,
     texts_to_tokenise,
     windows,
     words_of,
 )
-from sessionstore.chat.requests import Request, Unsupported
+from sessionstore.chat.requests import ContextFull, Request
 
 _ZERO_WIDTH_SPACE = "\u200b"
 # llama-server does not list its control tokens. In every template that we know, they look like this.
@@ -30,22 +33,16 @@ _CONTROL_TOKEN = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]", re.ASCII)
 class ChatPrompt(Prompt):
     fields: dict[str, Any] = field(default_factory=dict, repr=False)
     """The part of a request's body from which llama-server renders these ids."""
-    has_media: bool = False
+    media: Sequence[Placed] = field(default=(), repr=False)
+    tokens: list[int] = field(default_factory=list, repr=False)
+    """The ids, before those of the media were drawn from their digests."""
+    why_not_stored: str = ""
 
 
-def chat_prompt(
-    endpoint: Endpoint, request: Request, history: History, geometry: Geometry, context: int
-) -> ChatPrompt:
-    media = [part for message in history.messages for part in message.find(Media)]
-    for part in media:  # llama-server would fetch any address on the user's behalf.
-        if (
-            not str(part.source.get("url", "data:")).startswith("data:")
-            or "://" in str(part.source.get("data"))[:16]
-        ):
-            raise Unsupported("messages", "media must be in the request, as a data: URL")
-        if not all(text.isascii() for text in texts_in(part.source)):
-            raise Unsupported("messages", "media must be encoded, as base64 is")
-    messages = [message.for_template() for message in history.messages]
+def chat_prompt(endpoint: Endpoint, probed: Probed, request: Request, history: History) -> ChatPrompt:
+    parts = [part for message in history.messages for part in message.find(Media)]
+    media.require_inline(parts)
+    messages, context = [message.for_template() for message in history.messages], probed.facts.context
     require_tokenisable(texts_to_tokenise(messages), context, endpoint.tokenize)
     fields: dict[str, Any] = {"messages": _guarded(endpoint, messages)}
     if history.thinking is not None:
@@ -53,23 +50,59 @@ def chat_prompt(
         fields["chat_template_kwargs"] = given | {"enable_thinking": history.thinking}
     text = endpoint.call("/apply-template", {**request.options, **fields})["prompt"]
     require_tokenisable([text], context, endpoint.tokenize)  # The template has added the tools.
-    ids, spans = (
-        _located(endpoint, text, fields["messages"]) if request.session else (endpoint.tokenize(text), [])
+    if not (parts or request.session or probed.geometry.checkpointed):
+        return ChatPrompt(endpoint.tokenize(text), probed.geometry, (), fields)
+
+    texts = text.split(probed.facts.media_marker) if parts else [text]
+    why_not_stored = probed.why_no_media if parts else ""
+    if len(texts) != len(parts) + 1:
+        texts, parts, why_not_stored = [text], [], "the chat template does not place each piece of media once"
+    tokens, pieces = _with_pieces(endpoint, texts[0], add_special=True)
+    placed: list[Placed] = []
+    for part, following in zip(parts, texts[1:], strict=True):
+        placed.append(media.place(endpoint, probed, part, len(tokens), request.user))
+        count = placed[-1].picture.stop - len(tokens)
+        if placed[-1].picture.stop > context:
+            raise ContextFull(f"the prompt and its media are longer than the context of {context:,} tokens")
+        more_tokens, more_pieces = _with_pieces(endpoint, following, add_special=False)
+        tokens += [0] * count + more_tokens
+        pieces += [_stand_in(len(placed)).encode(), *[b""] * (count - 1), *more_pieces]
+    ids = pictures.with_pictures(tokens, [each.picture for each in placed])
+    return ChatPrompt(
+        ids, probed.geometry, _spans(fields["messages"], pieces), fields, placed, tokens, why_not_stored
     )
-    return ChatPrompt(ids, geometry, spans, fields, bool(media))
 
 
-def _located(endpoint: Endpoint, text: str, messages: list[dict[str, Any]]) -> tuple[list[int], list[Span]]:
-    """A token may hold part of a character, so the search runs over bytes, each spelt as one Latin-1 letter."""
-    found = endpoint.call("/tokenize", {"content": text, "add_special": True, "with_pieces": True})["tokens"]
+def _with_pieces(endpoint: Endpoint, text: str, *, add_special: bool) -> tuple[list[int], list[bytes]]:
+    found = endpoint.call("/tokenize", {"content": text, "add_special": add_special, "with_pieces": True})[
+        "tokens"
+    ]
     pieces = [
         bytes(piece) if isinstance(piece := token["piece"], list) else piece.encode() for token in found
     ]
-    contents = [words_of(message).encode().decode("latin-1") for message in messages]
+    return [token["id"] for token in found], pieces
+
+
+def _stand_in(number: int) -> str:
+    """The text that takes the place of a piece of media while messages are located."""
+    return f"\0{number}\0"
+
+
+def _spans(messages: list[dict[str, Any]], pieces: list[bytes]) -> list[Span]:
+    """A token may hold part of a character, so the search runs over bytes, each spelt as one Latin-1 letter."""
+    words, count = [], 0
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, list):  # It ends where its last part does.
+            count += sum(part["type"] != "text" for part in content)
+            content = content[-1].get("text", _stand_in(count))
+        words.append(words_of(message | {"content": content}).encode().decode("latin-1"))
     ends = list(itertools.accumulate(map(len, pieces)))
-    return [token["id"] for token in found], locate(
-        contents, b"".join(pieces).decode("latin-1"), ends, _CONTROL_TOKEN
-    )
+    spans = locate(words, b"".join(pieces).decode("latin-1"), ends, _CONTROL_TOKEN)
+    for number, message in enumerate(messages):
+        if isinstance(message["content"], list):  # Its other parts lie before the words that were found.
+            spans[number] = spans[number]._replace(start=spans[number - 1].end if number else 0)
+    return spans
 
 
 def _guarded(endpoint: Endpoint, messages: list[dict[str, Any]]) -> Any:

@@ -1,73 +1,35 @@
-"""llama.cpp's slot files, versions 2 to 4, seen as planes. See docs/llama-cpp.md for the layout."""
+"""llama.cpp's slot files, versions 2 to 4, seen as planes and a checkpoint. See docs/llama-cpp.md for the layout.
 
-import dataclasses
+The model's state opens with rows that can be cut at any token. Whatever follows them, such as a window or a recurrent
+state, is valid at this position only, and is kept as it is. A draft model's state divides in the same way.
+"""
+
+import contextlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import Plane, StoreError
+from sessionstore import Plane
+from sessionstore.adapters.llamacpp import blocks, wordlist
+from sessionstore.adapters.llamacpp.blocks import Block, Cells, Cursor, Unreadable
+from sessionstore.adapters.llamacpp.wordlist import Wordlist
 from sessionstore.geometry import State
 
 MAGIC = 0x67677371
 VERSIONS = (2, 3, 4)
+_CONTEXT_MAGIC = 0xAF143CD8  # It opens a context's state in an appendix, and the slot's number follows.
 
-# Newer builds write -1 and a version, then the number of ids, the ids, and the number of media.
-_PACKED_IDS = (-1, 1)
-_CELL_EXTRAS = (0, 2, 3)  # A cell has no further words, or M-RoPE's x and y, or those and the token.
-_APPENDICES = {b"SDFT": "the state of a draft model", b"SCKP": "llama-server's own checkpoints"}
-_CELL_PLANE = "cell"
-_ITEM_TYPES = {2: "int16", 4: "int32"}
-# For each of ggml's types: the bytes of a block, and the exponent bits of the float that starts it.
-_BLOCKS = {0: (4, 0x7F80_0000), 1: (2, 0x7C00), 30: (2, 0x7F80)}
-_BLOCKS |= {
-    ggml_type: (size, 0x7C00) for ggml_type, size in {2: 18, 3: 20, 6: 22, 7: 24, 8: 34, 20: 18}.items()
-}
+# Newer builds append their own checkpoints and the draft's state. Each begins with its name and the version 1.
+_OWN_CHECKPOINTS, _DRAFT = b"SCKP\1\0\0\0", b"SDFT\1\0\0\0"
+# These name a checkpoint's arrays: what follows the model's rows and the draft's, and the state of the drafting.
+_REST, _DRAFT_REST, _DRAFTING = "rest", "draft.rest", "drafting"
+_NOTHING = np.empty(0, np.uint8)
 
-
-class Uncuttable(StoreError):
-    """The file is not one run of rows that can be cut at any token."""
-
-
-class Section(NamedTuple):
-    """One layer's keys or values. Rows are opaque bytes, so quantised ones slice like any other."""
-
-    name: str
-    ggml_type: int
-    width: int
-    item_bytes: int
-    """Above 1 if the section is transposed: [width][cells] items."""
-
-    @property
-    def plane(self) -> Plane:
-        return Plane(self.name, (self.width,), _ITEM_TYPES.get(self.item_bytes, "uint8"))
-
-    @property
-    def head(self) -> bytes:
-        if self.item_bytes == 1:
-            return struct.pack("<iQ", self.ggml_type, self.width)
-        return struct.pack("<iII", self.ggml_type, self.item_bytes, self.width)
-
-    def finite_rows(self, rows: NDArray[Any]) -> int:
-        """How many come before a NaN or an infinity. In quantised rows, those can only be a block's scale."""
-        if self.ggml_type not in _BLOCKS or not len(rows):
-            return len(rows)
-        block, exponent = _BLOCKS[self.ggml_type]
-        width = 4 if exponent > 0xFFFF else 2
-        bits = rows.view(f"<i{width}")[:, :: block // width]
-        sign = 1 << (8 * width - 1)
-        # Two maxima, one for each sign, are much quicker than a test of every value.
-        if bits.max() < exponent and bits.view(f"<u{width}").max() < sign | exponent:
-            return len(rows)
-        return int(((bits & exponent) == exponent).any(axis=1).argmax())
-
-    def rows(self, buffer: Any, offset: int, cells: int) -> NDArray[Any]:
-        return np.ndarray(
-            (cells, self.width), self.plane.dtype, buffer, offset, order="C" if self.item_bytes == 1 else "F"
-        )
+_Part = bytes | memoryview | Block
 
 
 @dataclass(frozen=True)
@@ -75,176 +37,197 @@ class Layout:
     """All that a server's slot files have in common."""
 
     version: int
-    packed_ids: bool
-    streams: int
-    cell_extras: int
-    settings: tuple[int, ...]
-    """Whether values are transposed, the layers, and from version 4 the rotation of keys and of values."""
-    sections: tuple[Section, ...]
+    is_packed: bool
+    block: Block | None
+    """None for a purely recurrent model."""
+    draft_block: Block | None
+    has_draft: bool
+    is_checkpointed: bool
+    keeps_media: bool
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for block in (self.block, self.draft_block) if block]
 
     @property
     def planes(self) -> list[Plane]:
-        extras = [Plane(_CELL_PLANE, (self.cell_extras,), "int32")] if self.cell_extras else []
-        return [section.plane for section in self.sections] + extras
+        media = [wordlist.PLANE] if self.keeps_media else []
+        return [plane for block in self.blocks for plane in block.planes] + media
 
     @property
     def meaning(self) -> str:
-        """What decides how rows are read. The number of slots does not."""
-        return repr((self.version, self.settings, [section.ggml_type for section in self.sections]))
+        """What decides how the state is read. The number of slots matters only to a checkpoint."""
+        facts: list[object] = [self.version]
+        for block in self.blocks:
+            facts += [block.settings, [section.ggml_type for section in block.sections]]
+            if self.is_checkpointed:
+                facts.append(block.streams)
+        return repr(tuple(facts))
+
+    def rows_size(self, tokens: int) -> int:
+        return sum(block.size(tokens) for block in self.blocks)
 
     def finite_rows(self, state: State, length: int) -> int:
-        return min(section.finite_rows(state[section.name][:length]) for section in self.sections)
-
-    def size(self, tokens: int) -> int:
-        words = (
-            3
-            + tokens
-            + 4 * self.packed_ids
-            + 1
-            + self.streams
-            + tokens * (3 + self.cell_extras)
-            + len(self.settings)
-        )
-        return 4 * words + sum(
-            len(section.head) + tokens * section.plane.row_bytes for section in self.sections
+        sections = self.block.sections if self.block else ()
+        return min(
+            (section.finite_rows(state[section.name][:length]) for section in sections), default=length
         )
 
 
 @dataclass(frozen=True)
 class Contents:
+    """Its arrays are views of the file."""
+
     layout: Layout
-    ids: list[int]
-    _planes: State = dataclasses.field(repr=False)
-    _order: NDArray[np.intp] | None = dataclasses.field(repr=False)
-
-    def state(self, start: int) -> State:
-        """From position `start`. These are views of the file, unless its cells were out of order."""
-        wanted = slice(start, None) if self._order is None else self._order[start:]
-        return {name: rows[wanted] for name, rows in self._planes.items()}
-
-
-class _Cursor:
-    def __init__(self, buffer: Any, offset: int = 0) -> None:
-        self.buffer, self.offset = buffer, offset
+    wordlist: Wordlist
+    checkpoint: State
+    """Empty for a model that needs none."""
+    size: int
+    _cells: Cells | None
+    _draft_cells: Cells | None
 
     @property
-    def left(self) -> int:
-        return len(self.buffer) - self.offset
+    def length(self) -> int:
+        return len(self.wordlist.tokens)
 
-    def skip(self, size: int) -> int:
-        if size > self.left:
-            raise Uncuttable("the slot file ends early")
-        self.offset += size
-        return self.offset - size
-
-    def numbers(self, layout: str) -> tuple[int, ...]:
-        return struct.unpack_from(f"<{layout}", self.buffer, self.skip(struct.calcsize(f"<{layout}")))
-
-    def words(self, *shape: int) -> NDArray[np.int32]:
-        return np.ndarray(shape, "<i4", self.buffer, self.skip(4 * int(np.prod(shape, dtype=object))))
-
-    def put(self, data: bytes) -> None:
-        self.buffer[self.offset : self.offset + len(data)] = data
-        self.offset += len(data)
+    def state(self, start: int) -> State:
+        """From position `start`."""
+        state = self._cells.state(start, self.length) if self._cells else {}
+        if self._draft_cells:
+            # A draft may lag behind. Rows of zeros only make its guesses worse, and the model checks each guess.
+            for name, rows in self._draft_cells.state(start, self.length).items():
+                lacking = self.length - start - len(rows)
+                state[name] = np.pad(rows, ((0, lacking), (0, 0))) if lacking else rows
+        if self.layout.keeps_media:
+            positions = self._cells.positions if self._cells else range(self.length)
+            state[wordlist.PLANE.name] = self.wordlist.to_plane(positions)[start:]
+        return state
 
 
-def read(buffer: Any) -> Contents | None:
-    """None for an empty slot."""
-    cursor = _Cursor(buffer)
-    magic, version, count = cursor.numbers("3I")
+def read(buffer: Any, *, keeps_media: bool = False) -> Contents | None:
+    """None for an empty slot. `keeps_media` holds only if the file can."""
+    cursor = Cursor(buffer)
+    magic, version = cursor.numbers("2I")
     if magic != MAGIC or version not in VERSIONS:
-        raise Uncuttable(
+        raise Unreadable(
             f"slot files of version {version} are unknown" if magic == MAGIC else "this is no slot file"
         )
-    ids: list[int] = cursor.words(count).tolist()
-    if packed := ids[:1] == [-1]:
-        if tuple(ids[:2]) != _PACKED_IDS or ids[2:3] != [len(ids) - 4] or ids[-1]:
-            raise Uncuttable("the slot holds media, or its ids have an unknown form")
-        ids = ids[3:-1]
-    if not ids:
+    words = Wordlist.read(cursor)
+    if not words.tokens:
         return None
-    (streams,), cells, stream = cursor.numbers("I"), 0, 0
-    while not cells and stream < streams:
-        (cells,), stream = cursor.numbers("I"), stream + 1
-    if cells != len(ids) or min(ids) < 0:
-        raise Uncuttable(
-            f"{len(ids):,} tokens have {cells:,} rows, as in a recurrent or sliding-window model"
-        )
-    extras, table = _cells(cursor, cells)
-    settings = cursor.numbers("4I" if version >= 4 else "2I")
-    found = _sections(cursor, cells, *settings[:2])
-    if not found or cursor.words(streams - stream).any() or cursor.left:
-        opening = bytes(buffer[cursor.offset : cursor.offset + 8])
-        raise Uncuttable(_what_follows(opening, cells, has_values=len(found) > settings[1]))
-    planes = {section.name: rows for section, rows in found} | (
-        {_CELL_PLANE: table[:, 2:-1]} if extras else {}
+    cells = _cells_if_any(cursor, "", version, words, count=len(words.tokens))
+    end, draft, drafting = _appendices(cursor)
+    checkpoint = {_REST: cursor.view(end - cursor.offset), _DRAFTING: drafting}
+    draft_cells = None
+    if len(draft):
+        inner = Cursor(draft)
+        if inner.numbers("Ii")[0] != _CONTEXT_MAGIC:
+            raise Unreadable("the draft model's state has an unknown form")
+        draft_cells = _cells_if_any(inner, "draft.", version, words, count=None)
+        checkpoint[_DRAFT_REST] = inner.view(inner.left)
+    checkpoint = {name: array for name, array in checkpoint.items() if len(array)}
+    if cells is None and _REST not in checkpoint:
+        raise Unreadable("the slot file ends early")
+    layout = Layout(
+        version,
+        words.is_packed,
+        cells.block if cells else None,
+        draft_cells.block if draft_cells else None,
+        has_draft=bool(len(draft)),
+        is_checkpointed=bool(checkpoint),
+        keeps_media=keeps_media and words.is_packed,
     )
-    layout = Layout(version, packed, streams, extras, settings, tuple(section for section, _ in found))
-    is_sorted = np.array_equal(table[:, 0], np.arange(cells))
-    return Contents(layout, ids, planes, None if is_sorted else np.argsort(table[:, 0]))
+    return Contents(layout, words, checkpoint, len(buffer), cells, draft_cells)
 
 
-def _what_follows(opening: bytes, cells: int, *, has_values: bool) -> str:
-    """Names the state that a slot has after its rows."""
-    if kind := _APPENDICES.get(opening[:4]) or _APPENDICES.get(opening[:4][::-1]):
-        return f"the slot also holds {kind}"
-    if has_values:
-        return "the slot has a second kind of state, as in a sliding-window or hybrid model"
-    if opening[4:] == struct.pack("<I", cells):
-        return "the slot has index rows beside its latent ones, as in a sparse-attention model"
-    return "the slot file ends early, or has state of an unknown kind after its keys"
-
-
-def _cells(cursor: _Cursor, count: int) -> tuple[int, NDArray[np.int32]]:
-    """The file does not say how long a cell is. One length gives each position once, in one sequence."""
-    for extras in _CELL_EXTRAS:
-        trial = _Cursor(cursor.buffer, cursor.offset)
-        table = trial.words(count, 3 + extras)
-        if (table[:, 1] == 1).all() and np.array_equal(np.sort(table[:, 0]), np.arange(count)):
+def _cells_if_any(
+    cursor: Cursor, prefix: str, version: int, words: Wordlist, count: int | None
+) -> Cells | None:
+    trial = Cursor(cursor.buffer, cursor.offset)
+    with contextlib.suppress(Unreadable):
+        cells = blocks.read(trial, prefix, version, has_pictures=bool(words.media))
+        if count in (None, len(cells.order)):
             cursor.offset = trial.offset
-            return extras, table
-    raise Uncuttable("the slot's positions are not 0, 1, 2…")
+            return cells
+    return None
 
 
-def _section(cursor: _Cursor, name: str, cells: int, transposed: int) -> tuple[Section, NDArray[Any]]:
-    if transposed:
-        ggml_type, item_bytes, width = cursor.numbers("iII")
-    else:
-        (ggml_type, width), item_bytes = cursor.numbers("iQ"), 1
-    if not width or item_bytes not in (_ITEM_TYPES if transposed else (1,)):
-        raise Uncuttable("the slot has rows of an unknown kind")
-    section = Section(name, ggml_type, width, item_bytes)
-    return section, section.rows(cursor.buffer, cursor.skip(cells * width * item_bytes), cells)
+class _Appendices(NamedTuple):
+    start: int
+    draft: NDArray[np.uint8] = _NOTHING
+    drafting: NDArray[np.uint8] = _NOTHING
 
 
-def _sections(
-    cursor: _Cursor, cells: int, transposed: int, layers: int
-) -> list[tuple[Section, NDArray[Any]]]:
-    """MLA has no values, and the file does not say so. They are there if what follows the keys reads as such."""
-    keys = [_section(cursor, f"k.{layer}", cells, 0) for layer in range(layers)]
-    after_keys = cursor.offset
-    try:
-        return keys + [_section(cursor, f"v.{layer}", cells, transposed) for layer in range(layers)]
-    except Uncuttable:
-        cursor.offset = after_keys
-        return keys
+def _appendices(cursor: Cursor) -> _Appendices:
+    """The file does not say where the model's state ends. They begin where their sizes lead exactly to the end."""
+    for name in (_OWN_CHECKPOINTS, _DRAFT):
+        for start in _occurrences(cursor, name):
+            with contextlib.suppress(Unreadable):
+                trial, found = Cursor(cursor.buffer, start), _Appendices(start)
+                if name == _OWN_CHECKPOINTS:
+                    for _ in range(trial.numbers("8sI")[1]):
+                        trial.skip(16)  # These are its length, and its lowest and highest position.
+                        _blobs(trial, 3)
+                if trial.left and trial.view(len(_DRAFT)).tobytes() == _DRAFT:
+                    found = _Appendices(start, *_blobs(trial, 2))
+                if not trial.left:
+                    return found
+    return _Appendices(len(cursor.buffer))
 
 
-def lay_out(buffer: Any, layout: Layout, ids: Sequence[int], slot: int) -> State:
-    """Write all but the rows into `layout.size(len(ids))` bytes, and return the arrays that the rows belong in."""
-    cursor, cells, stream = _Cursor(buffer), len(ids), slot if layout.streams > 1 else 0
-    listed = [*_PACKED_IDS, cells, *ids, 0] if layout.packed_ids else ids
-    cursor.put(
-        np.array(
-            [MAGIC, layout.version, len(listed), *listed, layout.streams, *[0] * stream, cells], "<i4"
-        ).tobytes()
+def _occurrences(cursor: Cursor, name: bytes) -> Iterator[int]:
+    at = cursor.offset - 1
+    while (at := cursor.buffer.find(name, at + 1)) >= 0:
+        yield at
+
+
+def _blobs(cursor: Cursor, count: int) -> list[NDArray[np.uint8]]:
+    return [cursor.view(*cursor.numbers("Q")) for _ in range(count)]
+
+
+def lay_out(
+    allocate: Callable[[int], Any],
+    layout: Layout,
+    words: Wordlist,
+    slot: int,
+    *,
+    checkpoint: State | None = None,
+    positions: NDArray[np.integer] | None = None,
+) -> State:
+    """Write a file but for its rows, into as many bytes as it takes. Returns the arrays that the rows belong in."""
+    count = len(words.tokens)
+    rest, draft_rest, drafting = (
+        (checkpoint or {}).get(name, _NOTHING).data.cast("B") for name in (_REST, _DRAFT_REST, _DRAFTING)
     )
-    table = cursor.words(cells, 3 + layout.cell_extras)
-    table[:, 0], table[:, 1], table[:, -1] = np.arange(cells), 1, slot
-    cursor.put(np.array(layout.settings, "<u4").tobytes())
-    planes = {}
-    for section in layout.sections:
-        cursor.put(section.head)
-        planes[section.name] = section.rows(buffer, cursor.skip(cells * section.plane.row_bytes), cells)
-    cursor.put(bytes(4 * (layout.streams - stream - 1)))
-    return planes | ({_CELL_PLANE: table[:, 2:-1]} if layout.cell_extras else {})
+    opening = struct.pack("<2I", MAGIC, layout.version) + words.to_bytes()
+    parts: list[_Part] = [opening, layout.block or b"", rest]
+
+    def size_of(some: list[_Part]) -> int:
+        return sum(part.size(count) if isinstance(part, Block) else len(part) for part in some)
+
+    context_head = struct.pack("<Ii", _CONTEXT_MAGIC, slot)
+    if layout.version >= 4 and _is_unfilled_window(rest, layout.version, words):
+        # These builds go on from a window that is not yet full only by way of a checkpoint of their own.
+        own = struct.pack("<IqiiQ", 1, count, 0, count, len(context_head) + len(rest))
+        parts += [_OWN_CHECKPOINTS + own + context_head, rest, bytes(16)]
+    if layout.has_draft or drafting:
+        draft: list[_Part] = [context_head, layout.draft_block or b"", draft_rest] if layout.has_draft else []
+        parts += [
+            _DRAFT + struct.pack("<Q", size_of(draft)),
+            *draft,
+            struct.pack("<Q", len(drafting)),
+            drafting,
+        ]
+    cursor = Cursor(allocate(size_of(parts)))
+    planes: State = {}
+    for part in parts:
+        if isinstance(part, Block):
+            planes |= part.lay_out(cursor, np.arange(count) if positions is None else positions, slot)
+        else:
+            cursor.put(part)
+    return planes
+
+
+def _is_unfilled_window(rest: memoryview, version: int, words: Wordlist) -> bool:
+    cursor = Cursor(rest)
+    return _cells_if_any(cursor, "", version, words, count=len(words.tokens)) is not None and not cursor.left

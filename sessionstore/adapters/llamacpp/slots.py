@@ -1,15 +1,16 @@
-"""Move a slot's rows between a llama-server and the store."""
+"""Move a slot's state between a llama-server and the store."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sessionstore import Geometry, Hit, Reason, Store, StoreError
-from sessionstore.adapters.llamacpp import slotfile
+from sessionstore import Geometry, Hit, Reason, Store, StoreError, pictures
+from sessionstore.adapters.llamacpp import slotfile, wordlist
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.scratch import Scratch, scratch_file
 from sessionstore.adapters.llamacpp.slotfile import Contents, Layout
+from sessionstore.adapters.llamacpp.wordlist import Wordlist
 from sessionstore.chat.slots import Slot, discard_bad_rows
 from sessionstore.geometry import State
 
@@ -20,10 +21,11 @@ class SlotApi:
 
     endpoint: Endpoint
     in_memory: bool = False
+    keeps_media: bool = False
 
     def compute(self, slot: int, ids: list[int], *, reuse: bool = True) -> int:
-        """Fill a slot with these tokens' rows. Returns how many it had already."""
-        body = {"prompt": ids, "id_slot": slot, "n_predict": 1, "cache_prompt": reuse}
+        """Fill a slot with these tokens' state. Returns how many it had already."""
+        body = {"prompt": ids, "id_slot": slot, "cache_prompt": reuse, **self.endpoint.without_reply()}
         return int(self.endpoint.call("/completion", body)["timings"]["cache_n"])
 
     @contextlib.contextmanager
@@ -33,15 +35,27 @@ class SlotApi:
                 raise StoreError(
                     "llama-server could not write its slot file; is the folder full, or another than its own?"
                 )
-            yield slotfile.read(file.map_written())
+            yield slotfile.read(file.map_written(), keeps_media=self.keeps_media)
 
     @contextlib.contextmanager
-    def restoring(self, slot: int, layout: Layout, ids: list[int]) -> Iterator[State]:
+    def restoring(self, slot: int, layout: Layout, words: Wordlist, **beside_rows: Any) -> Iterator[State]:
         """Fill the arrays, and they enter the slot if the block succeeds."""
-        with self._file(layout.size(len(ids))) as file:
-            yield slotfile.lay_out(file.map_new(layout.size(len(ids))), layout, ids, slot)
-            if self._move(slot, "restore", file)["n_restored"] != len(ids):
+        with self._file(layout.rows_size(len(words.tokens))) as file:
+            yield slotfile.lay_out(file.map_new, layout, words, slot, **beside_rows)
+            if self._move(slot, "restore", file)["n_restored"] != len(words.tokens):
                 raise StoreError("llama-server restored only part of a slot file")
+
+    def restore(
+        self, slot: int, layout: Layout, ids: list[int], state: State, checkpoint: State | None
+    ) -> None:
+        """Put a copy of these tokens' state into a slot."""
+        words, positions = Wordlist(ids, layout.is_packed), None
+        if layout.keeps_media:
+            rows = state[wordlist.PLANE.name][: len(ids)]
+            words, positions = Wordlist.from_plane(rows), wordlist.positions_in(rows)
+        with self.restoring(slot, layout, words, checkpoint=checkpoint, positions=positions) as target:
+            for name, rows in target.items():
+                rows[...] = state[name][: len(ids)]
 
     def _file(self, size: int) -> contextlib.AbstractContextManager[Scratch]:
         assert self.endpoint.slot_dir is not None
@@ -67,48 +81,100 @@ class LlamaSlot(Slot):
     def __init__(self, number: int, endpoint: Endpoint, geometry: Geometry, files: SlotFiles | None) -> None:
         super().__init__(geometry)
         self.number, self.files, self._endpoint = number, files, endpoint
+        self.restored_to = 0
+        """The length of its last restore. llama-server has no checkpoint of its own before that."""
+        self._bytes_beside_rows = 0
 
     def clear(self) -> None:
-        self.ids = []
+        self.ids, self.restored_to = [], 0
         # If this fails, the slot's next request still reuses nothing: it turns `cache_prompt` off.
         with contextlib.suppress(Rejected, Unreachable):
             self._endpoint.call(f"/slots/{self.number}?action=erase", {})
 
+    def rewind(self, length: int) -> int:
+        """With checkpoints, only the slot's end is sure to serve."""
+        is_lost = self.geometry.checkpointed and length < len(self.ids)
+        return super().rewind(0 if is_lost else pictures.outside_pictures(self.ids, length))
+
     def load(self, store: Store, ids: list[int]) -> Hit:
-        """Rows are verified before the slot sees any."""
+        """The state is verified before the slot sees any."""
         assert self.files is not None
         held, self.ids = self.ids, []  # A restore that fails may have emptied the slot.
-        hit = Hit(store.match(self.geometry, ids, user=self.user), {}, Reason.NOT_STORED, "")
-        if not hit.length:
-            hit = replace(store.load(self.geometry, ids, user=self.user), length=0)
-        while (length := hit.length) > len(held):
-            with (
-                contextlib.suppress(_Shorter),
-                self.files.api.restoring(self.number, self.files.layout, ids[:length]) as state,
-            ):
-                loaded = self._load_sound_rows(store, ids, state)
-                hit = replace(hit if hit.detail else loaded, length=loaded.length, state={})
-                if hit.length < length:
-                    raise _Shorter
-                break
+        if self.files.layout.is_checkpointed or self.files.layout.keeps_media:
+            hit = self._load_a_copy(self.files, store, ids, len(held))
+        else:
+            hit = self._load_in_place(self.files, store, ids, len(held))
         self.ids = held
         return hit
 
-    def _load_sound_rows(self, store: Store, ids: list[int], state: State) -> Hit:
-        assert self.files is not None
-        hit = store.load(self.geometry, ids, user=self.user, into=state)
-        if (sound := self.files.layout.finite_rows(state, hit.length)) == hit.length:
+    def _load_in_place(self, files: SlotFiles, store: Store, ids: list[int], held: int) -> Hit:
+        """The file's size follows from the number of tokens, so the rows are read straight into it."""
+        hit = Hit(store.match(self.geometry, ids, user=self.user), {}, Reason.NOT_STORED, "")
+        if not hit.length:
+            hit = replace(store.load(self.geometry, ids, user=self.user), length=0)
+        while (length := hit.length) > held:
+            words = Wordlist(ids[:length], files.layout.is_packed)
+            with (
+                contextlib.suppress(_Shorter),
+                files.api.restoring(self.number, files.layout, words) as state,
+            ):
+                loaded = self._load_sound_rows(files.layout, store, ids, state)
+                first = hit if hit.detail else loaded
+                hit = Hit(loaded.length, {}, first.reason, first.detail)
+                if hit.length < length:
+                    raise _Shorter
+                break
+        return hit
+
+    def _load_a_copy(self, files: SlotFiles, store: Store, ids: list[int], held: int) -> Hit:
+        hit = self._load_sound_rows(files.layout, store, ids, None)
+        length = pictures.outside_pictures(ids, hit.length)
+        if files.layout.is_checkpointed and (length < hit.length or not hit.checkpoint):
+            length = 0
+        if length > held:
+            try:
+                files.api.restore(self.number, files.layout, ids[:length], hit.state, hit.checkpoint)
+            except (Rejected, Unreachable) as error:
+                self.clear()
+                if hit.checkpoint:  # Nobody else can check its bytes, and it would be refused again.
+                    store.discard(self.geometry, ids, start=length - 1, user=self.user)
+                raise StoreError(f"the state at token {length:,} could not be restored: {error}") from None
+            self.restored_to = length
+        return Hit(
+            length, {}, hit.reason, hit.detail, matched=hit.matched if self.geometry.checkpointed else 0
+        )
+
+    def _load_sound_rows(self, layout: Layout, store: Store, ids: list[int], into: State | None) -> Hit:
+        hit = store.load(self.geometry, ids, user=self.user, into=into)
+        if (sound := layout.finite_rows(hit.state, hit.length)) == hit.length:
             return hit
-        return Hit(sound, {}, Reason.DAMAGED, discard_bad_rows(store, self.geometry, ids, sound, self.user))
+        return Hit(
+            sound, hit.state, Reason.DAMAGED, discard_bad_rows(store, self.geometry, ids, sound, self.user)
+        )
 
     @contextlib.contextmanager
     def saved(self, prompt: list[int], most: int) -> Iterator[Contents | None]:
-        """What the slot holds after a reply to this prompt, which is at most `most` tokens."""
+        """What the slot holds during or after a reply to this prompt, which is at most `most` tokens."""
         assert self.files is not None
-        with self.files.api.saved(self.number, self.files.layout.size(most)) as found:
-            if found and found.layout != self.files.layout:
-                raise StoreError("llama-server's slot files have changed their form")
-            if found and found.ids[: len(prompt)] != prompt[: len(found.ids)]:
-                raise StoreError("the slot holds another prompt; does something else use this llama-server?")
-            self.ids = found.ids if found else []
+        layout = self.files.layout
+        with self.files.api.saved(self.number, layout.rows_size(most) + self._bytes_beside_rows) as found:
+            self.ids = []
+            if found:
+                if found.layout != layout:
+                    raise StoreError("llama-server's slot files have changed their form")
+                self._bytes_beside_rows = max(0, found.size - layout.rows_size(found.length))
+                self.ids = _as_in_the_store(found.wordlist.tokens, prompt)
             yield found
+
+
+def _as_in_the_store(tokens: list[int], prompt: list[int]) -> list[int]:
+    if any(
+        ours != theirs and not pictures.is_picture(ours) for ours, theirs in zip(prompt, tokens, strict=False)
+    ):
+        raise StoreError("the slot holds another prompt; does something else use this llama-server?")
+    return prompt[: len(tokens)] + tokens[len(prompt) :]
+
+
+def copied(views: State) -> State:
+    """For arrays that must outlive their slot file."""
+    return {name: array.copy() for name, array in views.items()}
