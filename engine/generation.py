@@ -98,7 +98,9 @@ class EngineGeneration(Generation[EngineSlot]):
 
     def _go_on_from(self, reuse: Reuse) -> None:
         self._restored = self._saved_to = reuse.tokens
-        self._stops = checkpoints.positions(self.prompt.ids, self.prompt.landmarks, reuse)
+        self._stops = checkpoints.positions(
+            self.prompt.ids, self.prompt.landmarks, reuse.tokens, reuse.matched
+        )
 
     def _decode(self) -> None:
         try:

@@ -7,7 +7,6 @@ from sessionstore import InvalidInput, pictures
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
 from sessionstore.chat.prompts import Landmarks, Prompt
-from sessionstore.chat.requests import Reuse
 from sessionstore.tokens import common_length
 
 # A checkpoint is large, so each must spare at least so many tokens over the one before it.
@@ -44,8 +43,8 @@ def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> 
     return len(now) - common_length(now, later)
 
 
-def positions(ids: list[int], marks: Landmarks, reuse: Reuse) -> list[int]:
-    """Those that a prefill from `reuse.tokens` passes, in order. The reply's end gets one more."""
+def positions(ids: list[int], marks: Landmarks, held: int, matched: int) -> list[int]:
+    """Those that a prefill from `held` passes, in order. The reply's end gets one more."""
     if not (end := marks.before_reply):
         return []
     least_gaps = {marks.last_message: _SHORTEST_GAP}
@@ -54,11 +53,11 @@ def positions(ids: list[int], marks: Landmarks, reuse: Reuse) -> list[int]:
         least_gaps[end - distance] = _SHORTEST_GAP
         distance += min(distance, _LONGEST_GAP)
     # Where this prompt has left a stored one, the next may well do so too.
-    least_gaps[reuse.matched] = _SHORTEST_GAP_TO_A_FORK
+    least_gaps[matched] = _SHORTEST_GAP_TO_A_FORK
     least_gaps[pictures.end_of_pictures(ids)] = 1
     least_gaps[marks.first_message] = _SHORTEST_OPENING
     least_gaps[end] = 1
-    chosen = [reuse.tokens]
+    chosen = [held]
     for wanted, least_gap in sorted(least_gaps.items()):
         position = pictures.outside_pictures(ids, wanted)
         if chosen[-1] + least_gap <= position <= end:

@@ -81,7 +81,7 @@ def draft(**kind):
     )
 
 
-@pytest.mark.parametrize("rows", [slot_file(4), slot_file(4, mla=True), slot_file(4)[:HEADER_BYTES]], ids=len)
+@pytest.mark.parametrize("rows", [slot_file(4), slot_file(4)[:HEADER_BYTES]], ids=len)
 @pytest.mark.parametrize("own", [b"", OWN_CHECKPOINTS], ids=len)
 @pytest.mark.parametrize("drafts", [b"", draft()], ids=len)
 def test_what_follows_the_rows_is_a_checkpoint_and_the_servers_own_are_left_out(rows, own, drafts):

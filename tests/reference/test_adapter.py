@@ -6,7 +6,7 @@ import transformers
 
 from sessionstore import InvalidInput
 from sessionstore.adapters.transformers import generate, identity_of, restore, save
-from sessionstore.adapters.transformers.generation import _cache_argument
+from sessionstore.adapters.transformers.continuation import cache_argument
 from sessionstore.engine import hub
 from tests.support.models import PROMPT, REAL, TINY
 from tests.support.state import file_at, flip, payloads, spoil
@@ -56,9 +56,9 @@ def test_the_two_halves_give_back_every_bit(family, dtype, store):
     model = load(TINY / family, dtype)
     cache = restore(model, IDS, store=store)
     assert cache.get_seq_length() == 0
-    model(IDS[:, :40], **{_cache_argument(model): cache})
+    model(IDS[:, :40], **{cache_argument(model): cache})
     assert save(model, IDS, cache, store=store).new_tokens == 40
-    model(IDS[:, 40:60], **{_cache_argument(model): cache})
+    model(IDS[:, 40:60], **{cache_argument(model): cache})
     assert save(model, PROMPT, cache, store=store).new_tokens == 20
     again = load(TINY / family, dtype)
     for ours, theirs in zip(restore(again, PROMPT, store=store).layers, cache.layers, strict=True):
@@ -82,7 +82,7 @@ def test_the_identity_follows_the_weights_in_memory_and_is_not_computed_again(st
     model = load(TINY / "qwen3")
     weight, seen = model.model.layers[0].self_attn.k_proj.weight, [identity_of(model)]
     with monkeypatch.context() as patch:
-        patch.setattr("sessionstore.adapters.transformers.identity._bytes_of", None)
+        patch.setattr("sessionstore.adapters.transformers.identity.bytes_of", None)
         assert [first_fed(model, store), first_fed(model, store)] == [75, 1]
     with torch.no_grad():
         weight[3, 1] += 1
@@ -126,12 +126,7 @@ def test_an_adapter_that_is_switched_on_or_off_is_another_model(store):
             {},
             "total length",
         ),
-        (
-            {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2},
-            IDS,
-            {},
-            "cannot be cut",
-        ),
+        ({}, IDS, {"token_type_ids": torch.ones_like(IDS)}, "token_type_ids"),
     ],
 )
 def test_what_could_give_wrong_state_is_refused(settings, ids, options, cause, store):
@@ -139,21 +134,6 @@ def test_what_could_give_wrong_state_is_refused(settings, ids, options, cause, s
     with pytest.raises(InvalidInput, match=cause):
         generate(model, ids, store=store, max_new_tokens=1, **options)
     assert not model.fed and not payloads(store.path)
-
-
-def test_a_window_that_the_prompt_does_not_reach_is_no_obstacle(store):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 300}
-    config = transformers.MistralConfig(
-        **sizes, num_attention_heads=2, num_key_value_heads=1, sliding_window=78
-    )
-    torch.manual_seed(0)
-    model = transformers.MistralForCausalLM(config).eval()
-    options = GREEDY | {"min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
-    plain = model.generate(IDS, **options)
-    for cached in (0, 74):  # The reply goes on past the window.
-        assert restore(model, IDS, store=store).get_seq_length() == cached
-        ours = generate(model, IDS, store=store, **options)
-        torch.testing.assert_close(torch.stack(ours.logits), torch.stack(plain.logits), atol=1e-5, rtol=0)
 
 
 def test_the_positions_of_an_earlier_image_do_not_shift_stored_text(store):

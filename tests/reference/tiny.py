@@ -3,6 +3,7 @@
 `python -m tests.reference.tiny tests/fixtures/models` writes them again. No width is a multiple of 64.
 """
 
+import copy
 import json
 import shutil
 import sys
@@ -266,18 +267,23 @@ def loader(config):
     )
 
 
+def random_model(config):
+    torch.manual_seed(0)
+    model = loader(config).from_config(
+        transformers.AutoConfig.for_model(**copy.deepcopy(config)), experts_implementation="eager"
+    )
+    # New norms and biases are ones and zeros, and would hide faults.
+    for key, tensor in model.state_dict().items():
+        tensor.normal_(1.0 if "norm.weight" in key else 0.0, 0.2)
+    return model
+
+
 def make(name, folder, **saving):
     config = (CONFIGS | FURTHER_CONFIGS)[name]
     config = config if "text_config" in config else COMMON | config
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    torch.manual_seed(0)
-    model = loader(config).from_config(transformers.AutoConfig.from_pretrained(folder))
-    # New norms and biases are ones and zeros, and would hide faults.
-    for key, tensor in model.state_dict().items():
-        tensor.normal_(1.0 if "norm.weight" in key else 0.0, 0.2)
-    model.to(STORED_AS.get(name, torch.bfloat16)).save_pretrained(
+    random_model(config).to(STORED_AS.get(name, torch.bfloat16)).save_pretrained(
         folder, max_shard_size="20KB" if name == "llama" else "1GB", **saving
     )
     (folder / "generation_config.json").unlink(missing_ok=True)
@@ -294,7 +300,7 @@ def logits(folder, tokens):
         if config["model_type"] == "glm_moe_dsa" and name.endswith("_a_layernorm"):
             module.variance_epsilon = model.config.rms_norm_eps
     with torch.no_grad():
-        return model(input_ids=torch.tensor([tokens])).logits[0].numpy()
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 if __name__ == "__main__":

@@ -53,7 +53,9 @@ def attempts(slot: LlamaSlot, store: Store | None, prompt: Prompt, *, saves: boo
 
 
 def _stops(prompt: Prompt, reuse: Reuse) -> dict[int, bool]:
-    stops = dict.fromkeys(checkpoints.positions(prompt.ids, prompt.landmarks, reuse), True)
+    stops = dict.fromkeys(
+        checkpoints.positions(prompt.ids, prompt.landmarks, reuse.tokens, reuse.matched), True
+    )
     # For a whole chat request, llama-server would take a checkpoint at the last message. A stop just after does that.
     message = prompt.landmarks.last_message
     pause = pictures.outside_pictures(prompt.ids, message + _OWN_CHECKPOINT_DISTANCE)

@@ -1,16 +1,21 @@
 """`model.generate`, with the store in front."""
 
-import inspect
 import logging
 from typing import Any
 
-import torch
-
 from sessionstore import InvalidInput, Store, StoreError
-from sessionstore.adapters.transformers import refusals, transfer
+from sessionstore.adapters.transformers import inputs, layers, refusals, transfer
+from sessionstore.adapters.transformers.continuation import cache_argument
+from sessionstore.chat import checkpoints
+from sessionstore.chat.prompts import Landmarks
+from sessionstore.geometry import State
 from sessionstore.results import DEFAULT_USER
 
 log = logging.getLogger(__name__)
+
+# The next prompt may lack the last tokens of this one, such as an opened thought. Only ids are known here, so the
+# checkpoint before the reply lies this far back.
+_REPLY_OPENING_TOKENS = 8
 
 
 def generate(
@@ -24,34 +29,36 @@ def generate(
 ) -> Any:
     """Return what `model.generate(input_ids, **options)` returns, feeding only the tokens that the store lacks."""
     ids = refusals.one_sequence(model, input_ids)
+    prompt = inputs.Inputs(model, ids, options)
+    options = {name: value for name, value in options.items() if name not in inputs.NAMES}
     refusals.check_options(model, ids, options)
     turn = store.begin_turn(session, user=user)
-    cache = transfer.restore(model, ids, store=store, user=user)
-    prompt = torch.tensor([ids], device=model.device)
-    options |= {
-        "attention_mask": torch.ones_like(prompt),
-        "cache_implementation": None,
-        _cache_argument(model): cache,
+    cache, fed, matched = transfer.restore_ids(model, prompt.store_ids, store, user)
+    options |= {"cache_implementation": None, cache_argument(model): cache}
+
+    def save(all_ids: list[int], earlier: dict[int, State], name: str | None) -> None:
+        try:
+            transfer.save_ids(model, all_ids, cache, store, user, earlier, session=name, turn=turn)
+        except InvalidInput:
+            raise
+        except StoreError as error:  # A full disk costs the cache, not the reply.
+            log.warning("the state was not saved: %s", error)
+
+    before_reply = max(0, len(ids) - _REPLY_OPENING_TOKENS) if layers.is_checkpointed(cache) else 0
+    stops = checkpoints.positions(prompt.store_ids, Landmarks(before_reply=before_reply), fed, matched)
+    prefill_only = {
+        name: options[name] for name in (*refusals.CACHE_OPTIONS, "generation_config") if name in options
     }
-    output = model.generate(input_ids=prompt, **options)
-    try:
-        transfer.save(
-            model,
-            getattr(output, "sequences", output),
-            cache,
-            store=store,
-            session=session,
-            user=user,
-            turn=turn,
-        )
-    except InvalidInput:
-        raise
-    except StoreError as error:  # A full disk costs the cache, not the reply.
-        log.warning("the state was not saved: %s", error)
+    prefill_only |= {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "stop_strings": None}
+    taken: dict[int, State] = {}
+    for stop in stops:
+        model.generate(**prefill_only | prompt.between(fed, stop))
+        fed = stop
+        if stop < stops[-1]:
+            save(prompt.store_ids[:stop], {}, None)
+        else:  # It waits for the reply, so that no fsync delays the first token.
+            taken[stop] = layers.checkpoint_of(cache)
+    output = model.generate(**options | prompt.between(fed, len(ids)))
+    reply = getattr(output, "sequences", output)[0, len(ids) :].tolist()
+    save(prompt.store_ids + reply, taken, session)
     return output
-
-
-def _cache_argument(model: Any) -> str:
-    """transformers renamed it during version 5."""
-    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return "cache" if "cache" in inspect.signature(plain.forward).parameters else "past_key_values"

@@ -32,7 +32,7 @@ def identity_of(model: Any, *, refresh: bool = False) -> str:
         digest = xxhash.xxh3_128()
         for name, tensor in tensors:
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-            for block in _bytes_of(tensor).split(_BLOCK_BYTES):
+            for block in bytes_of(tensor).split(_BLOCK_BYTES):
                 digest.update(block.cpu().numpy())
         _digests[model] = stamp, digest.hexdigest()
     config = {name: value for name, value in model.config.to_dict().items() if name not in _NO_BEARING}
@@ -49,7 +49,7 @@ def identity_of(model: Any, *, refresh: bool = False) -> str:
     return f"transformers weights={_digests[model][1]} settings={settings}"
 
 
-def _bytes_of(tensor: Any) -> Any:
+def bytes_of(tensor: Any) -> Any:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 

@@ -3,19 +3,18 @@
 from typing import Any
 
 import torch
-from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from sessionstore import InvalidInput
+from sessionstore import InvalidInput, pictures
 
 # Options of generate(), each with the values that keep one sequence in one plain cache.
-_PLAIN: dict[str, tuple[object, ...]] = {
+CACHE_OPTIONS: dict[str, tuple[object, ...]] = {
     "num_beams": (None, 1),
     "num_return_sequences": (None, 1),
     "use_cache": (None, True),
     "cache_implementation": (None, "dynamic"),
     "token_healing": (None, False),
     "cache": (None,),
+    "cache_params": (None,),
     "past_key_values": (None,),
     "assistant_model": (None,),
     "assistant_early_exit": (None,),
@@ -38,18 +37,32 @@ def one_sequence(model: Any, input_ids: Any) -> list[int]:
     ids: list[int] = tensor.reshape(-1).tolist()
     if not ids:
         raise InvalidInput("the prompt is empty; give at least one token")
-    if not {
-        getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
-    }.isdisjoint(ids):
-        raise InvalidInput("the prompt holds an image, a video or audio, which its ids do not describe")
+    if not {getattr(model.config, f"{kind}_token_id", None) for kind in ("video", "audio")}.isdisjoint(ids):
+        raise InvalidInput("the prompt holds a video or audio, which its ids do not describe")
+    if pictures.is_picture(max(ids)):
+        raise InvalidInput(
+            f"token id {max(ids):,} stands for a picture in the store; give the processor's ids"
+        )
     return ids
 
 
-def check_model(model: Any, length: int) -> None:
+def text_only(model: Any, input_ids: Any) -> list[int]:
+    ids = one_sequence(model, input_ids)
+    if getattr(model.config, "image_token_id", None) in ids:
+        raise InvalidInput(
+            "the prompt holds an image, which its ids do not describe; generate() takes pictures"
+        )
+    return ids
+
+
+def check_model(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
-    if config.is_encoder_decoder or getattr(model, "_is_stateful", False):
-        raise InvalidInput("encoder-decoder and recurrent models have no cache that can be cut at a token")
-    check_cache(DynamicCache(config=model.config), length)
+    if config.is_encoder_decoder:
+        raise InvalidInput("encoder-decoder models have no cache that can be cut at a token")
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise InvalidInput("with bidirectional attention, a token's state depends on the tokens after it")
+    if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise InvalidInput(f"state of type {model.dtype} is not supported")
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if settings.get("rope_type") in ("dynamic", "longrope"):
@@ -82,19 +95,6 @@ def with_position_shift(model: Any) -> list[Any]:
     return [module for module in model.modules() if "rope_deltas" in vars(module)]
 
 
-def check_cache(cache: Any, length: int) -> None:
-    """A sliding window that `length` tokens do not fill is full attention."""
-    kinds = {
-        type(layer)
-        for layer in (cache.layers if isinstance(cache, DynamicCache) else [cache])
-        if type(layer) is not DynamicSlidingWindowLayer or layer.sliding_window <= length
-    }
-    if other := kinds - {DynamicLayer}:
-        raise InvalidInput(
-            f"a {other.pop().__name__} cannot be cut at any token; only DynamicCache with full attention can"
-        )
-
-
 def check_options(model: Any, ids: list[int], options: dict[str, Any]) -> None:
     def setting(name: str) -> Any:
         for config in (options.get("generation_config"), model.generation_config):
@@ -102,7 +102,7 @@ def check_options(model: Any, ids: list[int], options: dict[str, Any]) -> None:
                 return getattr(config, name)
         return options.get(name)
 
-    for name, plain in _PLAIN.items():
+    for name, plain in CACHE_OPTIONS.items():
         if setting(name) not in plain:
             raise InvalidInput(f"{name}={setting(name)!r:.40} is not supported with the store")
     for name, value in options.items():
