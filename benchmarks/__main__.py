@@ -28,6 +28,7 @@ SUITES = {
     "batching": "batching",
     "overload": "overload",
     "adapters": "adapters",
+    "hybrid": "hybrid",
 }
 DOCS = Path(__file__).parents[1] / "docs"
 RESULTS = DOCS / "benchmarks" / "results.json"

@@ -75,26 +75,32 @@ def _measure(engine: "Engine", store: Store, progress: Progress) -> dict[str, fl
     ]
     ids = random.Random(0).choices(usable, k=_HISTORY + _NEW)
     most = max(1, min(_HISTORY, engine.context - _NEW - 1))
-    state = KvCache(engine.geometry, most + _NEW).state
+    fed = Chunk([], 0, KvCache(engine.geometry, most + _NEW).state)
 
-    def feed(start: int, stop: int, *, logits: bool = False) -> float:
-        return _seconds(lambda: engine.model.forward([Chunk(ids[start:stop], start, state, logits)]))
+    def feed(after: Chunk, count: int, *, logits: bool = False) -> tuple[Chunk, float]:
+        chunk = Chunk(ids[after.stop : after.stop + count], after.stop, after.state, logits, after.after)
+        return chunk, _seconds(lambda: engine.model.forward([chunk]))
 
-    length, prefill = 0, 0.0
-    while length < most and prefill < _PREFILL_SECONDS:  # A slow board gets a shorter history.
-        stop = min(most, length + _PREFILL_STEP)
-        prefill, length = prefill + feed(length, stop), stop
-        progress(length, most)
-    tail = feed(length, length + _NEW, logits=True)
-    decode = sum(feed(at, at + 1, logits=True) for at in range(length, length + _DECODED))
-    save = _seconds(lambda: store.save(engine.geometry, ids[:length], state))
+    prefill = decode = 0.0
+    while fed.stop < most and prefill < _PREFILL_SECONDS:  # A slow board gets a shorter history.
+        fed, taken = feed(fed, min(most - fed.stop, _PREFILL_STEP))
+        prefill += taken
+        progress(fed.stop, most)
+    length, checkpoint, tail = fed.stop, fed.after, feed(fed, _NEW, logits=True)[1]
+    for _ in range(_DECODED):
+        fed, taken = feed(fed, 1, logits=True)
+        decode += taken
+    checkpoints = {length: checkpoint} if checkpoint else None
+    save = _seconds(lambda: store.save(engine.geometry, ids[:length], fed.state, checkpoints=checkpoints))
     for segment in store.segments():
-        _drop_from_page_cache(store.path / segment.path)
+        for path in (segment.path, *(found.path for found in segment.checkpoints)):
+            _drop_from_page_cache(store.path / path)
     resumed = engine.generate(ids[: length + _NEW], max_tokens=1)
     first_token = resumed.first_token_seconds or 0
     return {
         "history_tokens": length,
-        "state_bytes": length * engine.geometry.bytes_per_token,
+        "state_bytes": length * engine.geometry.bytes_per_token
+        + sum(array.nbytes for array in checkpoint.values()),
         "prefill_seconds": prefill,
         "decode_tokens_per_second": _DECODED / decode,
         "save_seconds": save,

@@ -171,3 +171,7 @@ def test_inspect_gives_the_size_of_a_models_checkpoint(store, hybrid):
     Engine.load(hybrid, store=store).generate(LONG[:5], max_tokens=0)
     checkpoint = store.load(store.geometries()[0], LONG[:5]).checkpoint
     assert report("inspect", hybrid)["checkpoint_size"] == sum(array.nbytes for array in checkpoint.values())
+
+
+def test_the_bench_command_resumes_a_hybrid_model(store, hybrid):
+    assert report("bench", "--store", store.path, "-m", hybrid)["history_tokens"] > 2000
