@@ -7,15 +7,6 @@ bin=$(cd "$1/bin" && pwd)
 export PATH="$bin:$PATH"
 pip install --quiet --editable '.[dev,transformers]' torch==2.13.0 matplotlib cmake
 
-sources=$(mktemp -d)
-trap 'rm -rf "$sources"' EXIT
-cd "$sources"
-pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
-CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" pip install --quiet ./*.tar.gz
-
-# The same llama.cpp again, as its server.
-tar xf ./*.tar.gz
-cmake -S ./*/vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
-    -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
-cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server >/dev/null
-cp build/bin/llama-server "$bin"
+sh tests/support/build_llama_server.sh "$bin"
+# The same llama.cpp again, as a library.
+CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" pip install --quiet "$bin"/llama_cpp_python-*.tar.gz

@@ -108,9 +108,10 @@ class Soak:
             self.stored(name, user, messages)
 
     def flip_a_byte(self, choose):
+        paths = [found.path for segment in self.store.segments() for found in (segment, *segment.checkpoints)]
         with (
             contextlib.suppress(IndexError, FileNotFoundError),
-            open(self.store.path / choose.choice(self.store.segments()).path, "r+b") as file,
+            open(self.store.path / choose.choice(paths), "r+b") as file,
         ):
             file.seek(at := choose.randrange(file.seek(0, 2)))
             byte = file.read(1)[0]

@@ -1,9 +1,12 @@
+import pytest
+
 from benchmarks.soak import Soak
 from tests.support.models import tiny_copy
 
 
-def test_a_short_soak(store, tmp_path, cached_kernels):
-    model = tiny_copy("qwen3", tmp_path / "model", max_position_embeddings=4096, rope_scaling=None)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+def test_a_short_soak(store, tmp_path, cached_kernels, family):
+    model = tiny_copy(family, tmp_path / "model", max_position_embeddings=4096, rope_scaling=None)
     # Without its markers of thinking, a reply's whole text is its content.
     tokenizer = model / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("think>", "other>"))
