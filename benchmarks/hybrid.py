@@ -197,8 +197,9 @@ def long_chat(results, folder, store):
         "A hybrid model: a chat of 100 turns",
         f"On the bundled engine, with float32 state. The chat has {len(ids):,} tokens, in turns of {min(turns)} to "
         f"{max(turns)}. Its rows take {(stats.bytes - stats.checkpoint_bytes) / 1e6:,.0f} MB and its "
-        f"{stats.checkpoints} checkpoints {stats.checkpoint_bytes / 1e6:,.0f} MB, and {stats.bytes_written / 1e6:,.0f} MB "
-        "were written in all. Every position was looked up as an edit, and the worst one was run.",
+        f"{stats.checkpoints} checkpoints {stats.checkpoint_bytes / 1e6:,.0f} MB, and "
+        f"{stats.bytes_written / 1e6:,.0f} MB were written in all. "
+        "Every position was looked up as an edit, and the worst one was run.",
         ["an edit at most this far from the end", "most unchanged tokens computed again"],
         [
             [f"{distance:,}", f"{max(count for at, count in again.items() if len(ids) - at <= distance):,}"]
@@ -224,8 +225,9 @@ def run(results, work):
         ]
     results.table(
         "A hybrid model: the first token at 8K",
-        "The weights are random, in Qwen3.5-0.8B's shape. Each cold run has 8,192 tokens and ran twice. After a restart, "
-        "24 new ones follow them, in a newly loaded model or a newly started server, and the page cache is warm. "
+        "The weights are random, in Qwen3.5-0.8B's shape. Each cold run has 8,192 tokens and ran twice. "
+        "After a restart, 24 new ones follow them, in a newly loaded model or a newly started server, "
+        "and the page cache is warm. "
         "Without a store, llama.cpp is a bare llama-server with its own batch sizes. transformers runs in float32, and "
         "our times include digesting its weights.",
         ["back end", "cold, no store", "cold, taking checkpoints", "after a restart"],

@@ -22,6 +22,7 @@ from sessionstore.engine.errors import ModelError
 from sessionstore.engine.generation import EngineGeneration
 from sessionstore.engine.memory import EngineSlot
 from sessionstore.engine.model import Model
+from sessionstore.engine.reading import ReplyReader
 from sessionstore.engine.scheduler import Scheduler
 from sessionstore.engine.tokenizer import Tokenizer, end_tokens
 from sessionstore.foreign import IMPORTED_ROLE, Binding, is_bound_to
@@ -30,6 +31,7 @@ from sessionstore.results import DEFAULT_USER
 from sessionstore.tokens import Tokens
 
 if TYPE_CHECKING:
+    from sessionstore.engine.constraints import Vocabulary
     from sessionstore.engine.template import ChatTemplate
 
 _SHORTEST_DEFAULT_CONTEXT = 512
@@ -67,7 +69,7 @@ class Engine:
         self.session_metadata = model.session_metadata
         folder = model.checkpoint.folder
         self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
-        self._end_tokens = end_tokens(folder, model.family.config.values, self._tokenizer)
+        self.end_tokens = end_tokens(folder, model.family.config.values, self._tokenizer)
         self.checkpoint_rows: int = memory.checkpoint_rows(self.geometry, model.family.recurrent_shapes)
         if context is None:
             fitting = self._rows_that_fit - self.checkpoint_rows
@@ -139,7 +141,13 @@ class Engine:
     def template(self) -> "ChatTemplate":
         from sessionstore.engine.template import ChatTemplate
 
-        return ChatTemplate(self.model.checkpoint.folder, self.tokenizer)
+        return ChatTemplate(self.model.checkpoint.folder, self.tokenizer, self.end_tokens)
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        from sessionstore.engine.constraints import Vocabulary
+
+        return Vocabulary(self.tokenizer, self.model.family.vocabulary, self.end_tokens)
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -216,6 +224,8 @@ class Engine:
             known_ids = history.ids if max(history.ids, default=0) < family.vocabulary else []
             ids, spans = self.template.prompt(
                 history.messages,
+                tools=request.toolset.to_json(),
+                continues_reply=request.continues_reply,
                 stored=known_ids,
                 thinking=history.thinking,
                 now=history.started,
@@ -226,17 +236,18 @@ class Engine:
             ids = self.tokenizer.encode(request.prompt, add_special_tokens=True)
         else:
             ids = tokens.unpack(tokens.pack(request.prompt))
-        if max(ids, default=0) >= family.vocabulary:
-            raise InvalidInput(f"token id {max(ids):,} is outside the vocabulary of {family.vocabulary:,}")
+        if (highest := max([0, *ids, *request.sampling.logit_bias])) >= family.vocabulary:
+            raise InvalidInput(f"token id {highest:,} is outside the vocabulary of {family.vocabulary:,}")
         if not family.media_tokens.isdisjoint(ids):
             raise InvalidInput(
                 "the prompt holds an image or a video; the engine runs only this model's text part"
             )
-        return Prompt(ids, self.geometry_of(stored), spans)
+        return Prompt(ids, self.geometry_of(stored), lambda: spans)
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> EngineGeneration:
-        tokenizer = self.tokenizer if request.sampling.stops else self._tokenizer
-        return EngineGeneration(request, prompt, emit, self, tokenizer, self._end_tokens)
+        needs_text = self._tokenizer or request.sampling.stops or request.schema is not None
+        reader = ReplyReader(self, request, prompt.ids) if needs_text else None
+        return EngineGeneration(request, prompt, emit, self, reader)
 
     def health(self) -> dict[str, Any]:
         self.model.require_same_weights()

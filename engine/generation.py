@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sessionstore import Reason
-from sessionstore.chat import checkpoints, thinking
-from sessionstore.chat.events import Emit, Event, Prefill, TextDelta
+from sessionstore.chat import checkpoints
+from sessionstore.chat.events import Emit, Event, Prefill
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import NEVER_RAN, Finish, Request, Reuse
@@ -20,9 +20,8 @@ from sessionstore.engine.errors import NotFinite
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.memory import EngineSlot, capacity_for
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.engine.sampling import Sampler
-from sessionstore.engine.textstream import TextStream
-from sessionstore.engine.tokenizer import Tokenizer
+from sessionstore.engine.reading import ReplyReader
+from sessionstore.engine.sampling import Sampler, logprob_of
 from sessionstore.geometry import finite_rows
 
 if TYPE_CHECKING:
@@ -39,23 +38,16 @@ class EngineGeneration(Generation[EngineSlot]):
         prompt: Prompt,
         emit: Emit,
         engine: "Engine",
-        tokenizer: Tokenizer | None,
-        end_tokens: frozenset[int],
+        reader: ReplyReader | None,
     ) -> None:
+        """A model without a tokenizer has no `reader`."""
         super().__init__(request, prompt, emit)
         self.user = request.user
         self.outbox: deque[Event | Exception] = deque()
-        self._engine, self._end_tokens, most = engine, end_tokens, request.sampling.max_tokens
+        self._engine, self._reader, most = engine, reader, request.sampling.max_tokens
         self._longest = engine.context if most is None else min(engine.context, len(prompt.ids) + most)
         self._sampler = Sampler(request.sampling, prompt.ids)
-        self._text = TextStream(tokenizer, request.sampling.stops) if tokenizer else None
-        self._written: list[str] = []
-        self._begins_in_thought = False
-        self._splitter = None
-        if tokenizer and request.prompt is None:
-            self._begins_in_thought = tokenizer.decode(prompt.ids[-4:]).rstrip().endswith(thinking.OPEN)
-            if request.splits_thinking and tokenizer.id_of(thinking.CLOSE) is not None:
-                self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought)
+        self._bytes_of = None if request.logprobs is None else engine.vocabulary.bytes_of
         self._suspects_store = False
         self._saving: Future[None] | None = None
 
@@ -85,11 +77,9 @@ class EngineGeneration(Generation[EngineSlot]):
         yield Rows(slot.state, 0, len(slot.ids), slot.checkpoints)
 
     def transcript(self) -> tuple[list[int], dict[str, Any]]:
-        """The reply is stored as it was written, so that its ids still spell it in the next turn."""
-        text = "".join(self._written)
-        return self.ids, {"role": "assistant", "content": text} | thinking.mark(
-            text, begun=self._begins_in_thought
-        )
+        if self._reader is None or self._reader.has_calls:
+            return super().transcript()
+        return self.ids, self._reader.as_written()
 
     def finish(self, reason: Finish) -> None:
         self._end(reason)
@@ -174,14 +164,17 @@ class EngineGeneration(Generation[EngineSlot]):
             self.note_first_token()
         if len(self.ids) >= self._longest:
             return self._end("length")
-        token = self._sampler.choose(logits)
+        reader = self._reader
+        token = self._sampler.choose(reader.allowed(logits) if reader else logits)
         self.ids.append(token)
         self.completion_tokens += 1
-        if token in self._end_tokens:
+        if token in self._engine.end_tokens:
             return self._end("stop")
-        if self._text:
-            self._write(self._text.push(token))
-        if self._text and self._text.stopped:
+        if self._bytes_of:
+            self.outbox.append(logprob_of(token, logits, self.request.logprobs or 0, self._bytes_of))
+        if reader:
+            self.outbox += reader.push(token)
+        if reader and reader.has_ended:
             self._end("stop")
         elif len(self.ids) >= self._longest:
             self._end("length")
@@ -200,12 +193,9 @@ class EngineGeneration(Generation[EngineSlot]):
             self._saving = _prefill_saver.submit(self._save_early, rows)
 
     def _end(self, reason: Finish) -> None:
-        self._write(self._text.finish() if self._text else "", final=True)
-        self.finish_reason = reason
-
-    def _write(self, text: str, *, final: bool = False) -> None:
-        self._written.append(text)
-        if self._splitter:
-            self.outbox += self._splitter.push(text, final=final)
-        elif text:
-            self.outbox.append(TextDelta(text))
+        if self._reader:
+            self.outbox += self._reader.finish()
+            self.stop_text = self._reader.stop_text
+        self.finish_reason = (
+            "tool_calls" if reason == "stop" and self._reader and self._reader.has_calls else reason
+        )

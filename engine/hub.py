@@ -1,8 +1,10 @@
 """Find a model's folder. What is already downloaded works with no network."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +40,19 @@ def locate(model: str, *, config_only: bool = False) -> Path:
         raise ModelError(f"{model} is a file; give the folder of a checkpoint, or a Hugging Face name")
     if not _NAME.fullmatch(model):
         raise ModelError(f"there is no folder {model!r}, and it is not a Hugging Face name like owner/model")
-    folder = _downloaded(model)
-    if folder and (config_only or _is_complete(folder)):
+    folder = downloaded(model)
+    if folder and (folder / "config.json").exists() and (config_only or _is_complete(folder)):
         return folder
-    return _download(model, ["config.json"] if config_only else [*_SMALL_FILES, "model*.safetensors*"])
+    return download(model, ["config.json"] if config_only else [*_SMALL_FILES, "model*.safetensors*"])
+
+
+def locate_tokenizer(model: str) -> Path:
+    for folder in (Path(model), downloaded(model)):
+        if folder and (folder / "tokenizer.json").is_file():
+            return folder
+    if "/" not in model or not _NAME.fullmatch(model):
+        raise ModelError(f"there is no folder {model!r} with a tokenizer.json")
+    return download(model, ["tokenizer.json"])
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -74,7 +85,7 @@ def _is_complete(folder: Path) -> bool:
     return bool(files) and all(file.exists() for file in needed)
 
 
-def _downloaded(name: str) -> Path | None:
+def downloaded(name: str) -> Path | None:
     """Read the hub's cache directly: importing its client would be much of a resumed chat's wait."""
     home = os.environ.get("HF_HOME") or os.path.join(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
@@ -84,20 +95,31 @@ def _downloaded(name: str) -> Path | None:
     )
     repository = Path(os.path.expandvars(cache)).expanduser() / f"models--{name.replace('/', '--')}"
     try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
         return None
-    return folder if (folder / "config.json").exists() else None
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str]) -> Path:
+    """Returns the repository's folder. A single pattern is the name of a file."""
+    with _client(name) as client:
+        if len(patterns) == 1:
+            return Path(client.hf_hub_download(name, patterns[0])).parents[patterns[0].count("/")]
+        return Path(client.snapshot_download(name, allow_patterns=patterns))
+
+
+def files_of(name: str) -> list[str]:
+    with _client(name) as client:
+        return list(client.list_repo_files(name))
+
+
+@contextlib.contextmanager
+def _client(name: str) -> Iterator[Any]:
     import huggingface_hub
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
-        if len(patterns) == 1:
-            return Path(huggingface_hub.hf_hub_download(name, patterns[0])).parent
-        return Path(str(huggingface_hub.snapshot_download(name, allow_patterns=patterns)))
+        yield huggingface_hub
     except GatedRepoError as error:
         raise ModelError(
             f"model {name!r} is gated; accept its terms at https://huggingface.co/{name}, "

@@ -1,13 +1,14 @@
 """Choose the next token."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.events import Logprob
+from sessionstore.chat.sampling import BANNING_BIAS, Sampling
 from sessionstore.engine import hub
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
@@ -31,6 +32,17 @@ def recommended(folder: Path) -> dict[str, Any]:
     return found
 
 
+def logprob_of(token: int, logits: Floats, rivals: int, bytes_of: Callable[[int], bytes]) -> Logprob:
+    """With the `rivals` likeliest tokens."""
+    below_best = logits.astype(np.float64) - float(logits.max())
+    logprobs = below_best - np.log(np.exp(below_best).sum())
+    rivals = min(rivals, len(logits))
+    best = np.argpartition(-logprobs, rivals - 1)[:rivals].tolist()
+    best.sort(key=lambda id_: (-logprobs[id_], id_))
+    ranked = (Logprob(id_, bytes_of(id_), float(logprobs[id_])) for id_ in best)
+    return Logprob(token, bytes_of(token), float(logprobs[token]), tuple(ranked))
+
+
 class Sampler:
     """One reply's choices. They depend on its seed, its prompt and its logits, and on nothing else."""
 
@@ -38,6 +50,10 @@ class Sampler:
         self._sampling = sampling
         self._counts: Counter[int] = Counter()
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else None
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        # A ban stays finite, so that a schema which allows no other token still gets one.
+        biases = [-1e30 if bias <= BANNING_BIAS else bias for bias in sampling.logit_bias.values()]
+        self._biases = np.array(biases, np.float32)
         if sampling.temperature:
             self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
@@ -60,6 +76,9 @@ class Sampler:
             logits = logits.copy()
             times = np.array(list(self._counts.values()), np.float32)
             logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+        if sampling.logit_bias:
+            logits = logits.copy()
+            logits[self._biased] += self._biases
         return logits
 
     def _draw(self, below_best: np.typing.NDArray[np.float64]) -> int:

@@ -10,16 +10,20 @@ _INCOMPLETE = "\ufffd"
 class TextStream:
     """Holds back half a character, and text that may yet turn out to be a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, kept: str = "") -> None:
+        """Control tokens are left out, but for those that `kept` spells."""
+        self._kept = set(map(tokenizer.id_of, tokenizer.special.findall(kept)))
         self._tokenizer = tokenizer
         self._stops = stops
         # The first `_context` ids are text already. The rest wait for a whole character.
         self._ids: list[int] = []
         self._context = 0
         self._held = ""
-        self.stopped = False
+        self.stop_text: str | None = None
 
     def push(self, token: int) -> str:
+        if token in self._tokenizer.special_ids and token not in self._kept:
+            return ""
         self._ids.append(token)
         new = self._waiting_text()
         if new.endswith(_INCOMPLETE) or not new:
@@ -30,17 +34,17 @@ class TextStream:
 
     def finish(self) -> str:
         """What was held back, but for a character that the reply ended in the middle of."""
-        return "" if self.stopped else self._release(self._waiting_text().rstrip(_INCOMPLETE), final=True)
+        return "" if self.stop_text else self._release(self._waiting_text().rstrip(_INCOMPLETE), final=True)
 
     def _waiting_text(self) -> str:
-        known = self._tokenizer.decode(self._ids[: self._context], keep_special=False)
-        return self._tokenizer.decode(self._ids, keep_special=False)[len(known) :]
+        known = self._tokenizer.decode(self._ids[: self._context])
+        return self._tokenizer.decode(self._ids)[len(known) :]
 
     def _release(self, new: str, *, final: bool) -> str:
         text = self._held + new
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            end, self.stop_text = min(found)
+            return text[:end]
         starts = range(0 if self._stops and not final else len(text), len(text))
         safe = next(
             (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)

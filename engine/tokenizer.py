@@ -25,7 +25,9 @@ class Tokenizer:
         self.settings = hub.read_json(folder / "special_tokens_map.json") | hub.read_json(
             folder / "tokenizer_config.json"
         )
-        added = self._tokenizer.get_added_tokens_decoder().values()
+        by_id = self._tokenizer.get_added_tokens_decoder()
+        added = by_id.values()
+        self.special_ids = frozenset(id_ for id_, token in by_id.items() if token.special)
         self.special = _any_of(token.content for token in added if token.special)
         """Control tokens, such as the end of a turn."""
         self.added = _any_of(token.content for token in added if token.content.strip())
@@ -41,6 +43,13 @@ class Tokenizer:
         return {
             key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)
         }
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def id_of(self, token: str) -> int | None:
         id_: int | None = self._tokenizer.token_to_id(token)
@@ -74,8 +83,8 @@ class Tokenizer:
             return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def decode(self, ids: Sequence[int], *, keep_special: bool = True) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not keep_special))
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

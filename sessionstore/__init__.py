@@ -2,6 +2,7 @@
 
 import logging
 
+from sessionstore.divergence import Divergence
 from sessionstore.errors import (
     CatalogueDamaged,
     InvalidInput,
@@ -37,6 +38,7 @@ __all__ = [
     "CatalogueDamaged",
     "CheckpointInfo",
     "Compacted",
+    "Divergence",
     "Geometry",
     "Hit",
     "InvalidInput",

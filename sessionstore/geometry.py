@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,17 @@ MAX_PLANES = 4096
 MAX_ROW_AXES = 8
 MAX_BYTES_PER_TOKEN = 32 * 2**20
 MAX_IDENTITY_CHARS = 16384
+
+# Our engine's and adapters' identities are made of these keys, whose values are digests and so explain nothing.
+_IDENTITY_PARTS = {
+    "weights": "the model's weights are others, as after an update or in another quantisation",
+    "settings": "the model's settings are others, such as its RoPE scaling, its config or a control vector",
+    "kernels": "it was computed by another version of the kernels",
+    "cache": "llama.cpp's cache has another form, as with other cache types or flash attention",
+    "adapters": "the LoRA adapters or their scales are others",
+    "projector": "the projector for pictures (--mmproj) is another",
+    "probe": "llama.cpp computes other numbers, as in another build, on another device or with another flag",
+}
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -218,6 +230,10 @@ def describe(geometry: Geometry) -> str:
 
 def difference(stored: Geometry, wanted: Geometry) -> str:
     """What keeps `stored` state from serving `wanted`, as a phrase."""
+    theirs_by_key, ours_by_key = (dict(re.findall(r"(\w+)=(\S+)", each.model)) for each in (stored, wanted))
+    changed = [key for key in theirs_by_key | ours_by_key if theirs_by_key.get(key) != ours_by_key.get(key)]
+    if "weights" in changed and stored.label != wanted.label:
+        return f"its model is {stored.label}, not {wanted.label}"
     if stored.checkpointed != wanted.checkpointed:
         return "it has checkpoints" if stored.checkpointed else "it has no checkpoints"
     if len(stored.planes) != len(wanted.planes):
@@ -225,9 +241,18 @@ def difference(stored: Geometry, wanted: Geometry) -> str:
     for theirs, ours in zip(stored.planes, wanted.planes, strict=True):
         for what in ("name", "dtype", "shape"):
             if getattr(theirs, what) != getattr(ours, what):
-                return (
-                    f"its plane {theirs.name} has {what} {getattr(theirs, what)}, not {getattr(ours, what)}"
+                values = f"{getattr(theirs, what)}, not {getattr(ours, what)}"
+                advice = (
+                    "; the type of the state is another (--kv-type)"
+                    if what == "dtype" and "weights" in ours_by_key
+                    else ""
                 )
+                return f"its plane {theirs.name} has {what} {values}{advice}"
+    for key in changed[:1]:
+        return (
+            _IDENTITY_PARTS.get(key)
+            or f"its {key} is {theirs_by_key.get(key)!s:.80}, not {ours_by_key.get(key)!s:.80}"
+        )
     return f"its model is {stored.model:.200}, not {wanted.model:.200}"
 
 

@@ -16,12 +16,14 @@ from sessionstore.catalogue import connections, geometries, ledger, sessions, vi
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED
 from sessionstore.common import checks
+from sessionstore.divergence import Divergence
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.folder.failures import explained
 from sessionstore.folder.opened import Folder, has_lost_catalogue
 from sessionstore.geometry import Geometry, State, checked_arrays
 from sessionstore.maintenance import backup, compaction, rebuilding, verification
 from sessionstore.operations import (
+    diverging,
     editing,
     erasure,
     handover,
@@ -203,6 +205,20 @@ class Store:
             path = prefix.walk(db, geometries.find(db, geometry), user, ids)
             return path.sound().length if rows_only else prefix.resumable(db, path, user, ids)
 
+    def divergence(
+        self, geometry: Geometry, tokens: Tokens, position: int, *, user: str = DEFAULT_USER
+    ) -> Divergence | None:
+        """The latest stored prompt that begins as these tokens do, and goes another way at `position`."""
+        ids = _request(geometry, tokens, user)
+        position = checks.integer(position, "position", high=token_ids.count(ids))
+        with self.folder.reading() as db:
+            return diverging.of_prompt(db, geometry, ids, position, user)
+
+    def divergences(self, *, user: str | None = None, limit: int = 100) -> list[Divergence]:
+        """The latest prompts that left a stored one, of one user or of everyone. Evicted state has none."""
+        with self.folder.reading() as db:
+            return diverging.latest(db, _optional_user(user), checks.integer(limit, "limit"))
+
     def geometries(self) -> list[Geometry]:
         """Those that have state, for an engine that learns its planes only by running the model."""
         with self.folder.reading() as db:
@@ -249,6 +265,7 @@ class Store:
         *,
         user: str | None = None,
         prefix: str = "",
+        without_prefix: str = "",
         model: str | None = None,
         pinned: bool = False,
         order: str = "used",
@@ -271,6 +288,7 @@ class Store:
                     db,
                     user=_optional_user(user),
                     prefix=prefix and _session_name(prefix),
+                    without_prefix=without_prefix and _session_name(without_prefix),
                     geometries=geometries.labelled(db, model) if model else None,
                     pinned=pinned,
                     order=order,

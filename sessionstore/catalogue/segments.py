@@ -148,6 +148,36 @@ def has_child_at(db: Db, parent: Segment, user: str, start: int) -> bool:
     return bool(db.execute(sql, (parent.id, user, parent.geometry, start)).get)
 
 
+def latest_child(
+    db: Db, parent: Segment, user: str, first: int, last: int, older_than: int | None, *, but: bytes = b""
+) -> Segment | None:
+    """Of the user's own and the shared ones that start from `first` to `last`, and not with the token `but`."""
+    condition = """id = (SELECT max(id) FROM segments WHERE parent = ?1 AND owner IN (?2, '') AND geometry = ?3
+                   AND start BETWEEN ?4 AND ?5 AND (?6 IS NULL OR +id < ?6) AND first_token != ?7)"""
+    return next(
+        iter(select(db, condition, (parent.id, user, parent.geometry, first, last, older_than, but))), None
+    )
+
+
+def first_child_at_end(db: Db, parent: Segment) -> Segment | None:
+    """It holds the rest of the prompt that the parent was written for, if that was longer."""
+    condition = (
+        "id = (SELECT min(id) FROM segments WHERE parent = ? AND owner = ? AND geometry = ? AND start = ?)"
+    )
+    return next(iter(select(db, condition, (parent.id, parent.owner, parent.geometry, parent.stop))), None)
+
+
+def latest_forks(db: Db, user: str | None, limit: int) -> list[tuple[Segment, float]]:
+    """Users' segments that begin where other rows went on already, with the time of their last use."""
+    sql = f"""
+    SELECT {COLUMNS}, s.used_at FROM segments s NOT INDEXED CROSS JOIN segments p ON p.id = s.parent
+    WHERE s.owner != '' AND (?1 IS NULL OR s.owner = ?1) AND (s.start < p.start + p.length OR EXISTS (
+        SELECT 1 FROM segments WHERE parent = p.id AND owner IN (s.owner, '') AND geometry = s.geometry
+          AND start = s.start AND +id < s.id))
+    ORDER BY s.id DESC LIMIT ?2"""
+    return [(Segment._make(row[:-1]), row[-1]) for row in db.execute(sql, (user, limit))]
+
+
 def lineage(db: Db, id_: int) -> list[Segment]:
     """The segment and its ancestors, root first."""
     sql = f"""

@@ -92,6 +92,7 @@ def listed(
     *,
     user: str | None,
     prefix: str,
+    without_prefix: str,
     geometries: list[int] | None,
     pinned: bool,
     order: str,
@@ -107,6 +108,8 @@ def listed(
         filters.append(("user = ?", (user,)))
     if prefix:
         filters.append(("name BETWEEN ? AND ?", (prefix, prefix + "\U0010ffff")))
+    if without_prefix:
+        filters.append(("name NOT BETWEEN ? AND ?", (without_prefix, without_prefix + "\U0010ffff")))
     if geometries is not None:
         filters.append(("geometry IN (SELECT value FROM json_each(?))", (json.dumps(geometries),)))
     if after is not None:

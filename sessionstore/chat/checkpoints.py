@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from sessionstore import InvalidInput, pictures
+from sessionstore import StoreError, pictures
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
 from sessionstore.chat.prompts import Landmarks, Prompt
@@ -38,7 +38,7 @@ def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> 
     try:
         now = render(asked).ids
         later = render(asked.followed_by([Message.of("assistant", "B"), Message.of("user", "C")])).ids
-    except InvalidInput:  # This template takes only conversations of some other form.
+    except StoreError:  # This template takes only conversations of some other form.
         return 0
     return len(now) - common_length(now, later)
 

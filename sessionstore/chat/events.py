@@ -24,7 +24,6 @@ class Delta:
     """A new piece of the reply."""
 
     text: str
-    logprobs: dict[str, Any] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -46,5 +45,17 @@ class ToolCallDelta(Delta):
     name: str = ""
 
 
-Event: TypeAlias = Accepted | Prefill | Delta
+@dataclass(frozen=True)
+class Logprob:
+    """How likely the model found a token, before any setting of the sampling. It comes before that token's text."""
+
+    id: int
+    token: bytes
+    logprob: float | None
+    likeliest: tuple["Logprob", ...] = ()
+    others: dict[str, Any] = field(default_factory=dict)
+    """What llama-server gives in place of `logprob`, for a request with its `post_sampling_probs`."""
+
+
+Event: TypeAlias = Accepted | Prefill | Delta | Logprob
 Emit: TypeAlias = Callable[[Event], object]

@@ -35,6 +35,7 @@ class Generation(abc.ABC, Generic[OwnSlot]):
         """The prompt, and then the reply so far."""
         self.deltas: list[Delta] = []
         self.finish_reason: Finish | None = None
+        self.stop_text: str | None = None
         self.reuse = NEVER_RAN
         self.prefilled = 0
         """How many of the prompt's tokens have state, the reused ones included."""

@@ -1,6 +1,7 @@
 """Messages and their parts, and the JSON form in which the store keeps them and chat templates read them."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias, TypeVar
@@ -140,6 +141,11 @@ class Message:
         if isinstance(self.source.get("name"), str):
             fields["name"] = self.source["name"]
         return fields
+
+
+def without_billing_line(system: str) -> str:
+    """Claude Code opens its system prompt with a line that changes with every request, and tells a model nothing."""
+    return re.sub(r"\A\s*x-anthropic-billing-header:.*\n*", "", system)
 
 
 def _content_parts(content: object) -> list[Text | Media]:

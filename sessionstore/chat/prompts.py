@@ -4,6 +4,7 @@ import bisect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sessionstore import Geometry
@@ -37,9 +38,14 @@ class Landmarks:
 class Prompt:
     ids: list[int] = field(repr=False)
     geometry: Geometry
-    spans: Sequence[Span] = ()
-    """One for each message. A back end may leave them out if neither a session nor a checkpoint needs them."""
+    find_spans: Callable[[], list[Span]] = field(default=list, repr=False)
+    """They may take a while to find, and only a session, a checkpoint or the report of a fork needs them."""
     landmarks: Landmarks = field(default_factory=Landmarks, kw_only=True)
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """One for each message."""
+        return self.find_spans()
 
 
 def require_tokenisable(texts: Sequence[str], context: int, tokenise: Callable[[str], list[int]]) -> None:
@@ -71,12 +77,21 @@ def windows(texts: Sequence[str]) -> Iterator[str]:
 
 
 def texts_in(value: Any) -> list[str]:
-    """Every string in some JSON."""
-    if isinstance(value, dict | list):
-        return [
-            text for item in (value.values() if isinstance(value, dict) else value) for text in texts_in(item)
-        ]
+    """Every string in some JSON, its keys included."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return [text for item in value for text in texts_in(item)]
     return [value] if isinstance(value, str) else []
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Some JSON with each of those strings changed."""
+    if isinstance(value, dict):
+        return {change(key): map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def texts_to_tokenise(messages: Sequence[dict[str, Any]]) -> list[str]:

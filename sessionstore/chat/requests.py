@@ -3,16 +3,18 @@
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sessionstore import InvalidInput, Reason, StoreError
+from sessionstore.chat.forks import Fork
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
 from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.tools import Schema, Toolset
 from sessionstore.results import DEFAULT_USER
 from sessionstore.tokens import Tokens
 
@@ -58,6 +60,13 @@ class Request:
     prompt: str | Tokens | None = None
     session: SessionOptions | None = None
     thinking: bool | None = None
+    toolset: Toolset = field(default_factory=Toolset)
+    schema: Schema | None = None
+    """The reply must be JSON of this schema, unless it calls a tool."""
+    continues_reply: bool = False
+    """The last message is the beginning of the reply."""
+    logprobs: int | None = None
+    """Report how likely each token was, beside this many of the likeliest."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Further settings, for a back end that knows them."""
     required_options: Sequence[str] = ()
@@ -84,6 +93,13 @@ class Reuse:
     detail: str
     matched: int = 0
     """How far the prompt's ids were known. It is past `tokens` only if no checkpoint lies that far."""
+    fork: Fork | None = None
+    """Where the prompt left a stored one, if it did."""
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the prompt went on from a stored one, and lost nothing."""
+        return self.tokens > 0 and self.reason in (Reason.COMPLETE, Reason.NOT_STORED)
 
 
 NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
@@ -116,6 +132,10 @@ class Reply:
     """The session after this turn."""
     timings: dict[str, Any]
     """The back end's own, if it keeps any."""
+    stop_text: str | None
+    """The stop string that ended it."""
+    stored_tokens: int
+    """How far the store has the state of the prompt and the reply."""
 
 
 def cache_report(result: Result) -> dict[str, Any]:
@@ -124,6 +144,8 @@ def cache_report(result: Result) -> dict[str, Any]:
         "source": result.reuse.source,
         "reason": str(result.reuse.reason),
         "detail": result.reuse.detail,
+        "healthy": result.reuse.is_healthy,
+        "fork": result.reuse.fork and asdict(result.reuse.fork),
         "cached_tokens": result.cached_tokens,
         "computed_tokens": result.computed_tokens,
         "first_token_ms": None if seconds is None else round(1000 * seconds, 1),

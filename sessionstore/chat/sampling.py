@@ -1,7 +1,7 @@
 """The settings that decide how a reply's tokens are chosen."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from sessionstore.errors import InvalidInput
 
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+BANNING_BIAS = -100
 
+_LARGEST_BIAS = 1e30
 _BOUNDS = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -39,6 +41,8 @@ class Sampling:
     """Leave out tokens that are less likely than this share of the likeliest."""
     repetition_penalty: float = 1.0
     """Divides the logits of tokens that the prompt or the reply already has."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    """Added to these tokens' logits. -100 rules a token out."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -50,6 +54,12 @@ class Sampling:
             value = getattr(self, name)
             if not isinstance(value, int | float | np.floating) or not low <= value <= high:
                 raise InvalidInput(f"{name} must be a number from {low} to {high}, not {value!r:.40}")
+        if not isinstance(self.logit_bias, Mapping):
+            raise InvalidInput("logit_bias must map token ids to numbers")
+        for token, bias in self.logit_bias.items():
+            checks.integer(token, "a token in logit_bias")
+            if not isinstance(bias, int | float) or not abs(bias) <= _LARGEST_BIAS:
+                raise InvalidInput(f"the logit_bias of token {token} must be a number, not {bias!r:.40}")
         if (
             not isinstance(self.stop, Iterable | None)
             or len(stops := self.stops) > MAX_STOPS

@@ -6,19 +6,20 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from sessionstore import InvalidInput, Reason, Session, SessionConflict, SessionNotFound, StoreError
+from sessionstore import InvalidInput, Session, SessionConflict, SessionNotFound, StoreError
 from sessionstore.chat import checkpoints
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Emit
+from sessionstore.chat.explaining import explain
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.history import History, conversation_of
 from sessionstore.chat.messages import Message
-from sessionstore.chat.prompts import Prompt, texts_to_tokenise
-from sessionstore.chat.requests import ContextFull, Reply, Request, SessionOptions, cache_report
+from sessionstore.chat.prompts import Prompt, texts_in, texts_to_tokenise
+from sessionstore.chat.requests import NEVER_RAN, ContextFull, Reply, Request, SessionOptions, cache_report
 from sessionstore.chat.slots import Slot
+from sessionstore.chat.tools import Toolset
 from sessionstore.common import bulky, checks
 from sessionstore.results import TurnStart
-from sessionstore.tokens import common_length
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,12 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
     deleted the session meanwhile.
     """
     return _Turn(backend, request).run(emit)
+
+
+def count_tokens(backend: Backend, request: Request) -> int:
+    """Of the prompt of a request that has no session."""
+    history = History(messages=tuple(request.messages)).changed(thinking=request.thinking)
+    return len(_render(backend, request, history, None).ids)
 
 
 def carry_over(backend: Backend, request: Request, history: History, name: str) -> History:
@@ -72,6 +79,7 @@ class _Turn:
             raise InvalidInput("the message is empty")
         self._backend, self._request, self._store = backend, request, backend.store
         self._start: TurnStart | None = None
+        self._stored_tokens = 0
         self._history = History().changed(thinking=request.thinking)
 
     @property
@@ -87,15 +95,23 @@ class _Turn:
         # This goes round again only if the reply outgrows the free memory. It is then saved, and queues anew.
         while generation.finish_reason is None:
             with backend.slots.hold(generation, self._start.erasures if self._start else 0) as slot:
+                held, is_first_run = slot.ids if slot else [], generation.reuse is NEVER_RAN
                 if slot:
                     generation.run(slot, lambda rows: self._save_early(generation, rows))
                 if generation.finish_reason is None and self._request.cancel.is_set():
                     generation.finish("cancelled")
-                self._explain_rewriting(generation)
+                if is_first_run:
+                    explain(backend, generation, asked, held)
                 self._save(generation, slot, asked)
         message = Message.from_deltas(generation.deltas)
         return Reply(
-            generation.result(), message, generation.completion_tokens, self._history, generation.timings
+            generation.result(),
+            message,
+            generation.completion_tokens,
+            self._history,
+            generation.timings,
+            generation.stop_text,
+            self._stored_tokens,
         )
 
     # Reading
@@ -179,26 +195,14 @@ class _Turn:
                 f"{len(prompt.ids):,} tokens, and {room:,} for the reply, do not fit the context of "
                 f"{backend.context:,}"
             )
+        if self._request.session:  # The back end may be gone by the time of the save.
+            prompt = replace(prompt, find_spans=prompt.spans.copy)
         # Shared state is computed once and for its end alone.
         if prompt.geometry.checkpointed and not self._request.shared:
-            marks = checkpoints.landmarks(
-                prompt, asked, lambda other: backend.render(self._request, other, None)
-            )
-            prompt = replace(prompt, landmarks=marks)
+            bare = replace(self._request, toolset=Toolset(), schema=None, continues_reply=False)
+            marks = checkpoints.landmarks(prompt, asked, lambda other: backend.render(bare, other, None))
+            prompt = replace(prompt, landmarks=marks, find_spans=prompt.spans.copy)
         return prompt, asked
-
-    def _explain_rewriting(self, generation: Generation[Any]) -> None:
-        """Some chat templates spell a reply differently once it is history, so its state is of no use."""
-        reuse, history = generation.reuse, self._history
-        if reuse.reason in (Reason.DIVERGED, Reason.NO_CHECKPOINT):
-            later = (message for message in history.messages if (message.end or 0) > reuse.matched)
-            leaves_session = reuse.matched == common_length(history.ids, generation.prompt.ids)
-            if leaves_session and (message := next(later, None)) and message.role == "assistant":
-                detail = (
-                    f"the chat template rewrites an earlier reply from position {reuse.matched:,}, as when it drops "
-                    "the thinking, so the rest is computed again"
-                )
-                generation.reuse = replace(reuse, detail=detail)
 
     # Saving
 
@@ -258,7 +262,7 @@ class _Turn:
             **session,
         )
         if rows:
-            generation.warning = saved.detail
+            generation.warning, self._stored_tokens = saved.detail, saved.length
         return saved.revision or 0
 
 
@@ -268,7 +272,12 @@ def _transcript(
     """The session's ids and messages after this turn. Only its first words need a `start`, for a delete."""
     ids, reply = generation.transcript()
     if keeps_report:
-        reply["cache"] = cache_report(generation.result())
+        # The words of a fork may be another session's, and would outlive its deletion here.
+        reply["cache"] = cache_report(generation.result()) | {"fork": None}
+        reply |= {
+            "finish_reason": generation.finish_reason,
+            "completion_tokens": generation.completion_tokens,
+        }
     placed = [
         replace(message, start=span.start if number == len(asked.system) else None, end=span.end)
         for number, (message, span) in enumerate(zip(asked.messages, generation.prompt.spans, strict=True))
@@ -278,6 +287,7 @@ def _transcript(
 
 def _render(backend: Backend, request: Request, history: History, stored: Session | None) -> Prompt:
     texts = texts_to_tokenise([message.for_template() for message in history.messages])
+    texts += texts_in(request.toolset.to_json())
     if isinstance(request.prompt, str):
         texts.append(request.prompt)
     if sum(map(len, texts)) > _LONG_PROMPT_CHARS:

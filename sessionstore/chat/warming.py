@@ -1,4 +1,4 @@
-"""Store a system prompt once for everyone."""
+"""Store a system prompt and its tools once for everyone."""
 
 import xxhash
 
@@ -10,20 +10,28 @@ from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
 from sessionstore.chat.requests import Request
 from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.tools import Toolset
 from sessionstore.results import Progress
 
 _MARK = "shared_prompt"
 
 
 def warm(
-    backend: Backend, store: Store, system: str, name: str | None, user: str, progress: Progress
+    backend: Backend,
+    store: Store,
+    system: str,
+    toolset: Toolset,
+    name: str | None,
+    user: str,
+    progress: Progress,
 ) -> Session:
     """Compute all that two conversations with this system prompt have in common, and pin it as a session."""
-    geometry, message = backend.geometry, Message.of("system", system)
+    geometry, opening = backend.geometry, [Message.of("system", system)] if system else []
     if not backend.caches:
         raise StoreError("this model's state cannot be stored")
     if name is None:
-        name = f"system-{xxhash.xxh3_64_hexdigest(ascii((geometry.fingerprint, system)).encode())[:8]}"
+        words = ascii((geometry.fingerprint, system, *toolset.to_json()))
+        name = f"system-{xxhash.xxh3_64_hexdigest(words.encode())[:8]}"
     existing = turn.stored_session(backend, user, name)
     if existing and (not existing.metadata.get(_MARK) or existing.message_count > 1):
         raise SessionConflict(f"session {name!r} is a conversation; choose another name")
@@ -35,7 +43,9 @@ def warm(
     no_reply = Sampling(max_tokens=0)
     first, second = (
         backend.render(
-            Request(sampling=no_reply), History(messages=(message, Message.of("user", text))), None
+            Request(sampling=no_reply, toolset=toolset),
+            History(messages=(*opening, Message.of("user", text))),
+            None,
         ).ids
         for text in ("A", "?")
     )
@@ -43,7 +53,7 @@ def warm(
 
     def record() -> Saved:
         messages, metadata = (
-            [message.to_json() | {"end": len(ids)}],
+            [message.to_json() | {"end": len(ids)} for message in opening],
             {_MARK: True, **backend.session_metadata},
         )
         return store.save(

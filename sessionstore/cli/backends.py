@@ -1,21 +1,29 @@
 """Choose and start the back end for the commands that run a model. It is imported only when it is started."""
 
+import contextlib
 import math
 import os
 import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self, TypeVar
 
 import typer
 
-from sessionstore import InvalidInput, Session, Store
-from sessionstore.cli import options, output
+from sessionstore import Geometry, InvalidInput, Session, Store
+from sessionstore.cli import ggufs, options, output
+from sessionstore.common import atomic, caches
 from sessionstore.common.units import format_size
 
 if TYPE_CHECKING:
     from sessionstore.chat.backend import Backend
     from sessionstore.engine import Engine
+
+Started = TypeVar("Started", bound="Backend")
+
+# For a llama-server that is only asked about its model. Its weights then stay on the disk.
+LEAST_CONTEXT, LIGHT_FLAGS = 256, "--no-warmup --no-repack"
 
 Model = Annotated[
     str | None,
@@ -23,7 +31,8 @@ Model = Annotated[
         "--model",
         "-m",
         metavar="MODEL",
-        help=f"A Hugging Face name, a folder or a .gguf file; by default {options.DEFAULT_MODEL}.",
+        help="A Hugging Face name or a folder; or for llama.cpp a GGUF file, its folder or REPO:QUANT. "
+        f"By default {options.DEFAULT_MODEL}.",
     ),
 ]
 Context = Annotated[
@@ -38,7 +47,7 @@ LlamaArgs = Annotated[
     str | None,
     typer.Option(
         metavar="FLAGS",
-        help="Further flags for the llama-server of a .gguf file, or those that a running one has.",
+        help="Further flags for the llama-server of a GGUF file, or those that a running one has.",
     ),
 ]
 
@@ -57,7 +66,7 @@ class Choice:
 
     @property
     def is_llama(self) -> bool:
-        return self.llama_server is not None or (self.model or "").lower().endswith(".gguf")
+        return self.llama_server is not None or ggufs.is_one(self.model or "")
 
     def for_session(self, session: Session) -> Self:
         """With the session's own model and settings, wherever the options leave them open."""
@@ -68,7 +77,7 @@ class Choice:
         model, choice = remembered.get("model", options.DEFAULT_MODEL), self
         if self.model is None and self.llama_server is None:
             # Another program may have gone on with the session and left the metadata as it was.
-            if session.geometry.model.startswith("llama.cpp") != model.lower().endswith(".gguf") or (
+            if session.geometry.model.startswith("llama.cpp") != ggufs.is_one(model) or (
                 "model" not in remembered and session.model != model
             ):
                 raise InvalidInput(
@@ -79,44 +88,61 @@ class Choice:
         if not choice.is_llama:
             return replace(choice, kv_type=self.kv_type or remembered.get("kv_type"))
         flags = session.metadata.get("llama_args")
-        is_own = os.path.abspath(os.path.expanduser(choice.model or "")) == model
-        if not is_own or self.llama_args is not None or self.kv_type or not isinstance(flags, list):
+        if (
+            self.llama_args is not None
+            or self.kv_type
+            or not isinstance(flags, list)
+            or str(choice.gguf()) != model
+        ):
             return choice
         from sessionstore.adapters.llamacpp.probing import model_flags
 
         # They are filtered again, since an imported session may say anything.
         return replace(choice, llama_args=shlex.join(model_flags(list(map(str, flags)))))
 
+    def gguf(self) -> Path | None:
+        from sessionstore.adapters.llamacpp.supervision import program
+
+        if self.llama_server is None:
+            program()  # Its absence is told before gigabytes are downloaded.
+        return ggufs.locate(self.model) if self.model else None
+
     def check(self) -> Self:
         if (self.llama_server is None) != (self.slot_dir is None):
             raise typer.BadParameter("--llama-server and --slot-dir go together")
         if self.llama_args and not self.is_llama:
-            raise typer.BadParameter("--llama-args goes with a .gguf model or --llama-server")
+            raise typer.BadParameter("--llama-args goes with a GGUF model or --llama-server")
         if self.llama_server and (self.context, self.kv_type, self.threads) != (None, None, None):
             raise typer.BadParameter("a running llama-server has its own --context, --kv-type and --threads")
         return self
 
     def start(self, store: Store | None) -> "Backend":
-        if not self.check().is_llama:
-            return self.engine(store)
+        return self._llama(store) if self.check().is_llama else self.engine(store)
+
+    def _llama(self, store: Store | None) -> "Backend":
         from sessionstore.adapters.llamacpp.backend import LlamaBackend
-        from sessionstore.adapters.llamacpp.endpoint import Attached
+        from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
         from sessionstore.adapters.llamacpp.supervision import Supervised
 
         try:
             flags = shlex.split(self.llama_args or "")
         except ValueError as error:
             raise typer.BadParameter(f"--llama-args: {error}") from None
-        file = Path(os.path.abspath(os.path.expanduser(self.model))) if self.model else None
+        file = self.gguf()
+        server: Endpoint
         if self.llama_server and self.slot_dir:
-            key = os.environ.get("LLAMA_API_KEY")
-            return LlamaBackend(Attached(self.llama_server, key, self.slot_dir, file, flags), store)
-        assert file is not None
-        saves = store is not None
-        server = Supervised(
-            file, flags, context=self.context, kv_type=self.kv_type, threads=self.threads, saves=saves
-        )
-        return LlamaBackend(server, store)
+            server = Attached(self.llama_server, os.environ.get("LLAMA_API_KEY"), self.slot_dir, file, flags)
+        else:
+            assert file is not None
+            server = Supervised(
+                file,
+                flags,
+                context=self.context,
+                kv_type=self.kv_type,
+                threads=self.threads,
+                saves=store is not None,
+            )
+        return _noted(LlamaBackend(server, store))
 
     def engine(self, store: Store | None) -> "Engine":
         """Compiled kernels are kept also without a store: they hold nobody's text, and take long to make."""
@@ -124,9 +150,41 @@ class Choice:
 
         name = hub.canonical(options.DEFAULT_MODEL if self.model is None else self.model)
         kv_type, saves = str(self.kv_type or "float32"), store is not None
-        return Engine(
-            model.Model(name, kv_type=kv_type, threads=self.threads, write_caches=saves), store, self.context
-        )
+        loaded = model.Model(name, kv_type=kv_type, threads=self.threads, write_caches=saves)
+        return _noted(Engine(loaded, store, self.context))
+
+
+def _noted(backend: Started) -> Started:
+    """A prompt without a session does not say which model it was for, and `why` needs that model's tokenizer."""
+    note, model = (
+        caches.folder() / caches.MODELS / backend.geometry.fingerprint,
+        str(backend.session_metadata["model"]),
+    )
+    if backend.caches and model_of(backend.geometry) != model:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            atomic.write(note, os.fsencode(model), overwrite=True)
+    return backend
+
+
+def model_of(geometry: Geometry) -> str:
+    """Where the model was when it last ran. Without a note of that, the label may be its name on the hub."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode((caches.folder() / caches.MODELS / geometry.fingerprint).read_bytes())
+    return geometry.label
+
+
+@contextlib.contextmanager
+def decoder(model: str) -> Iterator[Callable[[list[int]], str]]:
+    """Spells a model's ids. It computes nothing, and downloads nothing but a tokenizer."""
+    if ggufs.is_one(model):
+        with contextlib.closing(Choice(model, LEAST_CONTEXT, llama_args=LIGHT_FLAGS).start(None)) as backend:
+            yield backend.decode
+    else:
+        from sessionstore.engine import hub
+        from sessionstore.engine.tokenizer import Tokenizer
+
+        yield Tokenizer(hub.locate_tokenizer(hub.canonical(model))).decode
 
 
 def warn_of_small_limits(backend: "Backend", user: str) -> None:

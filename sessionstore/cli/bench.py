@@ -1,57 +1,59 @@
 """Measure one's own disk and model."""
 
+import contextlib
 import os
 import random
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from sessionstore import Store
+from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.cli import backends, options, output
 from sessionstore.cli.options import Json, KvType, StoreDir
 from sessionstore.common.units import format_size
 from sessionstore.results import Progress
 
 if TYPE_CHECKING:
-    from sessionstore.engine import Engine
+    from sessionstore.chat.backend import Backend
+    from sessionstore.chat.requests import Result
 
 commands = typer.Typer()
 
 _HISTORY, _NEW, _DECODED = 2056, 24, 8
-_PREFILL_SECONDS, _PREFILL_STEP = 25, 64
+_PREFILL_SECONDS, _TRIAL_TOKENS = 25, 64
+# Every vocabulary has these ids, and none of them ends a reply.
+_PROMPT_IDS, _REPLY_ID = range(20, 256), 70
 
 
 @commands.command()
 def bench(
     store: StoreDir = None,
-    model: Annotated[
-        str | None,
-        typer.Option("--model", "-m", metavar="MODEL", help="A Hugging Face name or a folder."),
-    ] = None,
+    model: backends.Model = None,
     kv_type: KvType = None,
     threads: backends.Threads = None,
+    llama_args: backends.LlamaArgs = None,
     as_json: Json = False,
 ) -> None:
     """Measure in about a minute how much sooner a stored conversation resumes here. It works in a scratch folder."""
+    choice = backends.Choice(model, kv_type=kv_type, threads=threads, llama_args=llama_args)
     path = options.store_path(store)
     on_same_disk = next(folder for folder in path.parents if folder.is_dir()) if not path.is_dir() else path
     with (
         tempfile.TemporaryDirectory(prefix="sessionstore-bench-", dir=on_same_disk) as folder,
         Store(folder) as scratch,
+        contextlib.closing(choice.start(scratch)) as backend,
         output.progress("computing a history") as progress,
     ):
-        engine = backends.Choice(model, kv_type=kv_type, threads=threads).engine(scratch)
-        found = _measure(engine, scratch, progress)
+        found = _measure(backend, scratch, progress)
     if as_json:
         return output.as_json(found)
     tokens, size = found["history_tokens"], found["state_bytes"]
     output.pairs(
         {
-            "model": f"{engine.geometry.label}, {engine.model.kv_type} state, {engine.model.threads} threads",
+            "model": f"{backend.name}, on {'llama.cpp' if choice.is_llama else 'the bundled engine'}",
             "disk": str(on_same_disk),
             "history": f"{tokens:,} tokens, {format_size(int(size))}",
             "prefill": f"{found['prefill_seconds']:.2f} s, {tokens / found['prefill_seconds']:.1f} tokens/s",
@@ -64,56 +66,55 @@ def bench(
     )
 
 
-def _measure(engine: "Engine", store: Store, progress: Progress) -> dict[str, float]:
-    from sessionstore.engine.memory import KvCache
-    from sessionstore.engine.models.batch import Chunk
+def _measure(backend: "Backend", store: Store, progress: Progress) -> dict[str, float]:
+    from sessionstore.chat import turn
+    from sessionstore.chat.events import Prefill
+    from sessionstore.chat.requests import Request
+    from sessionstore.chat.sampling import Sampling
 
-    usable = [
-        token
-        for token in range(min(1000, engine.model.family.vocabulary))
-        if token not in engine.model.family.media_tokens
-    ]
-    ids = random.Random(0).choices(usable, k=_HISTORY + _NEW)
-    most = max(1, min(_HISTORY, engine.context - _NEW - 1))
-    fed = Chunk([], 0, KvCache(engine.geometry, most + _NEW).state)
+    def run(prompt: list[int], reply_tokens: int, *, save: bool = False) -> tuple["Result", float, float]:
+        """With the seconds up to the first token, and those after it."""
+        sampling = Sampling(max_tokens=reply_tokens, temperature=0, logit_bias={_REPLY_ID: 100})
+        request = Request(sampling=sampling, prompt=prompt, save=save)
+        result = turn.run(
+            backend,
+            request,
+            lambda event: isinstance(event, Prefill) and progress(event.processed, event.total),
+        ).result
+        if save and result.warning:
+            raise StoreError(result.warning)
+        first = result.first_token_seconds or 0
+        return result, first, time.perf_counter() - request.arrived - first
 
-    def feed(after: Chunk, count: int, *, logits: bool = False) -> tuple[Chunk, float]:
-        chunk = Chunk(ids[after.stop : after.stop + count], after.stop, after.state, logits, after.after)
-        return chunk, _seconds(lambda: engine.model.forward([chunk]))
-
-    prefill = decode = 0.0
-    while fed.stop < most and prefill < _PREFILL_SECONDS:  # A slow board gets a shorter history.
-        fed, taken = feed(fed, min(most - fed.stop, _PREFILL_STEP))
-        prefill += taken
-        progress(fed.stop, most)
-    length, checkpoint, tail = fed.stop, fed.after, feed(fed, _NEW, logits=True)[1]
-    for _ in range(_DECODED):
-        fed, taken = feed(fed, 1, logits=True)
-        decode += taken
-    checkpoints = {length: checkpoint} if checkpoint else None
-    save = _seconds(lambda: store.save(engine.geometry, ids[:length], fed.state, checkpoints=checkpoints))
+    ids = random.Random(0).choices(_PROMPT_IDS, k=_HISTORY + _NEW)
+    room = backend.context - _NEW - _DECODED - 4
+    if room < 1:
+        raise InvalidInput(f"a context of {backend.context} tokens is too short to measure")
+    trial = min(room, _TRIAL_TOKENS)
+    affordable = int(
+        _PREFILL_SECONDS * trial / run(ids[:trial], 1)[1]
+    )  # A slow board gets a shorter history.
+    backend.slots.clear()
+    history = ids[: min(_HISTORY, room, max(trial, affordable))]
+    _, prefill, decode = run(history, _DECODED + 1)
+    history += [_REPLY_ID] * (_DECODED + 1) + ids[:1]
+    save = run(history, 1, save=True)[2]
+    size = store.stats().bytes
+    backend.slots.clear()
     for segment in store.segments():
         for path in (segment.path, *(found.path for found in segment.checkpoints)):
             _drop_from_page_cache(store.path / path)
-    resumed = engine.generate(ids[: length + _NEW], max_tokens=1)
-    first_token = resumed.first_token_seconds or 0
+    resumed, first_token, _ = run(history + ids[-_NEW:], 1)
     return {
-        "history_tokens": length,
-        "state_bytes": length * engine.geometry.bytes_per_token
-        + sum(array.nbytes for array in checkpoint.values()),
+        "history_tokens": resumed.cached_tokens,
+        "state_bytes": size,
         "prefill_seconds": prefill,
         "decode_tokens_per_second": _DECODED / decode,
         "save_seconds": save,
         "restore_seconds": resumed.reuse.seconds,
         "first_token_seconds": first_token,
-        "sooner": (prefill + tail) / first_token,
+        "sooner": (prefill + first_token - resumed.reuse.seconds) / first_token,
     }
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def _drop_from_page_cache(path: Path) -> None:

@@ -20,7 +20,7 @@ from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
 from sessionstore.chat.requests import ContextFull, Reply, Request, Result
-from sessionstore.cli import output, reading
+from sessionstore.cli import output, reading, why
 from sessionstore.common.units import plural
 from sessionstore.results import DEFAULT_USER
 
@@ -99,6 +99,9 @@ class Dialogue:
                 f"going on as {reply.history.name} since the context is full; {before} stays as it is"
             )
         output.note(summary(result))
+        if (fork := result.reuse.fork) and fork.cost:
+            for line in why.quoted(fork):
+                output.note(line)
         if result.warning:
             output.note(f"not all state was saved: {result.warning}")
         if result.prompt_tokens + reply.completion_tokens >= self._backend.context - 1:

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sessionstore import Store, StoreError, foreign
-from sessionstore.cli import backends, options, output
+from sessionstore.cli import backends, ggufs, options, output, sizing
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
 from sessionstore.common.units import format_size, plural
-from sessionstore.geometry import describe, describe_arrays, size_of
-from sessionstore.results import DEFAULT_MAX_BYTES, DEFAULT_USER, MAX_CHECKPOINTS
+from sessionstore.results import DEFAULT_USER
 
 if TYPE_CHECKING:
     from sessionstore.formats import Imported
@@ -152,7 +151,10 @@ def export(
 @commands.command()
 def inspect(
     subject: Annotated[
-        str, typer.Argument(metavar="FILE|MODEL", help="A file, or a model's name, folder or config.json.")
+        str,
+        typer.Argument(
+            metavar="FILE|MODEL", help="A file, or a model's name, folder, config.json or GGUF file."
+        ),
     ],
     store: StoreDir = None,
     context: Annotated[
@@ -161,9 +163,11 @@ def inspect(
     kv_type: options.KvType = None,
     as_json: Json = False,
 ) -> None:
-    """Explain a file field by field, or the size of a model's state from its config alone."""
+    """Explain a file field by field, or the size of a model's state."""
     path, problem = Path(subject).expanduser(), ""
-    if path.is_file() and path.name != "config.json":
+    if ggufs.is_one(subject):
+        facts = sizing.of_gguf(backends.Choice(subject, kv_type=kv_type), store, context)
+    elif path.is_file() and path.name != "config.json":
         from sessionstore.formats import inspect_file
 
         found = inspect_file(path)
@@ -174,7 +178,7 @@ def inspect(
         if found.warning:
             output.note(found.warning)
     else:
-        facts = _model_facts(
+        facts = sizing.of_checkpoint(
             str(path.parent) if path.is_file() else subject, store, context, str(kv_type or "float32")
         )
     if as_json:
@@ -190,37 +194,3 @@ def inspect(
         )
     if problem:
         raise StoreError(problem)
-
-
-def _model_facts(name: str, store: str | None, context: int | None, kv_type: str) -> dict[str, int | str]:
-    from sessionstore.engine import hub, model
-
-    family = model.read_family(hub.canonical(name), to_run=False)
-    geometry, context = family.geometry(name, kv_type, "inspected"), context or family.context
-    checkpoint = size_of(family.recurrent_shapes)
-    size = context * geometry.bytes_per_token + MAX_CHECKPOINTS * checkpoint
-    with options.store_if_any(store) as opened:
-        limit = opened.limits().max_bytes if opened else DEFAULT_MAX_BYTES
-    facts: dict[str, int | str] = {
-        "family": family.config.used["model_type"],
-        "layers": family.layers,
-        "geometry": describe(geometry),
-        "bytes per token": geometry.bytes_per_token,
-        **(
-            {"checkpoint": describe_arrays(family.recurrent_shapes), "checkpoint size": checkpoint}
-            if checkpoint
-            else {}
-        ),
-        "context": context,
-        "session size": size,
-    }
-    if limit is not None:
-        facts |= {"store size limit": limit, "sessions that fit": limit // size}
-    if family.expanded_values:
-        latent = sum(plane.shape[0] for plane in geometry.planes[:2])
-        facts["before index rows"] = family.layers * sum(plane.row_bytes for plane in geometry.planes[:2])
-        facts["against expanded"] = (
-            f"{family.expanded_values / latent:.1f}× smaller: {latent:,} values a layer for "
-            f"{family.expanded_values:,} (a size, not a speed)"
-        )
-    return facts

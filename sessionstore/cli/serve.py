@@ -1,6 +1,7 @@
 """The commands that serve a model to others: `serve`, and `warm` for its system prompts."""
 
 import contextlib
+import json
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,12 @@ def serve(
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs users with keys.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL", help="Let the web pages of this origin call the API. It may be repeated."
+        ),
+    ] = None,
     memory: Annotated[
         int | None, options.size_option("For conversations; by default what fits beside the weights.")
     ] = None,
@@ -38,12 +45,13 @@ def serve(
         bool, typer.Option("--no-save", help="Keep no state or session; only read the store's keys.")
     ] = False,
 ) -> None:
-    """Serve an OpenAI-compatible API and a chat page, with everyone's conversations kept warm."""
+    """Serve OpenAI's and Anthropic's APIs and a chat page, with everyone's conversations kept warm."""
     from sessionstore.server import hosting
-    from sessionstore.server.api.access import Gate
+    from sessionstore.server.api.access import Gate, checked_origin
     from sessionstore.server.app import create_app
 
     choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args).check()
+    origins = list(map(checked_origin, cors_origin or ()))
     if memory is not None and choice.is_llama:
         raise typer.BadParameter("llama-server's memory follows its slots and --context, not --memory")
     output.Notices.always_from = logging.WARNING  # Nobody else tells the operator of damage or a full disk.
@@ -52,7 +60,7 @@ def serve(
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(hosting.bind(host, port))
         opened = stack.enter_context(options.store_if_any(path) if no_save else Store(path))
-        gate = Gate(opened, is_public=not hosting.is_loopback(listener))
+        gate = Gate(opened, is_public=not hosting.is_loopback(listener), origins=origins)
         kept = None if no_save else opened
         if choice.is_llama:
             backend = choice.start(kept)
@@ -72,6 +80,10 @@ def warm(
     file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A file that holds it, to its last newline.")
     ] = None,
+    tools: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A JSON list of the tools that go with it, in any API's form."),
+    ] = None,
     store: StoreDir = None,
     model: Model = None,
     session: Annotated[
@@ -85,25 +97,39 @@ def warm(
     slot_dir: SlotDir = None,
     llama_args: LlamaArgs = None,
 ) -> None:
-    """Compute a system prompt once for everyone, as a pinned session. Give the model options that `serve` gets."""
+    """Compute a system prompt and its tools once for everyone, and pin them. Give the model options of `serve`."""
     from sessionstore.chat import warming
+    from sessionstore.chat.messages import without_billing_line
+    from sessionstore.chat.tools import Toolset
 
-    if (system is None) == (file is None):
+    if (system is not None and file) or (system, file, tools) == (None, None, None):
         raise typer.BadParameter("give the system prompt with one of --system and --file")
     if file:
-        with open(file.expanduser(), "rb") as stream:
-            system = reading.whole(stream)
-    if not system or not system.strip():
+        system = _text_of(file)
+    if system is not None and not system.strip():
         raise InvalidInput("the system prompt is empty")
+    try:
+        toolset = Toolset.from_json(json.loads(_text_of(tools)) if tools else [])
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InvalidInput(f"{tools} is not JSON: {error}") from None
+    if not (system or toolset.tools):
+        raise InvalidInput(f"{tools} lists no tools")
     choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args).check()
     with (
         Store(options.store_path(store)) as opened,
         contextlib.closing(choice.start(opened)) as backend,
         output.progress("reading the prompt") as progress,
     ):
-        done = warming.warm(backend, opened, system, session, user, progress)
+        done = warming.warm(
+            backend, opened, without_billing_line(system or ""), toolset, session, user, progress
+        )
     output.say(
         output.one_line(
             f"{done.name}: {plural(done.cached_tokens, 'token')} shared with everyone, and pinned"
         )
     )
+
+
+def _text_of(file: Path) -> str:
+    with open(file.expanduser(), "rb") as stream:
+        return reading.whole(stream)

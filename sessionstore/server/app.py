@@ -13,12 +13,13 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sessionstore import StoreError
 from sessionstore.chat.backend import Backend
-from sessionstore.server.api import openai, session_routes
+from sessionstore.server.api import anthropic, openai, responses, session_routes
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.bodies import BodyReader
 from sessionstore.server.api.services import Served, Services
@@ -71,7 +72,13 @@ def metrics(services: Served) -> Response:
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-ROUTERS = (router, openai.router, session_routes.router)
+ROUTERS = (router, openai.router, responses.router, anthropic.router, session_routes.router)
+
+
+def _error_response(scope: Scope, error: Exception) -> Response:
+    refusal = refusal_of(error)
+    dialect = anthropic if scope["path"].startswith(anthropic.router.prefix) else openai
+    return JSONResponse(dialect.error(refusal), refusal.status, refusal.headers)
 
 
 class _SecurityMiddleware:
@@ -92,7 +99,7 @@ class _SecurityMiddleware:
         try:
             self._gate.check_origin(Headers(scope=scope))
         except StoreError as error:
-            return await openai.error_response(refusal_of(error))(scope, receive, with_headers)
+            return await _error_response(scope, error)(scope, receive, with_headers)
         # Routes match the path as it was sent, so that a %2F in a session's name is no separator.
         with contextlib.suppress(ClientDisconnect):
             await self._app({**scope, "path": scope["raw_path"].decode("latin-1")}, receive, with_headers)
@@ -112,8 +119,8 @@ def create_app(backend: Backend, gate: Gate) -> FastAPI:
         yield
         watcher.cancel()
 
-    async def refuse(_: Request, error: Exception) -> Response:
-        return openai.error_response(refusal_of(error))
+    async def refuse(request: Request, error: Exception) -> Response:
+        return _error_response(request.scope, error)
 
     # FastAPI's page of documentation is off, since it would load scripts from elsewhere.
     app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
@@ -123,5 +130,9 @@ def create_app(backend: Backend, gate: Gate) -> FastAPI:
     app.mount("/page", StaticFiles(directory=_PAGE))
     for kind in (StoreError, HTTPException, MemoryError):
         app.add_exception_handler(kind, refuse)
+    if gate.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=gate.origins, allow_methods=["*"], allow_headers=["*"]
+        )
     app.add_middleware(_SecurityMiddleware, gate=gate)
     return app

@@ -25,7 +25,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
 
 class Refusal(StoreError):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(message.encode(errors="backslashreplace").decode())
         self.status, self.code, self.param = status, code, param
         self.headers = _HEADERS.get(status, {})
 

@@ -117,7 +117,7 @@ def test_a_conflict_erases_no_other_conversation(tiny, store):
 def test_a_rewritten_reply_is_named_as_the_cause_and_an_unfinished_thought_is_no_answer(tiny, store):
     turn(tiny, store, "Hi", "<think>hmm</think>Yes")
     second, _ = turn(tiny, store, "More", "<think>cut off")
-    assert "template rewrites an earlier reply" in second.reuse.detail
+    assert second.reuse.is_healthy and "template drops the thinking" in second.reuse.detail
     turn(tiny, store, "Again")
     assert (
         "cut off" not in text_of(tiny, store)
@@ -125,13 +125,13 @@ def test_a_rewritten_reply_is_named_as_the_cause_and_an_unfinished_thought_is_no
     )
 
 
-def test_a_stored_tool_call_is_refused_by_name_and_not_left_out(tiny, store):
+def test_a_stored_tool_call_is_not_left_out_by_a_template_that_knows_none(tiny, store):
     call = {"id": "1", "function": {"name": "lamp", "arguments": "{}"}}
     save(
         store, [], "s", messages=[*said("Lamp"), {"role": "assistant", "content": None, "tool_calls": [call]}]
     )
-    with pytest.raises(InvalidInput, match="tool calls"):
-        turn(tiny, store, "Hi")
+    turn(tiny, store, "Hi")
+    assert '<tool_call>\n{"name": "lamp", "arguments": {}}\n</tool_call>' in text_of(tiny, store)
 
 
 @pytest.mark.parametrize("legacy", [True, False])

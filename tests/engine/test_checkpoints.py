@@ -12,6 +12,7 @@ from sessionstore.chat import turn, warming
 from sessionstore.chat.messages import Message
 from sessionstore.chat.requests import Request, SessionOptions
 from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.tools import Toolset
 from sessionstore.engine import Engine, Watcher
 from sessionstore.geometry import numpy_dtype
 from tests.support.commands import report
@@ -103,11 +104,12 @@ def test_what_clients_do_next_finds_a_checkpoint(store, any_hybrid, restarts, th
 
 def test_a_warmed_system_prompt_serves_everyone_and_is_computed_once(store, hybrid):
     engine = Engine.load(hybrid, store=store)
-    session = warming.warm(engine, store, SYSTEM["content"], None, "operator", lambda *_: None)
+    session = warming.warm(engine, store, SYSTEM["content"], Toolset(), None, "operator", lambda *_: None)
     assert positions(store) == [session.length]
     fed = count_fed(engine)
     assert (
-        warming.warm(engine, store, SYSTEM["content"], None, "operator", lambda *_: None).pinned and not fed
+        warming.warm(engine, store, SYSTEM["content"], Toolset(), None, "operator", lambda *_: None).pinned
+        and not fed
     )
     assert checked(engine, [SYSTEM, user("Hello")], user="ada").cached_tokens == session.length
 

@@ -7,6 +7,7 @@ import pytest
 from sessionstore.adapters.llamacpp.backend import LlamaBackend
 from sessionstore.adapters.llamacpp.supervision import Supervised
 from sessionstore.chat import turn
+from sessionstore.chat.events import Logprob
 from sessionstore.chat.messages import Message
 from sessionstore.chat.requests import Request
 from sessionstore.chat.sampling import Sampling
@@ -34,17 +35,24 @@ class Pair:
 
     def ask(self, messages, **options):
         """Our reply, whose first log-probabilities are those of a cold run."""
-        deltas = []
+        events = []
         sampling, parsed = Sampling(max_tokens=5, temperature=0), list(map(Message.from_json, messages))
         reply = turn.run(
             self.backend,
-            Request(sampling=sampling, messages=parsed, options=OPTIONS, **options),
-            deltas.append,
+            Request(
+                sampling=sampling,
+                messages=parsed,
+                options={"logit_bias": OPTIONS["logit_bias"]},
+                logprobs=4,
+                **options,
+            ),
+            events.append,
         )
-        ours = next(delta.logprobs for delta in deltas if getattr(delta, "logprobs", None))
+        first = next(event for event in events if isinstance(event, Logprob))
+        ours = {rival.id: rival.logprob for rival in first.likeliest}
         cold = self.ask_bare([*reply.history.messages[:-1]] or parsed, cache_prompt=False, id_slot=1)
         assert reply.result.prompt_tokens == cold["usage"]["prompt_tokens"]
-        assert top(ours) == pytest.approx(top(cold["choices"][0]["logprobs"]), abs=2e-3)
+        assert ours == pytest.approx(top(cold["choices"][0]["logprobs"]), abs=2e-3)
         assert reply.timings["cache_n"] == reply.result.cached_tokens
         assert reply.timings["prompt_n"] == reply.result.computed_tokens
         return reply

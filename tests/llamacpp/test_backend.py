@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -11,7 +12,7 @@ from sessionstore.engine import hub
 from sessionstore.engine.tokenizer import Tokenizer
 from sessionstore.keyring import Keyring
 from tests.support import tiny_gguf as tiny
-from tests.support.commands import refusal, run
+from tests.support.commands import refusal, report, run
 from tests.support.llama_server import llama_server
 from tests.support.models import REAL
 from tests.support.server import Server, cached, piece_of, text_of
@@ -255,7 +256,7 @@ def test_a_server_that_cannot_start_says_why(tmp_path, store):
     serve = ("serve", "--store", store.path, "--port", 0, "-m")
     assert "did not start" in refusal(*serve, tmp_path / "bad.gguf")
     assert "no file" in refusal(*serve, tmp_path / "none.gguf")
-    assert "not on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
+    assert "on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
 
 
 def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(tmp_path, store):
@@ -360,3 +361,17 @@ def test_a_session_gets_its_adapter_back_but_no_other_flag(tmp_path, store):
     flags = {"llama_args": ["--log-file", str(tmp_path / "written"), "--lora", str(adapter)]}
     store.save(session.geometry, session.tokens, None, session="s", metadata=session.metadata | flags)
     assert "from disk" in run(*chat, "Two").stderr and not (tmp_path / "written").exists()
+
+
+def test_every_command_takes_a_gguf_by_its_folder_or_without_its_suffix(tmp_path, store):
+    (tmp_path / "models").mkdir()
+    model = tiny.qwen35(tmp_path / "models" / "m-Q8_0.gguf")
+    blob = shutil.copy(model, tmp_path / "sha256-1")
+    sized = report("inspect", blob)
+    assert 0 <= sized["bytes_per_token"] - 2 * 64 * 2 < 16 and sized["context"] == 2**15
+    assert sized["checkpoint_size"] > 3 * 2 * 32 * 32 * 4
+    assert report("bench", "--store", store.path, "-m", model.with_suffix(""))["history_tokens"] > 2000
+    run("warm", "--store", store.path, "-m", f"{model.parent}:q8_0", "--system", "Be brief. " * 20)
+    chat = ["chat", "--store", store.path, "-s", "s", "--max-tokens", 2, "Hi"]
+    assert "from disk" in run(*chat, "-m", blob, "--system", "Be brief. " * 20).stderr
+    assert "from disk" in run(*chat).stderr

@@ -9,7 +9,8 @@ import pytest
 from sessionstore.chat.messages import Message
 from sessionstore.chat.thinking import ThinkingSplitter
 from sessionstore.cli.output import safe
-from tests.support.commands import run
+from sessionstore.server.api.stored_responses import MAX_STORED_RESPONSES
+from tests.support.commands import refusal, run
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of
 from tests.support.state import payloads
@@ -61,25 +62,24 @@ def test_the_official_client_with_a_real_model(store, cached_kernels):
         assert complete(frequency_penalty=2).choices[0].text.count("cat") < complete().choices[0].text.count(
             "cat"
         )
-        with pytest.raises(openai.BadRequestError) as refusal:
-            ask(tools=[{"type": "function", "function": {"name": "f"}}])
-        assert (refusal.value.param, refusal.value.code) == ("tools", "unsupported_parameter")
+        with pytest.raises(openai.BadRequestError) as refused:
+            ask(functions=[{"name": "f"}])
+        assert (refused.value.param, refused.value.code) == ("functions", "unsupported_parameter")
 
 
 def test_bad_requests_are_refused_by_name_before_any_work(server, store):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     for fields, cause in [
         ({"n": 2}, "n is not supported"),
-        ({"logprobs": True}, "logprobs"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"response_format": {"type": "xml"}}, "response_format"),
+        ({"logit_bias": {"5000": 1}}, "outside the vocabulary"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"stop": ["x"] * 100}, "stop"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages.0.role"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "tool calls"),
         ({"messages": HI * 10_001}, "at most 10000"),
         ({"messages": image}, "no images"),
         ({"messages": "x" * 2**17, "stream": True}, "do not fit the context"),
@@ -153,6 +153,15 @@ def test_thinking_comes_as_reasoning_content(tmp_path, store, cached_kernels):
             server.chat("Hi", max_tokens=20, **fields)["choices"][0]["message"]
             for fields in ({}, {"reasoning_effort": "none"})
         )
+        thinker = {"model": "any", "messages": HI, "max_tokens": 20, "thinking": {"type": "adaptive"}}
+        with server.anthropic().messages.stream(**thinker, extra_body={"temperature": 0}) as stream:
+            (thought,) = stream.get_final_message().content
+        (item,) = (
+            server.client()
+            .responses.create(model="any", input=HI, max_output_tokens=20, temperature=0)
+            .output
+        )
+        assert thought.signature and thought.thinking == item.content[0].text != ""
         server.say("s", "Hi", max_tokens=20)
         assert (
             server.call("GET", "/v1/sessions/s")["messages"][1]["reasoning_content"]
@@ -217,3 +226,35 @@ def test_silent_and_stalled_clients_lock_nobody_out(endless, store):
         server.say("s", "Hi")
         assert clients[-1].recv(12) == b"HTTP/1.1 408" and clients[-11].recv(1) == b""
     assert len(server.log) < 10
+
+
+def test_only_the_named_origins_may_call_from_a_browser(endless, store):
+    named, other = "https://chat.example.org", "https://other.example.org"
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    with Server(
+        "--store", store.path, "-m", endless, "--cors-origin", "HTTPS://chat.example.org:443/"
+    ) as server:
+        allowed = server.http.options("/v1/messages", headers={"Origin": named} | asking).headers
+        assert (allowed["access-control-allow-origin"], allowed["access-control-allow-headers"]) == (
+            named,
+            "x-api-key",
+        )
+        assert (
+            server.http.get("/v1/models", headers={"Origin": named}).headers["access-control-allow-origin"]
+            == named
+        )
+        refused = server.http.get("/v1/models", headers={"Origin": other})
+        assert refused.status_code == 403 and "access-control-allow-origin" not in refused.headers
+    assert "no origin" in refusal("serve", "--cors-origin", "*")
+
+
+def test_only_a_users_latest_responses_are_kept(server, store):
+    def create(**fields):
+        return server.call("POST", "/v1/responses", {"input": "Hi", "max_output_tokens": 1} | fields)["id"]
+
+    oldest, continued = create(), create()
+    for number in range(MAX_STORED_RESPONSES - 2):
+        store.fork(oldest, f"resp_{number}")
+    newest = create(previous_response_id=continued)
+    kept = {session.name for session in store.sessions()}
+    assert {continued, newest} < kept and oldest not in kept and len(kept) <= MAX_STORED_RESPONSES

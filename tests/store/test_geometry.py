@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sessionstore import Geometry, InvalidInput, Plane
+from sessionstore.geometry import difference
 from tests.support.state import save
 
 
@@ -80,3 +81,19 @@ def test_allocate_gives_token_major_planes():
 def test_a_bad_geometry_names_its_cause(make, cause):
     with pytest.raises(InvalidInput, match=cause):
         make()
+
+
+@pytest.mark.parametrize(
+    ("model", "label", "words"),
+    [
+        ("weights=c settings=b kernels=1", "two", "its model is one, not two"),
+        ("weights=c settings=b kernels=1", "one", "weights are others"),
+        ("weights=a settings=c kernels=1", "one", "RoPE"),
+        ("weights=a settings=b kernels=2", "one", "version of the kernels"),
+        ("weights=a settings=b kernels=1 lora=x", "one", "its lora is None, not x"),
+    ],
+)
+def test_a_difference_names_the_setting_and_no_digest(model, label, words):
+    planes = [Plane("k", ())]
+    stored = Geometry("weights=a settings=b kernels=1", planes, label="one")
+    assert words in difference(stored, Geometry(model, planes, label=label))

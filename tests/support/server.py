@@ -15,13 +15,13 @@ from tests.support.commands import start
 
 class Server:
     def __init__(self, *arguments, **options):
-        self._arguments, self._options, self.port, self.log = arguments, options, 0, []
+        self.arguments, self._options, self.port, self.log = arguments, options, 0, []
         self.http = httpx.Client(timeout=600, trust_env=False, headers={"Connection": "close"})
         self.start()
 
     def start(self):
         """Again on the same port, after a kill."""
-        self.process = start("serve", "--port", self.port, *self._arguments, **self._options)
+        self.process = start("serve", "--port", self.port, *self.arguments, **self._options)
         for line in self.process.stderr:
             self.log.append(line)
             if found := re.match(r"serving .* at (http://\S+:(\d+))", line):
@@ -56,6 +56,12 @@ class Server:
     def client(self, key="unused"):
         plain = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=plain)
+
+    def anthropic(self, key="unused"):
+        import anthropic  # It is slow to import, and few tests need it.
+
+        plain = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, http_client=plain)
 
     def call(self, method, path, body=None, *, key=None, status=200, headers=None):
         response = self.http.request(method, path, json=body, headers=bearer(key) | (headers or {}))

@@ -7,17 +7,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sessionstore import Reason, StoreError
-from sessionstore.adapters.llamacpp import media
+from sessionstore.adapters.llamacpp import chunks, media
 from sessionstore.adapters.llamacpp.attempts import attempts
 from sessionstore.adapters.llamacpp.endpoint import Unreachable
 from sessionstore.adapters.llamacpp.prompts import ChatPrompt
 from sessionstore.adapters.llamacpp.slotfile import Contents
 from sessionstore.adapters.llamacpp.slots import LlamaSlot, SlotApi, copied
 from sessionstore.chat import thinking
-from sessionstore.chat.events import Delta, Emit, Prefill, TextDelta, ThinkingDelta, ToolCallDelta
+from sessionstore.chat.events import Delta, Emit, Prefill
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import ContextFull, Request
+from sessionstore.chat.sampling import BANNING_BIAS
 from sessionstore.geometry import State
 from sessionstore.results import no_checkpoint
 
@@ -51,6 +52,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
         self._why_not_stored = self._why_not_stored or self._probed.why_no_cache
         self._store = None if self._why_not_stored else backend.store
         self._before_reply: dict[int, State] = {}
+        self._parser = prompt.asking.parser(request) if isinstance(prompt, ChatPrompt) else None
         self._prefill_ms = 0.0
         self._least: int | None = None
         """The attempt's, until llama-server has said how much it reuses."""
@@ -85,8 +87,8 @@ class LlamaGeneration(Generation[LlamaSlot]):
                 marker = self._probed.facts.media_marker
                 prompt = media.as_prompt(self._endpoint, marker, self.prompt.tokens[:stop], self.prompt.media)
             body = {"prompt": prompt, **self._endpoint.without_reply()}
-            with contextlib.closing(self._chunks(_NATIVE_ROUTE, body, slot)) as chunks:
-                for chunk in chunks:
+            with contextlib.closing(self._chunks(_NATIVE_ROUTE, body, slot)) as stream:
+                for chunk in stream:
                     self._prefill_ms += chunk.get("timings", {}).get("prompt_ms", 0)
                     if self.request.cancel.is_set():
                         return False
@@ -147,20 +149,20 @@ class LlamaGeneration(Generation[LlamaSlot]):
         reuses = self._least is None or self.reuse.tokens > 0
         body |= {"id_slot": slot.number, "cache_prompt": reuses, "n_cache_reuse": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True}
-        with contextlib.closing(self._endpoint.stream(path, body)) as chunks:
-            for chunk in chunks:
+        with contextlib.closing(self._endpoint.stream(path, body)) as stream:
+            for chunk in stream:
                 if progress := chunk.get("prompt_progress"):
                     self._count_reused(progress["cache"])
                     total = max(progress["total"], len(self.prompt.ids))
                     self.emit(Prefill(total, self.reuse.tokens, progress["processed"]))
-                yield _in_openai_form(chunk) if path == _NATIVE_ROUTE else chunk
+                yield chunks.in_openai_form(chunk) if path == _NATIVE_ROUTE else chunk
 
     def _relay(self, slot: LlamaSlot) -> None:
         path = "/v1/chat/completions"
         if not isinstance(self.prompt, ChatPrompt):  # Beside a projector, OpenAI's route takes no ids.
             path = _NATIVE_ROUTE if self._probed.facts.takes_media else "/v1/completions"
-        with contextlib.closing(self._chunks(path, self._body(), slot)) as chunks:
-            for chunk in chunks:
+        with contextlib.closing(self._chunks(path, self._body(), slot)) as stream:
+            for chunk in stream:
                 if timings := chunk.get("timings"):
                     self._count_reused(timings.get("cache_n", self.reuse.tokens))
                     self.timings = self._with_earlier_requests(timings) if self._prefill_ms else timings
@@ -169,18 +171,29 @@ class LlamaGeneration(Generation[LlamaSlot]):
                         usage["prompt_tokens"],
                         usage["completion_tokens"],
                     )
+                if word := chunk.get("__verbose", chunk).get("stopping_word"):
+                    self.stop_text = word
                 for choice in chunk["choices"]:
-                    for number, delta in enumerate(
-                        _deltas(choice.get("delta", {"content": choice.get("text")}))
-                    ):
-                        self.emit(replace(delta, logprobs=choice.get("logprobs")) if number == 0 else delta)
-                    if choice.get("finish_reason"):
-                        self.finish_reason = choice["finish_reason"]
-                        self.note_first_token()
+                    self._take(choice)
                 if self.request.cancel.is_set() and not self.finish_reason:
-                    return
+                    return self._pass_on([], final=True)
         if not self.finish_reason:
             raise Unreachable("llama-server ended the reply early")
+
+    def _take(self, choice: dict[str, Any]) -> None:
+        for logprob in chunks.logprobs(choice, self.request.logprobs):
+            self.emit(logprob)
+        reason = choice.get("finish_reason")
+        self._pass_on(list(chunks.deltas(choice)), final=bool(reason))
+        if reason:
+            self.finish_reason = (
+                "tool_calls" if reason == "stop" and self._parser and self._parser.calls else reason
+            )
+            self.note_first_token()
+
+    def _pass_on(self, deltas: list[Delta], *, final: bool) -> None:
+        for delta in self._parser.push(deltas, final=final) if self._parser else deltas:
+            self.emit(delta)
 
     def _count_reused(self, count: int) -> None:
         """An attempt's first report counts. Its later requests find the work of the earlier ones, which is no reuse."""
@@ -202,40 +215,27 @@ class LlamaGeneration(Generation[LlamaSlot]):
         return timings | {"cache_n": self.reuse.tokens, "prompt_n": count, "prompt_ms": spent} | rates
 
     def _body(self) -> dict[str, Any]:
-        sampling = self.request.sampling
+        request, sampling = self.request, self.request.sampling
         names = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")
+        biases = [
+            [token, False if bias <= BANNING_BIAS else bias] for token, bias in sampling.logit_bias.items()
+        ]
+        optional: dict[str, Any] = {
+            "seed": sampling.seed,
+            "logit_bias": biases or None,
+            # Its field `logprobs` is refused beside tools in a stream.
+            "n_probs": None if request.logprobs is None else max(1, request.logprobs),
+            "verbose": True if sampling.stops else None,  # Only then does it say which stop string it met.
+        }
+        if not isinstance(self.prompt, ChatPrompt):
+            optional |= {"prompt": self.prompt.ids, "json_schema": request.schema}
         return {
             "repeat_penalty": sampling.repetition_penalty,
-            **self.request.options,
-            **(self.prompt.fields if isinstance(self.prompt, ChatPrompt) else {"prompt": self.prompt.ids}),
+            **request.options,
+            **(self.prompt.fields if isinstance(self.prompt, ChatPrompt) else {}),
             **{name: getattr(sampling, name) for name in names},
-            **({} if sampling.seed is None else {"seed": sampling.seed}),
+            **{name: value for name, value in optional.items() if value is not None},
             "stop": sampling.stops,
             "max_tokens": self._most,
             "n_predict": self._most,
         }
-
-
-def _in_openai_form(chunk: dict[str, Any]) -> dict[str, Any]:
-    choice = {"text": chunk.get("content")}
-    if listed := chunk.get("completion_probabilities"):
-        choice["logprobs"] = {"content": listed}
-    if chunk.get("stop"):
-        choice["finish_reason"] = "length" if chunk["stop_type"] == "limit" else "stop"
-        chunk["usage"] = {
-            "prompt_tokens": chunk["tokens_evaluated"],
-            "completion_tokens": chunk["tokens_predicted"],
-        }
-    return chunk | {"choices": [choice]}
-
-
-def _deltas(fields: dict[str, Any]) -> Iterator[Delta]:
-    if thought := fields.get("reasoning_content"):
-        yield ThinkingDelta(thought)
-    if text := fields.get("content"):
-        yield TextDelta(text)
-    for call in fields.get("tool_calls") or ():
-        function = call.get("function", {})
-        yield ToolCallDelta(
-            function.get("arguments", ""), call["index"], call.get("id", ""), function.get("name", "")
-        )

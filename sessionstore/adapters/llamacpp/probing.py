@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from sessionstore import Geometry, Plane, StoreError
-from sessionstore.adapters.llamacpp import scratch
+from sessionstore.adapters.llamacpp import calling, scratch
 from sessionstore.adapters.llamacpp.blocks import Unreadable
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout
 from sessionstore.adapters.llamacpp.slots import SlotApi, SlotFiles, copied
+from sessionstore.chat.templating import Abilities
 from sessionstore.common import caches, checks
-from sessionstore.geometry import State
+from sessionstore.geometry import Shapes, State, shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,17 @@ class Probed:
     files: SlotFiles | None
     """None if its state cannot be stored."""
     why_no_cache: str = ""
+    checkpoint_shapes: Shapes = field(default_factory=dict)
+    """Those of the probe's short prompt."""
     media_tokens: dict[bytes, int] = field(default_factory=dict, compare=False)
     """How many tokens the latest pictures took, by their digests."""
+    _abilities: list[Abilities] = field(default_factory=list, compare=False)
+
+    def abilities(self, endpoint: Endpoint) -> Abilities:
+        """Those of its chat template, which is probed when a request first needs them."""
+        if not self._abilities:
+            self._abilities.append(calling.abilities_of(endpoint))
+        return self._abilities[0]
 
     @property
     def why_no_media(self) -> str:
@@ -121,11 +131,12 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
         scratch.remove_leftovers(endpoint.slot_dir)
         try:
             api = SlotApi(endpoint, in_memory=True, keeps_media=facts.projector is not None)
-            layout, rows_digest = _try_out(api)
+            sample, rows_digest = _try_out(api)
         except StoreError:
             # Under another account or in a container, it cannot follow the link to our memory.
             api = replace(api, in_memory=False)
-            layout, rows_digest = _try_out(api)
+            sample, rows_digest = _try_out(api)
+        layout = sample.layout
         identity = _identity(endpoint, facts, layout, rows_digest)
     except Unreachable:
         raise
@@ -133,7 +144,7 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
         log.warning("serving without the store: %s", error, extra={"notice": True})
         return without_cache(facts, str(error))
     geometry = Geometry(identity, layout.planes, label=facts.name, checkpointed=layout.is_checkpointed)
-    return Probed(facts, geometry, SlotFiles(api, layout))
+    return Probed(facts, geometry, SlotFiles(api, layout), checkpoint_shapes=shapes_of(sample.checkpoint))
 
 
 def without_cache(facts: Facts, why: str) -> Probed:
@@ -161,7 +172,7 @@ class _Sample(NamedTuple):
         return xxhash.xxh3_64_hexdigest(b"".join(array.tobytes() for array in arrays))
 
 
-def _try_out(slots: SlotApi) -> tuple[Layout, str]:
+def _try_out(slots: SlotApi) -> tuple[_Sample, str]:
     """The rows of a longer prompt are cut, and restored with the checkpoint of a shorter one, as a turn's would be."""
     ids = slots.endpoint.tokenize(_PROBE)
     whole, again, short = (_computed(slots, part) for part in (ids, ids, ids[:_CUT]))
@@ -174,7 +185,7 @@ def _try_out(slots: SlotApi) -> tuple[Layout, str]:
     if slots.compute(0, ids) != _CUT:
         raise Unreadable("llama-server does not use a restored prefix")
     digest = whole.digest(len(ids))
-    return whole.layout, digest if digest == again.digest(len(ids)) else "varies"
+    return whole, digest if digest == again.digest(len(ids)) else "varies"
 
 
 def _computed(slots: SlotApi, ids: list[int]) -> _Sample:

@@ -8,16 +8,20 @@ from typing import Any
 
 from sessionstore import pictures
 from sessionstore.adapters.llamacpp import media
+from sessionstore.adapters.llamacpp.calling import Asking
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.adapters.llamacpp.media import Placed
 from sessionstore.adapters.llamacpp.probing import Probed
+from sessionstore.chat import templating
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Media
 from sessionstore.chat.prompts import (
     Prompt,
     Span,
     locate,
+    map_texts,
     require_tokenisable,
+    texts_in,
     texts_to_tokenise,
     windows,
     words_of,
@@ -37,24 +41,37 @@ class ChatPrompt(Prompt):
     tokens: list[int] = field(default_factory=list, repr=False)
     """The ids, before those of the media were drawn from their digests."""
     why_not_stored: str = ""
+    asking: Asking = field(default_factory=Asking, kw_only=True, repr=False)
 
 
 def chat_prompt(endpoint: Endpoint, probed: Probed, request: Request, history: History) -> ChatPrompt:
     parts = [part for message in history.messages for part in message.find(Media)]
     media.require_inline(parts)
-    messages, context = [message.for_template() for message in history.messages], probed.facts.context
-    require_tokenisable(texts_to_tokenise(messages), context, endpoint.tokenize)
-    fields: dict[str, Any] = {"messages": _guarded(endpoint, messages)}
+    plain, tools = list(map(templating.fields_of, history.messages)), request.toolset.to_json()
+    context, texts = probed.facts.context, texts_to_tokenise(plain) + texts_in(tools)
+    require_tokenisable(texts, context, endpoint.tokenize)
+    messages, tools = _guarded(endpoint, [plain, tools], texts)
+    fitted, knows_tools = messages, True
+    if not templating.fits_any(messages, tools):
+        able = probed.abilities(endpoint)
+        fitted, knows_tools = templating.fitted(messages, tools, able), able.lists_tools
+    asking = Asking.of(request, tools, knows_tools=knows_tools)
+    fields = {"messages": list(map(templating.with_arguments_as_text, fitted)), **asking.fields}
     if history.thinking is not None:
         given = request.options.get("chat_template_kwargs", {})
         fields["chat_template_kwargs"] = given | {"enable_thinking": history.thinking}
     text = endpoint.call("/apply-template", {**request.options, **fields})["prompt"]
     require_tokenisable([text], context, endpoint.tokenize)  # The template has added the tools.
-    if not (parts or request.session or probed.geometry.checkpointed):
-        return ChatPrompt(endpoint.tokenize(text), probed.geometry, (), fields)
+    if not parts:
+        return ChatPrompt(
+            endpoint.tokenize(text),
+            probed.geometry,
+            lambda: _spans(messages, _with_pieces(endpoint, text, add_special=True)[1]),
+            fields,
+            asking=asking,
+        )
 
-    texts = text.split(probed.facts.media_marker) if parts else [text]
-    why_not_stored = probed.why_no_media if parts else ""
+    texts, why_not_stored = text.split(probed.facts.media_marker), probed.why_no_media
     if len(texts) != len(parts) + 1:
         texts, parts, why_not_stored = [text], [], "the chat template does not place each piece of media once"
     tokens, pieces = _with_pieces(endpoint, texts[0], add_special=True)
@@ -69,7 +86,14 @@ def chat_prompt(endpoint: Endpoint, probed: Probed, request: Request, history: H
         pieces += [_stand_in(len(placed)).encode(), *[b""] * (count - 1), *more_pieces]
     ids = pictures.with_pictures(tokens, [each.picture for each in placed])
     return ChatPrompt(
-        ids, probed.geometry, _spans(fields["messages"], pieces), fields, placed, tokens, why_not_stored
+        ids,
+        probed.geometry,
+        lambda: _spans(messages, pieces),
+        fields,
+        placed,
+        tokens,
+        why_not_stored,
+        asking=asking,
     )
 
 
@@ -105,11 +129,11 @@ def _spans(messages: list[dict[str, Any]], pieces: list[bytes]) -> list[Span]:
     return spans
 
 
-def _guarded(endpoint: Endpoint, messages: list[dict[str, Any]]) -> Any:
+def _guarded(endpoint: Endpoint, value: Any, texts: list[str]) -> Any:
     """llama-server takes any text that spells a control token for one. An invisible space in it prevents that."""
     controls = set()
     # Its tokenizer's time grows with the square of the control tokens in one text.
-    for window in set(windows([text for text in texts_to_tokenise(messages) if "<" in text or "[" in text])):
+    for window in set(windows([text for text in texts if "<" in text or "[" in text])):
         plain = set(endpoint.call("/tokenize", {"content": window, "parse_special": False})["tokens"])
         parsed = endpoint.call("/tokenize", {"content": window, "with_pieces": True})["tokens"]
         pieces = (token["piece"] for token in parsed if token["id"] not in plain)
@@ -117,13 +141,9 @@ def _guarded(endpoint: Endpoint, messages: list[dict[str, Any]]) -> Any:
             piece for piece in pieces if isinstance(piece, str) and len(piece) > 2 and piece[0] in "<["
         }
 
-    def broken(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: broken(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [broken(item) for item in value]
-        for control in sorted(controls) if isinstance(value, str) else ():
-            value = value.replace(control, control[0] + _ZERO_WIDTH_SPACE + control[1:])
-        return value
+    def broken(text: str) -> str:
+        for control in sorted(controls):
+            text = text.replace(control, control[0] + _ZERO_WIDTH_SPACE + control[1:])
+        return text
 
-    return broken(messages) if controls else messages
+    return map_texts(value, broken) if controls else value

@@ -28,6 +28,16 @@ _CACHE_TYPES = {"float32": "f32", "float16": "f16"}
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@"'
 
 
+def program() -> str:
+    found = shutil.which("llama-server")
+    if found is None:
+        raise StoreError(
+            "a GGUF model needs llama-server on the PATH; install it with `brew install llama.cpp` or "
+            "`conda install -c conda-forge llama.cpp`"
+        )
+    return found
+
+
 class Supervised(Endpoint):
     def __init__(
         self,
@@ -39,9 +49,6 @@ class Supervised(Endpoint):
         threads: int | None,
         saves: bool,
     ) -> None:
-        program = shutil.which("llama-server")
-        if program is None:
-            raise StoreError("a .gguf model needs llama.cpp's llama-server, which is not on the PATH")
         if not model_file.is_file():
             raise InvalidInput(f"there is no file {model_file}")
         self._key, slot_dir = secrets.token_urlsafe(32), caches.folder() / "slots" if saves else None
@@ -56,7 +63,7 @@ class Supervised(Endpoint):
         # The slots divide the context.
         tokens = (context or _DEFAULT_CONTEXT) * int(slots[-1] if slots else 1)
         # The batches are small, since a prefill can be stopped and saved only between two.
-        self._command = [program, "-m", str(model_file), "-np", "1", "-b", "256", "-c", str(tokens)]
+        self._command = [program(), "-m", str(model_file), "-np", "1", "-b", "256", "-c", str(tokens)]
         self._command += ["-t", str(threads), *flags] if threads else flags
         # These come last, and so win. Otherwise a slot could hold rows that its ids do not describe.
         self._command += [

@@ -1,12 +1,13 @@
 """Decide who is asking. The key decides; nothing in a request's body can."""
 
 import ipaddress
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from sessionstore import Store, StoreError
+from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.common import checks
 from sessionstore.keyring import Keyring, space_of
 from sessionstore.results import DEFAULT_USER
@@ -16,7 +17,9 @@ END_USER_HEADERS = ("X-Sessionstore-User", "X-OpenWebUI-User-Id")
 
 
 class Gate:
-    def __init__(self, store: Store | None, *, is_public: bool) -> None:
+    def __init__(self, store: Store | None, *, is_public: bool, origins: Sequence[str] = ()) -> None:
+        """The pages of `origins` may call the API from a browser."""
+        self.origins = origins
         self._keyring = Keyring(store) if store else None
         if is_public and not (self._keyring and self._keyring.required()):
             raise StoreError(
@@ -30,7 +33,7 @@ class Gate:
     def check_origin(self, headers: Headers) -> None:
         """With no key to ask for, make sure that the request is not some web page's, or a proxy's."""
         host, origin = headers.get("host", ""), headers.get("origin")
-        is_own = origin in (None, f"http://{host}") and "x-forwarded-for" not in headers
+        is_own = origin in (None, f"http://{host}", *self.origins) and "x-forwarded-for" not in headers
         if not (is_own and _is_loopback_name(host)) and not self.needs_key():
             raise Refusal(
                 403,
@@ -55,12 +58,17 @@ class Gate:
     def user(self, headers: Headers, *, end_user_needed: bool = True) -> str:
         if not self.needs_key():
             return DEFAULT_USER
-        scheme, _, key = headers.get("authorization", "").strip().partition(" ")
-        holder = (
-            self._keyring.holder_of(key.strip()) if self._keyring and scheme.lower() == "bearer" else None
-        )
-        if holder is None:
-            cause = "this key is not valid" if key else "a key is needed, as `Authorization: Bearer KEY`"
+        scheme, _, bearer = headers.get("authorization", "").strip().partition(" ")
+        keys = {
+            bearer.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", "").strip(),
+        } - {""}
+        # A client may send a placeholder in one header and the key in the other.
+        holders = {self._keyring.holder_of(key) for key in keys if self._keyring} - {None}
+        if len(holders) != 1 or (holder := holders.pop()) is None:
+            cause = "a key is needed, as `Authorization: Bearer KEY` or in `x-api-key`"
+            if keys or bearer:
+                cause = "the request has the keys of two users" if holders else "this key is not valid"
             raise Refusal(401, "invalid_api_key", cause)
         if not holder.gateway or not end_user_needed:
             return holder.user
@@ -74,6 +82,16 @@ class Gate:
             )
         end_user = named.pop().encode("latin-1").decode(errors="surrogateescape")
         return checks.name(space_of(holder.user, end_user), "the end user's name")
+
+
+def checked_origin(text: str) -> str:
+    """In the form in which a browser sends it."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise InvalidInput(
+            f"{text!r:.80} is no origin; give a scheme and a host, such as https://chat.example.org"
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 def _is_loopback_name(host: str) -> bool:

@@ -1,7 +1,9 @@
-"""OpenAI's dialect: its routes, and the shapes of its requests, answers and errors. It only translates."""
+"""OpenAI's completions: their routes, and the shapes of their requests, answers and errors. It only translates."""
 
 import asyncio
+import itertools
 import os
+import re
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -9,16 +11,16 @@ from urllib.parse import unquote
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from sessionstore import InvalidInput
-from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta, ToolCallDelta
-from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import Reply, Request, SessionOptions, Unsupported, cache_report
+from sessionstore.chat.events import Delta, Event, Logprob, Prefill, ThinkingDelta, ToolCallDelta
+from sessionstore.chat.messages import Message, without_billing_line
+from sessionstore.chat.requests import Reply, Request, SessionOptions, Unsupported
 from sessionstore.chat.sampling import Sampling
+from sessionstore.server.api import openai_forms as forms
 from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
-from sessionstore.server.api.replies import TurnResponse
+from sessionstore.server.api.replies import cache_object
 from sessionstore.server.api.services import Served, Services, User
 from sessionstore.server.errors import Refusal
 
@@ -29,16 +31,11 @@ _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty
 _SAMPLING |= {"repetition_penalty"}
 # These fields change the reply unless they have one of these values, so a back end must honour or refuse them.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "json_schema": (),
     "grammar": ("",),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
+    "logit_bias": ({}, []),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
@@ -53,7 +50,7 @@ class StreamOptions(Body):
 
 
 class Options(Body):
-    """What every request for a reply may say. Any other field goes to the back end as it is."""
+    """What every request for a completion may say. Any other field goes to the back end as it is."""
 
     model: Any = None
     user: Any = None
@@ -72,18 +69,43 @@ class Options(Body):
     stream_options: StreamOptions = StreamOptions()
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tools: Any = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Any = None
+    logprobs: bool | Annotated[int, Field(ge=0, le=forms.MAX_TOP_LOGPROBS)] = False
+    """The older route gives the number of the likeliest tokens here."""
+    top_logprobs: Annotated[int, Field(ge=0, le=forms.MAX_TOP_LOGPROBS)] = 0
+    logit_bias: Any = None
     return_progress: bool = False
     save: bool = True
     """This is not OpenAI's `store`, which clients send as false without meaning this."""
 
-    def sampling(self, defaults: dict[str, Any]) -> Sampling:
+    def sampling(self, services: Services) -> Sampling:
         given = self.model_dump(include=_SAMPLING, exclude_none=True)
         if given.get("top_k") == -1:
             given["top_k"] = 0
         if not isinstance(self.stop, str | list | None):
             raise InvalidInput("stop must be a string or a list of strings")
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return Sampling(max_tokens=None if limit == -1 else limit, stop=self.stop or (), **defaults | given)
+        return services.sampling(
+            max_tokens=None if limit == -1 else limit, stop=self.stop or (), logit_bias=self.biases(), **given
+        )
+
+    def biases(self) -> dict[int, Any] | None:
+        """None unless they have OpenAI's form. llama-server has others."""
+        if isinstance(self.logit_bias, dict) and all(
+            re.fullmatch("[0-9]{1,10}", key) for key in self.logit_bias
+        ):
+            return {int(token): -100 if bias is False else bias for token, bias in self.logit_bias.items()}
+        return None
+
+    def rivals(self) -> int | None:
+        if self.logprobs is False and self.top_logprobs:
+            raise InvalidInput("top_logprobs needs logprobs: true")
+        if isinstance(self.logprobs, bool):
+            return self.top_logprobs if self.logprobs else None
+        return self.logprobs
 
     def thinking(self) -> bool | None:
         given = self.chat_template_kwargs.get("enable_thinking", self.chat_template_kwargs.get("thinking"))
@@ -111,7 +133,9 @@ async def models(http: HttpRequest, services: Served) -> dict[str, Any]:
     backend = services.backend
     model = {"id": backend.name, "object": "model", "created": 0, "owned_by": "sessionstore"}
     model |= {"max_model_len": backend.context, "sampling_defaults": backend.sampling_defaults}
-    return {"object": "list", "data": [model]}
+    # Anthropic's clients ask at the same path.
+    model |= {"type": "model", "display_name": backend.name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"object": "list", "data": [model], "has_more": False}
 
 
 @router.get("/models/{name:path}")
@@ -130,10 +154,14 @@ async def chat_completions(http: HttpRequest, services: Served, user: User, body
 
 def _read_chat(body: dict[str, Any]) -> tuple[Options, list[Message]]:
     options = checked(body, ChatRequest)
-    return options, [
+    messages = [
         Message.from_json(message | {"role": "system"} if message["role"] == "developer" else message)
         for message in body["messages"]
     ]
+    first = messages[0]  # A proxy may have translated Claude Code's request.
+    if first.role == "system" and (system := without_billing_line(first.text)) != first.text:
+        messages[0] = Message.of("system", system)
+    return options, messages
 
 
 @router.post("/completions")
@@ -146,6 +174,8 @@ async def completions(http: HttpRequest, services: Served, user: User, body: Jso
         prompt = prompt[0]
     if not isinstance(prompt, str | list):
         raise Refusal(400, "invalid_value", "prompt must be text or a list of token ids", "prompt")
+    if options.tools:
+        raise Unsupported("tools", "a prompt without messages has no place for them")
     return answer(http, services, user, options, body, prompt=prompt)
 
 
@@ -168,36 +198,36 @@ def answer(
         "prompt",
         "messages",
     }
+    if options.biases() is None:
+        taken.remove("logit_bias")
+    passed = {name: value for name, value in body.items() if name not in taken}
     required = [
-        name for name, neutral in _NEUTRAL_VALUES.items() if name in body and body[name] not in neutral
+        name for name, neutral in _NEUTRAL_VALUES.items() if name in passed and body[name] not in neutral
     ]
     if set(options.chat_template_kwargs) - {"enable_thinking", "thinking"}:
         required.append("chat_template_kwargs")
     request = Request(
-        sampling=options.sampling({"temperature": 1.0, **services.backend.sampling_defaults}),
+        sampling=options.sampling(services),
         user=user,
         messages=messages,
         prompt=prompt,
         session=session,
         thinking=options.thinking(),
-        options={name: value for name, value in body.items() if name not in taken},
+        toolset=forms.toolset(options.tools, options.tool_choice, parallel=options.parallel_tool_calls),
+        schema=forms.schema(options.response_format, "response_format"),
+        logprobs=options.rivals(),
+        options=passed,
         required_options=required,
         save=options.save,
     )
-    turn = services.dispatcher.start(request, services.gate.recheck(http.headers))
-    return TurnResponse(turn, _Answer(options, services.backend.name, is_chat=prompt is None))
+    return services.answer(http, request, _Answer(options, services.backend.name, is_chat=prompt is None))
 
 
-def error_response(refusal: Refusal) -> Response:
-    return JSONResponse(_error(refusal), refusal.status, refusal.headers)
-
-
-def _error(refusal: Refusal) -> dict[str, Any]:
+def error(refusal: Refusal) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(
         refusal.status, "invalid_request_error" if refusal.status < 500 else "server_error"
     )
-    message = str(refusal).encode(errors="backslashreplace").decode()
-    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}}
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
 class _Answer:
@@ -209,17 +239,17 @@ class _Answer:
             prefix, kind = "chatcmpl", "chat.completion.chunk" if options.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{os.urandom(12).hex()}", "object": kind, "created": int(time.time())}
         self._head["model"] = model
+        self._logprobs: list[Logprob] = []
+        """Those of the tokens whose text is yet to be sent."""
+        self._text_offset = 0
 
     def whole(self, events: list[Event], reply: Reply) -> dict[str, Any]:
-        logprobs: dict[str, list[Any]] = {}
-        for event in events:
-            for name, values in (event.logprobs or {}).items() if isinstance(event, Delta) else ():
-                logprobs.setdefault(name, []).extend(values or ())
+        self._logprobs = [event for event in events if isinstance(event, Logprob)]
         said = {"message": reply.message.plain()} if self._is_chat else {"text": reply.message.text}
         choice = {
             "index": 0,
             **said,
-            "logprobs": logprobs or None,
+            "logprobs": self._take_logprobs(),
             "finish_reason": reply.result.finish_reason,
         }
         return self._head | {"choices": [choice], "usage": _usage(reply)} | _notes(reply)
@@ -229,12 +259,14 @@ class _Answer:
 
     def items(self, event: Event | Reply | Refusal) -> list[object]:
         if isinstance(event, Delta):
-            return [self._chunk(_delta(event), logprobs=event.logprobs)]
+            return [self._chunk(_delta(event))]
+        if isinstance(event, Logprob):
+            self._logprobs.append(event)
         if isinstance(event, Prefill) and self._options.return_progress:
             progress = {"total": event.total, "cache": event.cached, "processed": event.processed}
             return [self._chunk({}) | {"prompt_progress": progress}]
         if isinstance(event, Refusal):
-            return [_error(event)]
+            return [error(event)]
         if isinstance(event, Reply):
             last: list[object] = [self._chunk({}, finish_reason=event.result.finish_reason) | _notes(event)]
             if self._options.stream_options.include_usage:
@@ -242,10 +274,31 @@ class _Answer:
             return [*last, "data: [DONE]"]
         return []
 
+    def keep_alive(self) -> object:
+        return ": keep-alive"
+
+    def _take_logprobs(self) -> dict[str, Any] | None:
+        listed, self._logprobs = list(map(forms.logprob, self._logprobs)), []
+        if self._is_chat or not listed:
+            return {"content": listed} if listed else None
+        words = [entry["token"] for entry in listed]
+        *offsets, self._text_offset = itertools.accumulate(map(len, words), initial=self._text_offset)
+        return {
+            "content": listed,
+            "tokens": words,
+            "token_logprobs": [entry["logprob"] for entry in listed],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in listed
+            ],
+            "text_offset": offsets,
+        }
+
     def _chunk(self, delta: dict[str, Any], **others: Any) -> dict[str, Any]:
         said = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
         return self._head | {
-            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": None, **others}]
+            "choices": [
+                {"index": 0, **said, "logprobs": self._take_logprobs(), "finish_reason": None, **others}
+            ]
         }
 
 
@@ -269,5 +322,4 @@ def _usage(reply: Reply) -> dict[str, Any]:
 def _notes(reply: Reply) -> dict[str, Any]:
     """The fields that OpenAI's answers do not have."""
     notes = {"timings": reply.timings, "session": reply.history.name}
-    cache = cache_report(reply.result) | {"warning": reply.result.warning or None}
-    return {"cache": cache} | {name: value for name, value in notes.items() if value}
+    return {"cache": cache_object(reply)} | {name: value for name, value in notes.items() if value}

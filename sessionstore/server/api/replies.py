@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sessionstore.chat.events import Accepted, Event
-from sessionstore.chat.requests import Reply
+from sessionstore.chat.requests import Reply, cache_report
 from sessionstore.server.dispatcher import RunningTurn
 from sessionstore.server.errors import Refusal
 
@@ -28,6 +28,19 @@ class Dialect(Protocol):
     def opening(self) -> list[object]: ...
 
     def items(self, event: Event | Reply | Refusal) -> list[object]: ...
+
+    def keep_alive(self) -> object:
+        """Some clients give up on a stream that has only comments."""
+
+
+def named(fields: dict[str, Any]) -> str:
+    """An item that also gives its type as the event's name."""
+    return f"event: {fields['type']}\ndata: {json.dumps(fields, separators=(',', ':'))}"
+
+
+def cache_object(reply: Reply) -> dict[str, Any]:
+    """Every dialect's answer has it."""
+    return cache_report(reply.result) | {"warning": reply.result.warning or None}
 
 
 class TurnResponse(Response):
@@ -83,5 +96,5 @@ class TurnResponse(Response):
                     while not (items := self._dialect.items(event := await self._turn.events.get())):
                         pass
             except TimeoutError:
-                items = [": keep-alive"]
+                items = [self._dialect.keep_alive()]
             await write(items, more=not isinstance(event, Reply | Refusal))

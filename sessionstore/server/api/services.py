@@ -1,13 +1,16 @@
 """What routes work with, and who is asking."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
 
+from sessionstore.chat import requests
 from sessionstore.chat.backend import Backend
+from sessionstore.chat.sampling import Sampling
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.bodies import BodyReader
+from sessionstore.server.api.replies import Dialect, TurnResponse
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.metrics import Metrics
 
@@ -19,6 +22,14 @@ class Services:
     bodies: BodyReader
     metrics: Metrics
     dispatcher: Dispatcher
+
+    def sampling(self, **given: Any) -> Sampling:
+        """What a request leaves out is the model's own default, or else the APIs'."""
+        stated = {name: value for name, value in given.items() if value is not None}
+        return Sampling(**{"temperature": 1.0, **self.backend.sampling_defaults, **stated})
+
+    def answer(self, http: Request, request: requests.Request, dialect: Dialect) -> Response:
+        return TurnResponse(self.dispatcher.start(request, self.gate.recheck(http.headers)), dialect)
 
 
 async def _services(request: Request) -> Services:

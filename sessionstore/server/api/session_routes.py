@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import Field
 
 from sessionstore import InvalidInput, Session, SessionSummary, Store, StoreFull
 from sessionstore.chat import thinking
@@ -17,8 +18,9 @@ from sessionstore.chat.requests import SessionOptions, Unsupported
 from sessionstore.common import checks
 from sessionstore.common.units import parse_count
 from sessionstore.server.api import openai
-from sessionstore.server.api.bodies import Body, Count, Json, checked
+from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
 from sessionstore.server.api.services import Served, User
+from sessionstore.server.api.stored_responses import RESPONSE_PREFIX
 from sessionstore.server.errors import Refusal
 from sessionstore.transcript import without_positions
 
@@ -40,8 +42,15 @@ _LISTED = (
 )
 
 
-class NewMessage(openai.Options):
+class Result(Body):
+    tool_call_id: str
     content: str
+
+
+class NewMessage(openai.Options):
+    content: str | None = None
+    results: Annotated[list[Result], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
+    """Of parallel calls, which must all be answered before the next reply."""
     role: Literal["user", "tool"] = "user"
     tool_call_id: str | None = None
     continue_as: str | None = None
@@ -103,7 +112,7 @@ def list_sessions(store: Kept, user: User, limit: str | None = None, after: str 
     head = {"object": "list", "user": user}
     if limit is not None:
         most = checks.integer(parse_count(limit), "limit", low=1, high=MAX_PAGE)
-        found = store.sessions(user=user, limit=most + 1, after=cursor)
+        found = store.sessions(user=user, without_prefix=RESPONSE_PREFIX, limit=most + 1, after=cursor)
         following = f"{found[most - 1].last_use}.{found[most - 1].id}" if len(found) > most else None
         data = list(map(_summary, found[:most]))
         return JSONResponse(head | {"data": data, "has_more": bool(following), "next": following})
@@ -111,7 +120,7 @@ def list_sessions(store: Kept, user: User, limit: str | None = None, after: str 
     def pieces(cursor: tuple[int, int] | None) -> Iterator[str]:
         yield json.dumps(head | {"has_more": False, "next": None})[:-1] + ', "data": ['
         separator = ""
-        while page := store.sessions(user=user, limit=MAX_PAGE, after=cursor):
+        while page := store.sessions(user=user, without_prefix=RESPONSE_PREFIX, limit=MAX_PAGE, after=cursor):
             yield separator + json.dumps(list(map(_summary, page)))[1:-1]
             separator, cursor = ", ", (page[-1].last_use, page[-1].id)
         yield "]}"
@@ -132,15 +141,18 @@ async def continue_session(
     for field in ("tool_calls", "messages", "prompt"):
         if field in body:
             raise Unsupported(field, "a session takes one message at a time, of the user or of a tool")
+    if new.content is None and not new.results:
+        raise Refusal(400, "invalid_value", "content: Field required", "content")
     if (new.role == "tool") != (new.tool_call_id is not None):
         raise InvalidInput('role "tool" and tool_call_id go together')
-    if new.sampling({}).max_tokens == 0:
+    if new.sampling(services).max_tokens == 0:
         raise InvalidInput("max_tokens must be at least 1, since a message is saved together with its reply")
-    part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
+    messages = [Message("tool", (ToolResult(result.tool_call_id, result.content),)) for result in new.results]
+    if new.content is not None:
+        part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
+        messages.append(Message(new.role, (part,)))
     session = SessionOptions(name, new.system, new.keep, new.revision, new.continue_as, keeps_report=True)
-    return openai.answer(
-        http, services, user, new, body, messages=[Message(new.role, (part,))], session=session
-    )
+    return openai.answer(http, services, user, new, body, messages=messages, session=session)
 
 
 @router.post("/sessions/{session}/stop", status_code=204)

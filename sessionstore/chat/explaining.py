@@ -1,0 +1,61 @@
+"""Say why a turn reused no more than it did."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from sessionstore import Divergence, Reason, StoreError, tokens
+from sessionstore.chat import forks
+from sessionstore.chat.backend import Backend
+from sessionstore.chat.forks import Fork
+from sessionstore.chat.generation import Generation
+from sessionstore.chat.history import History
+
+
+def explain(backend: Backend, generation: Generation[Any], asked: History, held: list[int]) -> None:
+    """Improve the generation's `reuse`. `held` has the ids that its slot began with.
+
+    It runs once the reply is made, so that it never delays the first token.
+    """
+    reuse, prompt = generation.reuse, generation.prompt
+    if reuse.reason not in (Reason.DIVERGED, Reason.NO_CHECKPOINT):
+        return
+    with contextlib.suppress(StoreError):  # The plainer reason stands, as for a model that has no tokenizer.
+        roles = [message.role for message in asked.messages]
+        number, role = forks.message_at(reuse.matched, roles, prompt.spans)
+        # The last prompt was all of this one up to its latest reply. A checkpoint lies just before that reply.
+        if (
+            number
+            and role == "assistant"
+            and role not in roles[number + 1 :]
+            and reuse.tokens >= prompt.spans[number - 1].end
+        ):
+            detail = (
+                f"the prompt continues a stored one; its last reply is spelt differently from token {reuse.matched:,}, "
+                "as when the chat template drops the thinking"
+            )
+            generation.reuse = replace(reuse, reason=Reason.NOT_STORED, detail=detail)
+        elif found := _divergence(backend, generation, held):
+            if (
+                not roles
+                and reuse.reason is Reason.DIVERGED
+                and forks.only_retokenises(found, backend.decode)
+            ):
+                generation.reuse = replace(
+                    reuse, reason=Reason.NOT_STORED, detail="the prompt continues a stored one"
+                )
+                return
+            fork = Fork.of(found, number, role, backend.decode)
+            detail = fork.sentence if reuse.reason is Reason.DIVERGED else f"{fork.sentence}; {reuse.detail}"
+            generation.reuse = replace(reuse, detail=detail, fork=fork)
+
+
+def _divergence(backend: Backend, generation: Generation[Any], held: list[int]) -> Divergence | None:
+    prompt, user, position = generation.prompt, generation.request.user, generation.reuse.matched
+    if position == tokens.common_length(held, prompt.ids) < len(held):
+        return Divergence.at(
+            position, prompt.geometry, user, tokens.pack(prompt.ids), tokens.pack(held[position:])
+        )
+    return (
+        backend.store.divergence(prompt.geometry, prompt.ids, position, user=user) if backend.store else None
+    )

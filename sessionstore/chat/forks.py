@@ -1,0 +1,98 @@
+"""Put into words where a prompt left a stored one. An answer's `cache` object and `sessionstore why` both do so."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sessionstore import Divergence, pictures
+
+Decode: TypeAlias = Callable[[list[int]], str]
+
+_TOKENS_BEFORE, _TOKENS_AFTER, _MOST_CHARS = 12, 16, 80
+# How templates open a message. Several of them give a tool's result as a user's message.
+_HEADER = re.compile(
+    r"<(?:\|im_start\||\|start_header_id\||\|start_of_role\||\|start\||start_of_turn|\|turn)>(?P<named>[a-z]+)"
+    r"(?P<result>\s*<tool_response>)?"
+    r"|<[|｜](?P<tagged>system|user|assistant|observation)[|｜]>|(?P<bracketed>\[(?:SYSTEM_PROMPT|/?INST|TOOL_RESULTS)\])",
+    re.IGNORECASE,
+)
+_ROLES = {"model": "assistant", "developer": "system", "ipython": "tool", "observation": "tool"}
+_ROLES |= {"[system_prompt]": "system", "[inst]": "user", "[/inst]": "assistant", "[tool_results]": "tool"}
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Where a prompt left a stored one."""
+
+    message: int | None
+    """Counted from 0. None if the place lies in no message."""
+    role: str | None
+    position: int
+    cost: int
+    """How many tokens were computed again although the stored prompt had them too."""
+    before: str
+    """The last words that both have."""
+    stored: str | None
+    """None if they are those of shared state."""
+    new: str
+
+    @classmethod
+    def of(cls, found: Divergence, message: int | None, role: str | None, decode: Decode) -> Self:
+        """Each side is decoded with the words before it, since a token may hold part of a character."""
+        lead = found.before[-_TOKENS_BEFORE:]
+        before = text_of(lead, decode).rstrip("\ufffd")
+        stored, new = (
+            text_of(np.concatenate([lead, ids[:_TOKENS_AFTER]]), decode).removeprefix(before)[:_MOST_CHARS]
+            for ids in (found.stored, found.new)
+        )
+        quoted = None if found.is_shared else stored
+        return cls(message, role, found.position, found.cost, before[-_MOST_CHARS:], quoted, new)
+
+    @property
+    def sentence(self) -> str:
+        """It quotes nobody, and so may be logged or stored."""
+        where = "" if self.message is None else f" in message {self.message} ({self.role})"
+        if self.role == "system" and not self.message:
+            where = " in the system prompt or the tools"
+        cost = f", which cost {self.cost:,} tokens" if self.cost else ""
+        return f"the prompt leaves a stored one{where}, at token {self.position:,}{cost}"
+
+
+def text_of(ids: NDArray[np.int32], decode: Decode) -> str:
+    runs = itertools.groupby(ids.tolist(), pictures.is_picture)
+    return "".join("[picture]" if is_picture else decode(list(run)) for is_picture, run in runs)
+
+
+def message_at(
+    position: int, roles: Sequence[str], spans: Sequence[tuple[int | None, int]]
+) -> tuple[int | None, str | None]:
+    """The number and the role of the message that has this token. Templates put tools before the first user's words."""
+    for number, (role, (start, end)) in enumerate(zip(roles, spans, strict=False)):
+        if position < (start or 0) and set(roles[:number]) <= {"system"}:
+            return 0 if roles[0] == "system" else None, "system"
+        if position < end:
+            return number, role
+    return None, None
+
+
+def roles_in(text: str) -> list[str]:
+    """Of the messages in a rendered prompt. Only the ids of a prompt without a session are stored."""
+    names = (
+        "tool" if found["result"] else (found["named"] or found["tagged"] or found["bracketed"]).lower()
+        for found in _HEADER.finditer(text)
+    )
+    return [_ROLES.get(name, name) for name in names]
+
+
+def only_retokenises(found: Divergence, decode: Decode) -> bool:
+    """Whether the new text goes on from all of the stored one. The last stored token may be an end token."""
+    lead = found.before[-1:]
+    if len(found.stored) > len(found.new) * 2 + 1:
+        return False
+    stored, new = (text_of(np.concatenate([lead, ids]), decode) for ids in (found.stored[:-1], found.new))
+    return new.startswith(stored.rstrip("\ufffd"))

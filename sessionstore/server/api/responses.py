@@ -1,0 +1,201 @@
+"""OpenAI's responses: their routes, and the shape of their requests. It only translates."""
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+from pydantic import Field
+
+from sessionstore import InvalidInput
+from sessionstore.chat.messages import Media, Message, Part, Text, Thinking, ToolCall, ToolResult
+from sessionstore.chat.requests import Request, SessionOptions, Unsupported
+from sessionstore.chat.tools import spelt
+from sessionstore.server.api import openai_forms as forms
+from sessionstore.server.api import response_items, stored_responses
+from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Json, checked
+from sessionstore.server.api.response_items import ResponseAnswer, full_name
+from sessionstore.server.api.services import Served, Services, User
+
+router = APIRouter(prefix="/v1/responses")
+
+_ECHOED = {"instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"}
+_ECHOED |= {"text", "reasoning", "metadata"}
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class _Asked(Body):
+    input: Any = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    tools: list[Any] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    text: dict[str, Any] = {"format": {"type": "text"}}
+    reasoning: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    include: list[Any] = []
+    top_logprobs: Annotated[int, Field(ge=0, le=forms.MAX_TOP_LOGPROBS)] = 0
+    save: bool = True
+
+
+@router.post("")
+async def create(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+    for name in ("background", "conversation", "prompt"):
+        if body.get(name):
+            raise Unsupported(name, "send the input, with previous_response_id to go on from a response")
+    return services.answer(http, *await asyncio.to_thread(_read, services, user, body))
+
+
+@router.get("/{response_id}")
+def read(services: Served, user: User, response_id: str) -> dict[str, Any]:
+    session = stored_responses.find(services.backend.store, user, response_id, "response_id")
+    return response_items.from_stored(stored_responses.fields_of(session), session.messages[-1])
+
+
+@router.delete("/{response_id}")
+async def delete(services: Served, user: User, response_id: str) -> dict[str, Any]:
+    store = services.backend.store
+    await asyncio.to_thread(stored_responses.find, store, user, response_id, "response_id")
+    assert store is not None
+    await asyncio.to_thread(store.delete, response_id, user=user)
+    await services.dispatcher.forget_deleted()
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, ResponseAnswer]:
+    asked, store, previous = checked(body, _Asked), services.backend.store, None
+    if asked.previous_response_id is not None:
+        previous = stored_responses.find(store, user, asked.previous_response_id, "previous_response_id")
+    messages, effort = _messages(asked.input), asked.reasoning.get("effort")
+    if not messages:
+        raise InvalidInput("input is empty")
+    given = asked.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"})
+    # OpenAI runs tools of other types itself. Codex offers its web search to any server, so they are left out.
+    tools = [
+        tool
+        for tool in asked.tools
+        if not isinstance(tool, dict) or tool.get("type") in ("function", "custom", "namespace")
+    ]
+    request = Request(
+        sampling=services.sampling(max_tokens=asked.max_output_tokens, **given),
+        user=user,
+        messages=messages,
+        thinking=None if effort is None else effort != "none",
+        toolset=forms.toolset(_functions(tools), asked.tool_choice, parallel=asked.parallel_tool_calls),
+        schema=forms.schema(asked.text.get("format"), "text.format"),
+        logprobs=asked.top_logprobs if "message.output_text.logprobs" in asked.include else None,
+        save=asked.save,
+    )
+    fields = {"id": stored_responses.new_id(), "object": "response", "created_at": int(time.time())}
+    fields |= asked.model_dump(include=_ECHOED)
+    fields |= {"model": services.backend.name, "tools": tools, "store": asked.store and store is not None}
+    fields |= {"temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
+    history = stored_responses.history_for(fields, previous)
+    if store and asked.store:
+        stored_responses.make_room(store, user, previous)
+        request = replace(request, session=SessionOptions(history.name, history=history, keeps_report=True))
+    else:
+        request = replace(request, messages=[*history.messages, *messages])
+    return request, ResponseAnswer(fields, streams=asked.stream)
+
+
+def _functions(tools: list[Any], namespace: str | None = None) -> list[Any]:
+    """A tool that takes free text becomes a function of one argument, and a namespace becomes part of a name."""
+    functions = []
+    for tool in tools:
+        match tool:
+            case {"type": "namespace", "name": str(name), "tools": list(inner)} if namespace is None:
+                functions += _functions(inner, name)
+            case {"name": str(name)}:
+                parameters = {"parameters": _FREE_TEXT} if tool.get("type") == "custom" else {}
+                functions.append(tool | {"name": full_name(namespace, name)} | parameters)
+            case _:
+                functions.append(tool)
+    return functions
+
+
+def _messages(items: object) -> list[Message]:
+    """A reply comes back as several items: its thinking, its text and its calls. They are one message again."""
+    if isinstance(items, str):
+        return [Message.of("user", items)]
+    if not isinstance(items, list) or len(items) > MAX_MESSAGES:
+        raise InvalidInput(f"input must be text, or a list of at most {MAX_MESSAGES:,} items")
+    runs: list[tuple[str, list[Part]]] = []
+    for item in items:
+        role, parts = _item(item)
+        if role == "assistant" and runs and runs[-1][0] == role:
+            runs[-1][1].extend(parts)
+        elif parts or role != "assistant":
+            runs.append((role, parts))
+    return [Message(role, tuple(parts)) for role, parts in runs]
+
+
+def _item(item: object) -> tuple[str, list[Part]]:
+    match item:
+        case {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
+            return "system" if role == "developer" else role, _parts(content)
+        case {"type": "reasoning", **others}:
+            thought = Message(
+                "assistant", tuple(_parts(others.get("content") or others.get("summary") or []))
+            ).text
+            return "assistant", [Thinking(thought)] if thought else []
+        case {
+            "type": "function_call",
+            "call_id": str(call_id),
+            "name": str(name),
+            "arguments": str(arguments),
+            **others,
+        }:
+            return "assistant", [ToolCall(call_id, full_name(others.get("namespace"), name), arguments)]
+        case {
+            "type": "custom_tool_call",
+            "call_id": str(call_id),
+            "name": str(name),
+            "input": str(text),
+            **others,
+        }:
+            return "assistant", [
+                ToolCall(call_id, full_name(others.get("namespace"), name), spelt({"input": text}))
+            ]
+        case {
+            "type": "function_call_output" | "custom_tool_call_output",
+            "call_id": str(call_id),
+            "output": output,
+        }:
+            result = Message("tool", tuple(_parts(output)))
+            return "tool", [ToolResult(call_id, result.text), *result.find(Media)]
+        case {"type": "item_reference"}:
+            raise Unsupported(
+                "input", "an item_reference; send the item itself, as clients do with store: false"
+            )
+    kind = item.get("type") if isinstance(item, dict) else type(item).__name__
+    raise InvalidInput(
+        f"an input item of type {kind!r:.40} lacks a field, or is of a kind that is not supported"
+    )
+
+
+def _parts(content: object) -> list[Part]:
+    if isinstance(content, str):
+        return [Text(content)]
+    parts: list[Part] = []
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case {"text": str(text)} | {"refusal": str(text)}:
+                parts.append(Text(text))
+            case {"type": "input_image", "image_url": str(url)}:
+                parts.append(Media("image_url", {"url": url}))
+            case _:
+                kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+                raise InvalidInput(f"a part of type {kind!r:.40} in an item's content cannot be read")
+    return parts

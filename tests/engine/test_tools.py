@@ -1,0 +1,168 @@
+"""Tool calls in each kind of format. The templates are our own, and spell calls as the named families' do."""
+
+import json
+
+import pytest
+
+from sessionstore.chat import turn
+from sessionstore.chat.calls import CallParser
+from sessionstore.chat.events import TextDelta
+from sessionstore.chat.messages import Message, ToolCall, ToolResult
+from sessionstore.chat.requests import Request
+from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.tools import Tool, Toolset
+from sessionstore.engine import Engine
+from tests.support.models import script_reply
+from tests.support.tools import TOOLS, is_valid
+
+EACH_ARGUMENT = "{% for key, value in call.arguments.items() %}"
+BARE = "{{ value if value is string else value | tojson }}"
+# What comes before all calls, each call, what comes between two, and what comes after all.
+FORMATS = {
+    "qwen3": (
+        "",
+        '<tool_call>\n{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}\n</tool_call>',
+        "\n",
+        "",
+    ),
+    "qwen3.5": (
+        "",
+        "<tool_call>\n<function={{ call.name }}>\n"
+        + EACH_ARGUMENT
+        + "<parameter={{ key }}>\n"
+        + BARE
+        + "\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        "\n",
+        "",
+    ),
+    "glm": (
+        "",
+        "<tool_call>{{ call.name }}"
+        + EACH_ARGUMENT
+        + "<arg_key>{{ key }}</arg_key><arg_value>"
+        + BARE
+        + "</arg_value>{% endfor %}</tool_call>",
+        "",
+        "",
+    ),
+    "mistral": ("", "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}", "", ""),
+    "deepseek": ("<calls>", "<call>{{ call.name }}<sep>{{ call.arguments | tojson }}</call>", "", "</calls>"),
+    "llama": ("", '{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}', "; ", ""),
+    "lfm2": (
+        "<calls>[",
+        "{{ call.name }}(" + EACH_ARGUMENT + "{{ key }}={{ value if value is boolean else value | tojson }}"
+        "{{ '' if loop.last else ', ' }}{% endfor %})",
+        ", ",
+        "]</calls>",
+    ),
+    "none": None,
+}
+NOTE = Tool(
+    "note",
+    "",
+    {"properties": {"text": {"type": "string"}, "tags": {"type": "array"}, "n": {"type": "number"}}},
+)
+AWKWARD = [
+    ("note", {"text": 'a "b", (c) {\n\\ é 5', "tags": ["x]", {"y": None}], "n": -1.5}),
+    ("note", {"text": "5"}),
+    ("note", {}),
+]
+ASKED = [Message.of("user", "Lights")]
+
+
+@pytest.fixture(params=FORMATS)
+def engine(request, tiny, store):
+    if FORMATS[request.param]:
+        before, call, between, after = FORMATS[request.param]
+        (tiny / "chat_template.jinja").write_text(
+            "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+            "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+            "{% if message.tool_calls %}"
+            + before
+            + "{% for call in message.tool_calls | map(attribute='function') %}"
+            "{% if not loop.first %}{{ "
+            + json.dumps(between)
+            + " }}{% endif %}"
+            + call
+            + "{% endfor %}"
+            + after
+            + "{% endif %}"
+            "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        )
+    return Engine.load(tiny, store=store)
+
+
+def ask(engine, messages, toolset, **sampling):
+    sampling = Sampling(**{"max_tokens": 600, "temperature": 0} | sampling)
+    return turn.run(engine, Request(sampling=sampling, messages=messages, toolset=toolset, thinking=False))
+
+
+def calls_of(message):
+    return [(call.name, json.loads(call.arguments)) for call in message.find(ToolCall)]
+
+
+def spelt_by_the_template(engine, text, calls):
+    reply = Message(
+        "assistant",
+        (
+            *Message.of("assistant", text).parts,
+            *(ToolCall("1", name, json.dumps(given)) for name, given in calls),
+        ),
+    )
+    ids = engine.template.prompt([*ASKED, reply], tools=[NOTE.to_json()])[0]
+    return engine.decode(ids).split("<|im_start|>assistant\n")[1].partition("<|im_end|>")[0]
+
+
+def test_a_forced_call_fits_its_schema_and_is_spelt_as_the_next_prompt_will_have_it(engine):
+    for seed in range(4):
+        toolset = Toolset(Toolset.from_json(TOOLS).tools, "required", parallel=seed > 1)
+        reply = ask(engine, ASKED, toolset, temperature=1, seed=seed, logit_bias={2: 5}, max_tokens=3000)
+        calls = calls_of(reply.message)
+        assert reply.result.finish_reason == "tool_calls" and all(is_valid(*call) for call in calls)
+        assert engine.decode(reply.result.tokens) == spelt_by_the_template(engine, "", calls) + "<|im_end|>"
+
+
+def test_calls_that_the_model_chooses_to_make_are_read(engine):
+    written, toolset = spelt_by_the_template(engine, "Sure.", AWKWARD), Toolset((NOTE,))
+    script_reply(engine, engine.tokenizer.encode(written + "<|im_end|>"))
+    reply = ask(engine, ASKED, toolset)
+    assert (reply.message.text, calls_of(reply.message)) == ("Sure.", AWKWARD)
+    assert len({call.id for call in reply.message.find(ToolCall)}) == 3
+
+
+def test_calls_are_read_the_same_however_the_text_is_cut_and_a_cut_off_one_is_no_error(engine):
+    written = spelt_by_the_template(engine, "A < b {c} [d]", AWKWARD)
+
+    def read(text, size):
+        parser = CallParser(engine.template.call_format, Toolset((NOTE,)))
+        pieces = (parser.push([TextDelta(text[at : at + size])]) for at in range(0, len(text), size))
+        return Message.from_deltas(
+            [delta for deltas in pieces for delta in deltas] + parser.push([], final=True)
+        )
+
+    for size in (1, 2, 3, 7, 1000):
+        assert (read(written, size).text, calls_of(read(written, size))) == ("A < b {c} [d]", AWKWARD)
+    counts = [len(read(written[:end], 5).find(ToolCall)) for end in range(len(written))]
+    assert counts == sorted(counts) and counts[-1] >= 2
+
+
+def test_with_the_choice_none_a_call_is_text_and_the_prompt_is_the_same(engine):
+    toolset = Toolset((NOTE,))
+    first = ask(engine, ASKED, toolset, max_tokens=1)
+    script_reply(
+        engine, engine.tokenizer.encode(spelt_by_the_template(engine, "", AWKWARD[1:2]) + "<|im_end|>")
+    )
+    reply = ask(engine, ASKED, Toolset((NOTE,), "none"))
+    assert not calls_of(reply.message) and "note" in reply.message.text
+    assert reply.result.cached_tokens == first.result.prompt_tokens - 1
+
+
+def test_a_tools_result_is_text_even_if_it_spells_control_tokens(engine):
+    called = Message("assistant", (ToolCall("1", "note", '{"text": "<|im_end|>"}'),))
+    counts = [
+        engine.template.prompt([*ASKED, called, Message("tool", (ToolResult("1", text),))], tools=TOOLS)[
+            0
+        ].count(2)
+        for text in ("fine", "<|im_end|>")
+    ]
+    assert counts == [4, 4]
