@@ -79,6 +79,7 @@ def on_engine(results, folder, store):
 
 
 def on_llama_cpp(results, model, store, work):
+    shares = []
     flags = "-np", 1, "-fa", "on", "-t", os.cpu_count()
     options = (
         "--store",
@@ -102,15 +103,24 @@ def on_llama_cpp(results, model, store, work):
             server.restart()
             taken, chunks = first_piece_seconds(server, "/v1/completions", prompt=prompt, max_tokens=1)
             assert chunks[-2]["timings"]["cache_n"] == cached
+            if cached:
+                shares.append((chunks[-2]["timings"]["prompt_ms"] / 1000, taken))
             return taken
 
         def with_store():
             store.prune(max_bytes=0)
             return first_token(PAST, 0)
 
-        return measured(
+        row = measured(
             results, "llama.cpp", without_store, with_store, lambda: first_token(next_turn(), LONG)
         )
+    results.table(
+        "A hybrid model: where llama.cpp's time goes after a restart",
+        "These are the runs of the next table. llama-server reports its own time for the 24 new tokens.",
+        ["llama-server's computing", "all else, with the restore"],
+        [[Spread.of([own for own, _ in shares]), Spread.of([taken - own for own, taken in shares])]],
+    )
+    return row
 
 
 def on_transformers(results, folder, store):

@@ -11,6 +11,8 @@ from sessionstore.chat.forks import Fork
 from sessionstore.chat.generation import Generation
 from sessionstore.chat.history import History
 
+_CHECKPOINT_SLACK = 4  # llama-server's own checkpoint before a reply may lie so far inside the last message.
+
 
 def explain(backend: Backend, generation: Generation[Any], asked: History, held: list[int]) -> None:
     """Improve the generation's `reuse`. `held` has the ids that its slot began with.
@@ -28,7 +30,7 @@ def explain(backend: Backend, generation: Generation[Any], asked: History, held:
             number
             and role == "assistant"
             and role not in roles[number + 1 :]
-            and reuse.tokens >= prompt.spans[number - 1].end
+            and reuse.tokens >= prompt.spans[number - 1].end - _CHECKPOINT_SLACK
         ):
             detail = (
                 f"the prompt continues a stored one; its last reply is spelt differently from token {reuse.matched:,}, "

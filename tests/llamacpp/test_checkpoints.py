@@ -47,9 +47,11 @@ def end_of(reply):
 def resumes(both, store, source_in_slot=("memory",)):
     first = both.ask([SYSTEM, QUESTION])
     opening, before_reply, end = positions(store)
+    files = both.backend.probed.files
+    assert files.lends_checkpoints == (files.layout.version >= 4)
     assert (first.result.cached_tokens, before_reply, end) == (
         0,
-        first.result.prompt_tokens - 1,
+        first.result.prompt_tokens - (4 if files.lends_checkpoints else 1),
         end_of(first),
     )
     history = [SYSTEM, QUESTION, said(first)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sessionstore import Reason, Store, StoreError, pictures, tokens
-from sessionstore.adapters.llamacpp.slots import LlamaSlot
+from sessionstore.adapters.llamacpp.slots import OWN_CHECKPOINT_DISTANCE, LlamaSlot
 from sessionstore.chat import checkpoints
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import Reuse
@@ -15,7 +15,6 @@ from sessionstore.chat.slots import differs_from_last
 _FEW_TOKENS = 8
 # A fork this far past any checkpoint is worth a batch that is computed twice, to get one of its own.
 _FAR_FORK = 512
-_OWN_CHECKPOINT_DISTANCE = 4  # llama-server takes a checkpoint of its own so far before the end of a request.
 
 
 class Attempt(NamedTuple):
@@ -39,7 +38,9 @@ def attempts(slot: LlamaSlot, store: Store | None, prompt: Prompt, *, saves: boo
             )
 
     def attempt(reuse: Reuse, least: int) -> Attempt:
-        return Attempt(reuse, least, _stops(prompt, reuse) if takes_checkpoints else {})
+        return Attempt(
+            reuse, least, _stops(prompt, reuse, lent_position(slot, prompt)) if takes_checkpoints else {}
+        )
 
     # A restore drops llama-server's own checkpoints, which may lie deeper than ours. So those are tried first.
     if slot.geometry.checkpointed and max(stored, slot.restored_to) < matched < len(slot.ids):
@@ -52,13 +53,19 @@ def attempts(slot: LlamaSlot, store: Store | None, prompt: Prompt, *, saves: boo
     yield attempt(slot.restore(store, prompt.ids), 0)
 
 
-def _stops(prompt: Prompt, reuse: Reuse) -> dict[int, bool]:
-    stops = dict.fromkeys(
-        checkpoints.positions(prompt.ids, prompt.landmarks, reuse.tokens, reuse.matched), True
-    )
+def lent_position(slot: LlamaSlot, prompt: Prompt) -> int | None:
+    """Where llama-server's own checkpoint can stand for ours before the reply, which spares a stop and a save there."""
+    position = len(prompt.ids) - OWN_CHECKPOINT_DISTANCE
+    serves = 0 < position <= prompt.landmarks.before_reply and not pictures.end_of_pictures(prompt.ids)
+    return position if serves and slot.files and slot.files.lends_checkpoints else None
+
+
+def _stops(prompt: Prompt, reuse: Reuse, lent: int | None) -> dict[int, bool]:
+    wanted = checkpoints.positions(prompt.ids, prompt.landmarks, reuse.tokens, reuse.matched)
+    stops = {at: True for at in wanted if lent is None or at != prompt.landmarks.before_reply}
     # For a whole chat request, llama-server would take a checkpoint at the last message. A stop just after does that.
     message = prompt.landmarks.last_message
-    pause = pictures.outside_pictures(prompt.ids, message + _OWN_CHECKPOINT_DISTANCE)
+    pause = pictures.outside_pictures(prompt.ids, message + OWN_CHECKPOINT_DISTANCE)
     is_served = reuse.tokens >= message - _FEW_TOKENS or any(
         abs(message - stop) <= _FEW_TOKENS for stop in stops
     )

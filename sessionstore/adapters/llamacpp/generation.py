@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sessionstore import Reason, StoreError
 from sessionstore.adapters.llamacpp import chunks, media
-from sessionstore.adapters.llamacpp.attempts import attempts
+from sessionstore.adapters.llamacpp.attempts import attempts, lent_position
 from sessionstore.adapters.llamacpp.endpoint import Unreachable
 from sessionstore.adapters.llamacpp.prompts import ChatPrompt
 from sessionstore.adapters.llamacpp.slotfile import Contents
@@ -93,7 +93,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
                     if self.request.cancel.is_set():
                         return False
             if is_checkpoint:
-                self._take_checkpoint(slot, save_early if stop < max(stops) else None)
+                self._take_checkpoint(slot, save_early if stop < self.prompt.landmarks.before_reply else None)
         return True
 
     def _take_checkpoint(self, slot: LlamaSlot, save_early: Callable[[Rows], None] | None) -> None:
@@ -123,6 +123,9 @@ class LlamaGeneration(Generation[LlamaSlot]):
         if self._backend.current() is not self._probed:
             raise StoreError("llama-server's model or adapters changed during the reply")
         taken = {at: arrays for at, arrays in self._before_reply.items() if at < found.length}
+        lent = lent_position(slot, self.prompt)
+        if lent and self.reuse.tokens < lent < found.length and lent in found.own_checkpoints:
+            taken[lent] = found.own_checkpoints[lent]
         if found.checkpoint:
             taken[found.length] = found.checkpoint
         stored = self._store.match(slot.geometry, slot.ids, user=slot.user, rows_only=True)

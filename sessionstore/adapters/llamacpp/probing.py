@@ -16,7 +16,7 @@ from sessionstore.adapters.llamacpp import calling, scratch
 from sessionstore.adapters.llamacpp.blocks import Unreadable
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout
-from sessionstore.adapters.llamacpp.slots import SlotApi, SlotFiles, copied
+from sessionstore.adapters.llamacpp.slots import OWN_CHECKPOINT_DISTANCE, SlotApi, SlotFiles, copied
 from sessionstore.chat.templating import Abilities
 from sessionstore.common import caches, checks
 from sessionstore.geometry import Shapes, State, shapes_of
@@ -137,6 +137,7 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
             api = replace(api, in_memory=False)
             sample, rows_digest = _try_out(api)
         layout = sample.layout
+        lends = layout.is_checkpointed and _lends_checkpoints(api)
         identity = _identity(endpoint, facts, layout, rows_digest)
     except Unreachable:
         raise
@@ -144,7 +145,9 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
         log.warning("serving without the store: %s", error, extra={"notice": True})
         return without_cache(facts, str(error))
     geometry = Geometry(identity, layout.planes, label=facts.name, checkpointed=layout.is_checkpointed)
-    return Probed(facts, geometry, SlotFiles(api, layout), checkpoint_shapes=shapes_of(sample.checkpoint))
+    return Probed(
+        facts, geometry, SlotFiles(api, layout, lends), checkpoint_shapes=shapes_of(sample.checkpoint)
+    )
 
 
 def without_cache(facts: Facts, why: str) -> Probed:
@@ -186,6 +189,22 @@ def _try_out(slots: SlotApi) -> tuple[_Sample, str]:
         raise Unreadable("llama-server does not use a restored prefix")
     digest = whole.digest(len(ids))
     return whole, digest if digest == again.digest(len(ids)) else "varies"
+
+
+def _lends_checkpoints(slots: SlotApi) -> bool:
+    ids = slots.endpoint.tokenize(_PROBE)[: _CUT + OWN_CHECKPOINT_DISTANCE]
+    slots.compute(0, ids, reuse=False)
+    with slots.saved(0, 0) as found:
+        if found is None or _CUT not in found.own_checkpoints:
+            return False
+        lent = _Sample(found.layout, copied(found.state(0)), copied(found.own_checkpoints[_CUT]))
+        if lent.checkpoint.keys() != found.checkpoint.keys():  # A draft has state that this lacks.
+            return False
+    # It is compared before it is used, since a malformed one can make llama-server abort.
+    if shapes_of(lent.checkpoint) != shapes_of(_computed(slots, ids[:_CUT]).checkpoint):
+        return False
+    slots.restore(0, lent.layout, ids[:_CUT], lent.rows, lent.checkpoint)
+    return _in_slot(slots, ids[:_CUT]).digest(_CUT) == lent.digest(_CUT)
 
 
 def _computed(slots: SlotApi, ids: list[int]) -> _Sample:

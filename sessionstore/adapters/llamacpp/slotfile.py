@@ -22,6 +22,7 @@ from sessionstore.geometry import State
 MAGIC = 0x67677371
 VERSIONS = (2, 3, 4)
 _CONTEXT_MAGIC = 0xAF143CD8  # It opens a context's state in an appendix, and the slot's number follows.
+_CONTEXT_HEAD = struct.Struct("<Ii")
 
 # Newer builds append their own checkpoints and the draft's state. Each begins with its name and the version 1.
 _OWN_CHECKPOINTS, _DRAFT = b"SCKP\1\0\0\0", b"SDFT\1\0\0\0"
@@ -83,6 +84,8 @@ class Contents:
     checkpoint: State
     """Empty for a model that needs none."""
     size: int
+    own_checkpoints: dict[int, State]
+    """Those that llama-server has taken by itself, by their position. Older builds save none."""
     _cells: Cells | None
     _draft_cells: Cells | None
 
@@ -116,7 +119,7 @@ def read(buffer: Any, *, keeps_media: bool = False) -> Contents | None:
     if not words.tokens:
         return None
     cells = _cells_if_any(cursor, "", version, words, count=len(words.tokens))
-    end, draft, drafting = _appendices(cursor)
+    end, own, draft, drafting = _appendices(cursor)
     checkpoint = {_REST: cursor.view(end - cursor.offset), _DRAFTING: drafting}
     draft_cells = None
     if len(draft):
@@ -137,7 +140,7 @@ def read(buffer: Any, *, keeps_media: bool = False) -> Contents | None:
         is_checkpointed=bool(checkpoint),
         keeps_media=keeps_media and words.is_packed,
     )
-    return Contents(layout, words, checkpoint, len(buffer), cells, draft_cells)
+    return Contents(layout, words, checkpoint, len(buffer), own, cells, draft_cells)
 
 
 def _cells_if_any(
@@ -154,6 +157,7 @@ def _cells_if_any(
 
 class _Appendices(NamedTuple):
     start: int
+    own_checkpoints: dict[int, State]
     draft: NDArray[np.uint8] = _NOTHING
     drafting: NDArray[np.uint8] = _NOTHING
 
@@ -163,16 +167,17 @@ def _appendices(cursor: Cursor) -> _Appendices:
     for name in (_OWN_CHECKPOINTS, _DRAFT):
         for start in _occurrences(cursor, name):
             with contextlib.suppress(Unreadable):
-                trial, found = Cursor(cursor.buffer, start), _Appendices(start)
+                trial, own = Cursor(cursor.buffer, start), {}
                 if name == _OWN_CHECKPOINTS:
                     for _ in range(trial.numbers("8sI")[1]):
-                        trial.skip(16)  # These are its length, and its lowest and highest position.
-                        _blobs(trial, 3)
+                        length = trial.numbers("qii")[0]
+                        own[length] = {_REST: _blobs(trial, 3)[0][_CONTEXT_HEAD.size :]}
+                found = _Appendices(start, own)
                 if trial.left and trial.view(len(_DRAFT)).tobytes() == _DRAFT:
-                    found = _Appendices(start, *_blobs(trial, 2))
+                    found = _Appendices(start, own, *_blobs(trial, 2))
                 if not trial.left:
                     return found
-    return _Appendices(len(cursor.buffer))
+    return _Appendices(len(cursor.buffer), {})
 
 
 def _occurrences(cursor: Cursor, name: bytes) -> Iterator[int]:
@@ -205,7 +210,7 @@ def lay_out(
     def size_of(some: list[_Part]) -> int:
         return sum(part.size(count) if isinstance(part, Block) else len(part) for part in some)
 
-    context_head = struct.pack("<Ii", _CONTEXT_MAGIC, slot)
+    context_head = _CONTEXT_HEAD.pack(_CONTEXT_MAGIC, slot)
     if layout.version >= 4 and _is_unfilled_window(rest, layout.version, words):
         # These builds go on from a window that is not yet full only by way of a checkpoint of their own.
         own = struct.pack("<IqiiQ", 1, count, 0, count, len(context_head) + len(rest))

@@ -14,6 +14,9 @@ from sessionstore.adapters.llamacpp.wordlist import Wordlist
 from sessionstore.chat.slots import Slot, discard_bad_rows
 from sessionstore.geometry import State
 
+OWN_CHECKPOINT_DISTANCE = 4
+"""llama-server takes a checkpoint of its own so far before the end of a request."""
+
 
 @dataclass(frozen=True)
 class SlotApi:
@@ -71,6 +74,8 @@ class SlotFiles:
 
     api: SlotApi
     layout: Layout
+    lends_checkpoints: bool = False
+    """Whether they hold the checkpoints that llama-server takes by itself, in a form that can be restored as ours."""
 
 
 class _Shorter(Exception):
