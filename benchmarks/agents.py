@@ -156,11 +156,12 @@ def run(results, work):
     sizes = runs["the bundled engine"][2]
     results.table(
         "An agent's run",
-        f"SmolLM2-135M at 16 bits, with a template that knows tools. The {STEPS} steps' prompts grow from {sizes[0]:,} to "
-        f"{sizes[-1]:,} tokens. Each adds the model's own reply of up to {REPLY_TOKENS} tokens, a scripted call and its "
-        "result. Ten side requests ask for a title, and three branch off the conversation. The server is killed twice. "
-        "A cell has the total wait for all answers in one run, without the server's starts, and the share reused of the "
-        "tokens that the step before had as its prompt and reply. The bare server has its default cache in memory.",
+        f"SmolLM2-135M at 16 bits, with a template that knows tools. The {STEPS} steps' prompts grow from "
+        f"{sizes[0]:,} to {sizes[-1]:,} tokens. Each adds the model's own reply of up to {REPLY_TOKENS} tokens, "
+        "a scripted call and its result. Ten side requests ask for a title, and three branch off the conversation. "
+        "The server is killed twice. A cell has the total wait for all answers in one run, without the server's "
+        "starts, and the share reused of the tokens that the step before had as its prompt and reply. "
+        "The bare server has its default cache in memory.",
         ["dialect", *runs],
         rows,
     )
