@@ -94,7 +94,7 @@ def under_a_schema(results, name, server):
         body = {
             "messages": asked,
             "max_tokens": SCHEMA_TOKENS,
-            "logit_bias": {"2": -100},
+            "logit_bias": {"2": -99},
             "save": False,
         } | fields
         with server.stream("/v1/chat/completions", stream_options={"include_usage": True}, **body) as chunks:
@@ -141,6 +141,18 @@ def run(results, work):
         return llama_server(gguf, work, "-c", CONTEXT, "-t", threads, "--cache-ram", 8192)
 
     rows = []
+    for name, options in back_ends.items():
+        with Server("--store", work / "store", *options) as server:
+            rows.append(under_a_schema(results, name, server))
+    results.table(
+        "Decoding under a schema",
+        f"SmolLM2-135M through the server, in replies of {SCHEMA_TOKENS} tokens. The schema is a list of objects with "
+        "bounded strings, a range and an enum. The bundled engine uses llguidance, and llama-server its own grammars.",
+        ["back end", "a free token", "a token under the schema"],
+        rows,
+    )
+    shutil.rmtree(work / "store")
+    rows = []
     for dialect, ask in DIALECTS.items():
         runs = {"a bare llama-server": play(ask, bare)}
         for name, options in back_ends.items():
@@ -163,16 +175,5 @@ def run(results, work):
         "starts, and the share reused of the tokens that the step before had as its prompt and reply. "
         "The bare server has its default cache in memory.",
         ["dialect", *runs],
-        rows,
-    )
-    rows = []
-    for name, options in back_ends.items():
-        with Server("--store", work / "store", *options) as server:
-            rows.append(under_a_schema(results, name, server))
-    results.table(
-        "Decoding under a schema",
-        f"SmolLM2-135M through the server, in replies of {SCHEMA_TOKENS} tokens. The schema is a list of objects with "
-        "bounded strings, a range and an enum. The bundled engine uses llguidance, and llama-server its own grammars.",
-        ["back end", "a free token", "a token under the schema"],
         rows,
     )

@@ -1,6 +1,8 @@
 """Keep a reply within a schema or a tool's format while it is sampled, with llguidance."""
 
+import contextlib
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 import llguidance
@@ -8,7 +10,7 @@ import numpy as np
 
 from sessionstore.chat.calls import CallFormat
 from sessionstore.chat.requests import Request
-from sessionstore.chat.tools import Toolset
+from sessionstore.chat.tools import Tool, Toolset
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.grammar import Grammar
 from sessionstore.engine.kernels.reference import Floats
@@ -75,15 +77,21 @@ class Constraint:
         cls, vocabulary: Vocabulary, toolset: Toolset, form: CallFormat, written: str
     ) -> "Constraint | None":
         """For calls that the model chose to make. It is too late to refuse a schema, so each is kept if it can be."""
-        unchecked = tuple(replace(tool, parameters={}) for tool in toolset.tools)
-        for tools in (toolset.tools, unchecked) if type(form) is CallFormat else (toolset.tools,):
+
+        def compiled(tools: Iterable[Tool]) -> "Constraint | None":
             grammar = Grammar(vocabulary.pieces, lenient=True)
-            constraint = cls(
-                vocabulary, grammar.finished([grammar.calls(form, replace(toolset, tools=tools))])
-            )
-            if constraint._matcher.consume_tokens(vocabulary.trie.tokenize_str(written, parse_special=True)):
+            with contextlib.suppress(InvalidInput):
+                calls = grammar.calls(form, Toolset(tuple(tools), parallel=toolset.parallel))
+                constraint = cls(vocabulary, grammar.finished([calls]))
+                constraint._require_no_error()
                 return constraint
-        return None
+            return None
+
+        constraint = compiled(toolset.callable) or compiled(
+            tool if compiled([tool]) else replace(tool, parameters={}) for tool in toolset.callable
+        )
+        begun = vocabulary.trie.tokenize_str(written, parse_special=True)
+        return constraint if constraint and constraint._matcher.consume_tokens(begun) else None
 
     @property
     def is_complete(self) -> bool:

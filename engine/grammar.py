@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from sessionstore.chat import thinking
 from sessionstore.chat.calls import ANY_ID, CallFormat, Ending, KeyedFormat
 from sessionstore.chat.tools import Schema, Tool, Toolset
+from sessionstore.errors import InvalidInput
 
 # JSON gets the spelling that a template gives it, so that a reply's tokens are also those of the next prompt.
 _JSON_OPTIONS = {
@@ -15,6 +15,8 @@ _JSON_OPTIONS = {
     "whitespace_flexible": False,
     "coerce_one_of": True,
 }
+_REFERENCE = '"$ref"'
+_MOST_CHARS = 2**22  # Each argument that refers to definitions needs its own copy of them.
 _ANY_CHARACTER = "(?s:.)"
 _NEWLINES = "/\\n{1,2}/?"
 
@@ -27,6 +29,7 @@ class Grammar:
         """With `lenient`, a schema's keywords that llguidance cannot enforce are passed over."""
         self._pieces, self._lenient = pieces, lenient
         self._rules: list[str] = []
+        self._chars = 0
 
     def finished(
         self, alternatives: Sequence[str], *, in_thought: bool = False, may_think: bool = False
@@ -68,7 +71,15 @@ class Grammar:
 
     def _keyed_arguments(self, form: KeyedFormat, tool: Tool, end: str, bare_end: str) -> str:
         """They come in the schema's order. It is built from the last: `first` has no argument before it, `rest` has."""
-        required = tool.parameters.get("required")
+        if "properties" not in tool.root:
+            argument = self._rule(
+                f"/[\\w.-]+/ {self._literal(form.before_value)} {self._value(form, tool, '')}"
+            )
+            others = f"({self._literal(form.between_arguments)} {argument})*"
+            return self._rule(
+                f"{bare_end} | {self._literal(form.before_arguments)} {argument} {others} {end}"
+            )
+        required = tool.root.get("required")
         first, rest = bare_end, end
         for key in reversed(tool.properties):
             argument = self._rule(
@@ -82,18 +93,20 @@ class Grammar:
         return first
 
     def _value(self, form: KeyedFormat, tool: Tool, key: str) -> str:
-        schema, types, after = tool.properties[key], tool.types_of(key), self._literal(form.after_value)
-        choices: Any = [schema["const"]] if "const" in schema else schema.get("enum")
-        if types == {"boolean"} and choices is None:
+        schema, types, after = (
+            tool.properties.get(key, {}),
+            tool.types_of(key),
+            self._literal(form.after_value),
+        )
+        choices, is_bare_or_single = tool.choices_of(key), form.quote != '"'
+        if types == {"boolean"} and not choices:
             return f'("{form.true}" | "{"False" if form.true.istitle() else "false"}") {after}'
-        is_bare_or_single = form.quote != '"'
-        if (
-            is_bare_or_single
-            and isinstance(choices, list)
-            and choices
-            and all(isinstance(c, str) for c in choices)
-        ):
-            return f"({' | '.join(self._literal(form.quote + choice + form.quote) for choice in choices)}) {after}"
+        if is_bare_or_single and choices and "string" in types:
+            written = (
+                form.quote + each + form.quote if isinstance(each, str) else json.dumps(each)
+                for each in choices
+            )
+            return f"({' | '.join(map(self._literal, written))}) {after}"
         least, most = (schema.get(name) for name in ("minLength", "maxLength"))
         times = f"{{{least if isinstance(least, int) else 0},{most if isinstance(most, int) else ''}}}"
         if not form.quote and (not types or "string" in types):
@@ -101,7 +114,7 @@ class Grammar:
         if is_bare_or_single and types == {"string"}:
             return rf"/'([^'\\\x00-\x1f]|\\[nrt'\\]){times}'/"
         shared = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
-        return f"{self.json(shared | schema)} {after}"
+        return f"{self.json(shared | schema if _REFERENCE in json.dumps(schema) else schema)} {after}"
 
     def _text_up_to(self, end: str, times: str = "*") -> str:
         if any(isinstance(piece, int) for piece in self._pieces(end)):
@@ -119,6 +132,11 @@ class Grammar:
         return f" /[A-Za-z0-9]{{{len(ANY_ID)}}}/ ".join(map(plain, text.split(ANY_ID))) or '""'
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._chars += len(body)
+        if self._chars > _MOST_CHARS:
+            raise InvalidInput(
+                f"the schemas make a grammar of more than the limit of {_MOST_CHARS:,} characters"
+            )
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name

@@ -83,8 +83,8 @@ class Tokenizer:
             return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+    def decode(self, ids: Sequence[int], *, keep_special: bool = True) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not keep_special))
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

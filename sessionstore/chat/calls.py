@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sessionstore.chat.events import Delta, TextDelta, ToolCallDelta
-from sessionstore.chat.tools import Tool, Toolset, parsed_literal, spelt
+from sessionstore.chat.tools import Tool, Toolset, parsed_literal, spelt, type_of
 
 ANY_ID = "\0" * 9
 """Stands for a call's id in a format. Mistral's templates refuse any id but one of nine letters and digits."""
@@ -199,7 +199,8 @@ class CallParser:
         else:
             yield from self._until([form.after_value], pieces.append)
             value = parsed_literal(text := "".join(pieces))
-            is_text = isinstance(value, str) or (types == {"string", "null"} and value is not None)
+            is_allowed = type_of(value) in types or (type_of(value) == "integer" and "number" in types)
+            is_text = isinstance(value, str) or ("string" in types and not is_allowed)
             self._write(spelt(text if is_text else value))
 
     def _write(self, arguments: str) -> None:

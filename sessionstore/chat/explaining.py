@@ -23,33 +23,40 @@ def explain(backend: Backend, generation: Generation[Any], asked: History, held:
     if reuse.reason not in (Reason.DIVERGED, Reason.NO_CHECKPOINT):
         return
     with contextlib.suppress(StoreError):  # The plainer reason stands, as for a model that has no tokenizer.
-        roles = [message.role for message in asked.messages]
+        roles, found = [message.role for message in asked.messages], _divergence(backend, generation, held)
         number, role = forks.message_at(reuse.matched, roles, prompt.spans)
-        # The last prompt was all of this one up to its latest reply. A checkpoint lies just before that reply.
         if (
             number
             and role == "assistant"
             and role not in roles[number + 1 :]
-            and reuse.tokens >= prompt.spans[number - 1].end - _CHECKPOINT_SLACK
+            and _loses_only(number, generation, found)
         ):
             detail = (
                 f"the prompt continues a stored one; its last reply is spelt differently from token {reuse.matched:,}, "
                 "as when the chat template drops the thinking"
             )
             generation.reuse = replace(reuse, reason=Reason.NOT_STORED, detail=detail)
-        elif found := _divergence(backend, generation, held):
-            if (
-                not roles
-                and reuse.reason is Reason.DIVERGED
-                and forks.only_retokenises(found, backend.decode)
-            ):
-                generation.reuse = replace(
-                    reuse, reason=Reason.NOT_STORED, detail="the prompt continues a stored one"
-                )
-                return
+        elif (
+            found
+            and not roles
+            and reuse.reason is Reason.DIVERGED
+            and forks.only_retokenises(found, backend.decode)
+        ):
+            generation.reuse = replace(
+                reuse, reason=Reason.NOT_STORED, detail="the prompt continues a stored one"
+            )
+        elif found:
             fork = Fork.of(found, number, role, backend.decode)
             detail = fork.sentence if reuse.reason is Reason.DIVERGED else f"{fork.sentence}; {reuse.detail}"
             generation.reuse = replace(reuse, detail=detail, fork=fork)
+
+
+def _loses_only(reply: int, generation: Generation[Any], found: Divergence | None) -> bool:
+    """Whether all before this message was reused, and nothing after it was stored."""
+    spans = generation.prompt.spans
+    if generation.reuse.tokens < spans[reply - 1].end - _CHECKPOINT_SLACK:
+        return False
+    return found is None or not replace(found, new=found.new[spans[reply].end - found.position :]).cost
 
 
 def _divergence(backend: Backend, generation: Generation[Any], held: list[int]) -> Divergence | None:

@@ -82,10 +82,10 @@ def message_at(
 
 def roles_in(text: str) -> list[str]:
     """Of the messages in a rendered prompt. Only the ids of a prompt without a session are stored."""
-    names = (
-        "tool" if found["result"] else (found["named"] or found["tagged"] or found["bracketed"]).lower()
-        for found in _HEADER.finditer(text)
-    )
+    # A user's text may spell the headers of another template than the one that opens the prompt.
+    headers = list(_HEADER.finditer(text))
+    style = next((name for name in ("named", "tagged", "bracketed") if headers and headers[0][name]), 0)
+    names = ("tool" if found["result"] else found[style].lower() for found in headers if found[style])
     return [_ROLES.get(name, name) for name in names]
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sessionstore import Geometry
 from sessionstore.chat import thinking
@@ -104,14 +104,24 @@ def texts_to_tokenise(messages: Sequence[dict[str, Any]]) -> list[str]:
     return texts
 
 
-def words_of(message: dict[str, Any]) -> str:
-    """The part of a message that every template prints as it is, and last. A tool call has none."""
-    text = "" if "tool_calls" in message else str(message["content"])
-    return (text.rpartition(thinking.CLOSE)[2] if message["role"] == "assistant" else text).strip()
+class Words(NamedTuple):
+    """The part of a message that every template prints as it is."""
+
+    text: str
+    kind: Literal["said", "call", "result"]
+
+
+def words_of(message: dict[str, Any]) -> Words:
+    """Its last words, or the name of the last tool that it calls."""
+    if calls := message.get("tool_calls"):
+        return Words(calls[-1]["function"]["name"], "call")
+    text = str(message["content"])
+    text = text.rpartition(thinking.CLOSE)[2] if message["role"] == "assistant" else text
+    return Words(text.strip(), "result" if message["role"] == "tool" else "said")
 
 
 def locate(
-    messages_words: Sequence[str],
+    messages_words: Sequence[Words],
     rendered: str,
     token_ends: Sequence[int],
     control_token: re.Pattern[str],
@@ -119,24 +129,36 @@ def locate(
 ) -> list[Span]:
     """Find each message's words in the rendered prompt. `token_ends` has the character where each token ends."""
     spans, position, closer = [], 0, ""
-    for words in messages_words:
-        first = found = rendered.find(words, position) if words else -1
-        closing = None
-        # A short message may also occur in the template's own words, where nothing closes it.
-        while found >= 0:
-            spaces = _SPACES.match(rendered, found + len(words))
-            if spaces and (closing := control_token.match(rendered, spaces.end())):
-                break
-            found = rendered.find(words, found + len(words))
-        start = position
-        if closing:
-            start, position, closer = found, closing.end(), closing[0]
-        elif first >= 0:
-            start, position = first, first + len(words)
-        elif closer and (found := rendered.find(closer, position)) >= 0:
-            # It has no words, as a tool call has none, and ends as the last did.
-            position = found + len(closer)
+    for number, (words, kind) in enumerate(messages_words):
+        start, found = position, rendered.find(words, position) if words else -1
+        if found >= 0 and kind != "call":
+            start, position, closing = _closed(
+                words, rendered, found, control_token, is_result=kind == "result"
+            )
+            closer = closing if closing and kind == "said" else closer
+        else:
+            # A call, or an empty message, ends as those before it did, unless the next one begins first.
+            position = found + len(words) if found >= 0 else position
+            following = next((later.text for later in messages_words[number + 1 : number + 2]), "")
+            end = rendered.find(closer, position) if closer and kind != "result" else -1
+            if end >= 0 and not (following and rendered.find(following, end) < 0):
+                position = end + len(closer)
         spans.append(
             Span(*(first_position + bisect.bisect_right(token_ends, at) for at in (start, position)))
         )
     return spans
+
+
+def _closed(
+    words: str, rendered: str, first: int, control_token: re.Pattern[str], *, is_result: bool
+) -> tuple[int, int, str]:
+    """Where the words begin, where the message ends, and the control token that closes it, if one does."""
+    found = first
+    # A short message may also occur in the template's own words, where nothing closes it.
+    while found >= 0:
+        spaces = _SPACES.match(rendered, found + len(words))
+        if spaces and (closing := control_token.match(rendered, spaces.end())):
+            return found, closing.end(), closing[0]
+        # Plain tags may close a result, and the same words may be those of a later one.
+        found = -1 if is_result else rendered.find(words, found + len(words))
+    return first, first + len(words), ""

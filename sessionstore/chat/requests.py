@@ -18,6 +18,8 @@ from sessionstore.chat.tools import Schema, Toolset
 from sessionstore.results import DEFAULT_USER
 from sessionstore.tokens import Tokens
 
+_FEW_TOKENS = 32  # A checkpoint lies before the header of the message that follows it.
+
 Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
@@ -48,6 +50,8 @@ class SessionOptions:
     """Go on from this copy of the session, which may have changes that are not saved yet."""
     keeps_report: bool = False
     """Store the reply's cache report with it."""
+    is_response: bool = False
+    """It only records one API request, and so takes whatever a request without a session would."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -99,7 +103,10 @@ class Reuse:
     @property
     def is_healthy(self) -> bool:
         """Whether the prompt went on from a stored one, and lost nothing."""
-        return self.tokens > 0 and self.reason in (Reason.COMPLETE, Reason.NOT_STORED)
+        is_free_fork = (
+            self.fork is not None and not self.fork.cost and self.matched - self.tokens < _FEW_TOKENS
+        )
+        return self.tokens > 0 and (is_free_fork or self.reason in (Reason.COMPLETE, Reason.NOT_STORED))
 
 
 NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")

@@ -5,16 +5,21 @@ import contextlib
 import json
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 
 MAX_TOOLS = 512
+MAX_ARGUMENTS = 1024
 MAX_SCHEMA_BYTES = 2**19
 """Of one reply's schema, and of all tools together."""
 
 Schema: TypeAlias = dict[str, Any]
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,24 @@ class Tool:
             raise InvalidInput(
                 f"the description of tool {name!r} must be text, and its parameters a JSON schema"
             )
-        return cls(name, description, parameters)
+        tool = cls(name, description, parameters)
+        if len(tool.properties) > MAX_ARGUMENTS:
+            raise InvalidInput(f"tool {name!r} has more than the limit of {MAX_ARGUMENTS:,} arguments")
+        return tool
 
     def to_json(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-    @property
+    @cached_property
+    def root(self) -> Schema:
+        """Its parameters, with a reference at their top followed."""
+        return self._resolved(self.parameters)
+
+    @cached_property
     def properties(self) -> dict[str, Schema]:
-        """The schema of each argument, with a reference at its top followed."""
-        listed = self.parameters.get("properties")
+        """The schema of each argument, likewise."""
+        listed = self.root.get("properties")
         return (
             {name: self._resolved(schema) for name, schema in listed.items()}
             if isinstance(listed, dict)
@@ -60,14 +73,23 @@ class Tool:
         closed = {"additionalProperties": False} if "properties" in self.parameters else {}
         return {"type": "object"} | closed | self.parameters
 
+    def choices_of(self, argument: str) -> list[Any]:
+        """All values that it may have. Empty unless its schema lists them."""
+        listed = [_listed_values(option) for option in self._options_of(argument)]
+        return [value for values in listed for value in values] if all(listed) else []
+
     def types_of(self, argument: str) -> set[str]:
         """The JSON types that it may have. Empty if its schema does not say."""
-        schema, found = self.properties.get(argument, {}), set()
-        options = schema.get("anyOf") or schema.get("oneOf")
-        for option in map(self._resolved, options) if isinstance(options, list) else [schema]:
-            named = option.get("type", [])
+        found: set[str] = set()
+        for option in self._options_of(argument):
+            named = option.get("type") or list(map(type_of, _listed_values(option)))
             found |= set(map(str, named)) if isinstance(named, list) else {str(named)}
         return found
+
+    def _options_of(self, argument: str) -> list[Schema]:
+        schema = self.properties.get(argument, {})
+        options = schema.get("anyOf") or schema.get("oneOf")
+        return list(map(self._resolved, options)) if isinstance(options, list) else [schema]
 
     def _resolved(self, schema: object) -> Schema:
         if isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/"):
@@ -113,6 +135,47 @@ class Toolset:
 
     def to_json(self) -> list[dict[str, Any]]:
         return [tool.to_json() for tool in self.tools]
+
+
+def _listed_values(schema: Schema) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else [None] * (schema.get("type") == "null")
+
+
+def type_of(value: object) -> str:
+    """As a schema names it."""
+    return _TYPES.get(type(value), "null")
+
+
+def full_name(namespace: object, name: str) -> str:
+    """What the model calls a tool."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def run_by_the_client(tools: list[Any]) -> list[Any]:
+    """OpenAI runs tools of other types itself. Codex offers its web search to any server, so they are left out."""
+    kinds = ("function", "custom", "namespace")
+    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") in kinds]
+
+
+def as_functions(tools: list[Any], namespace: str | None = None) -> list[Any]:
+    """A tool that takes free text becomes a function of one argument, and a namespace becomes part of a name."""
+    functions = []
+    for tool in run_by_the_client(tools):
+        match tool:
+            case {"type": "namespace", "name": str(name), "tools": list(inner)} if namespace is None:
+                functions += as_functions(inner, name)
+            case {"type": "namespace"}:
+                raise InvalidInput(
+                    "a namespace must have a name and a list of tools, and hold no other namespace"
+                )
+            case {"name": str(name)}:
+                is_free_text = tool.get("type") == "custom" and "input_schema" not in tool
+                named = tool | {"name": full_name(namespace, name)}
+                functions.append(named | {"parameters": _FREE_TEXT} if is_free_text else named)
+            case _:
+                functions.append(tool)
+    return functions
 
 
 def checked_schema(schema: object) -> Schema:

@@ -13,7 +13,7 @@ from sessionstore.chat.events import Accepted, Emit
 from sessionstore.chat.explaining import explain
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.history import History, conversation_of
-from sessionstore.chat.messages import Message
+from sessionstore.chat.messages import Media, Message
 from sessionstore.chat.prompts import Prompt, texts_in, texts_to_tokenise
 from sessionstore.chat.requests import NEVER_RAN, ContextFull, Reply, Request, SessionOptions, cache_report
 from sessionstore.chat.slots import Slot
@@ -75,7 +75,12 @@ def carry_over(backend: Backend, request: Request, history: History, name: str) 
 class _Turn:
     def __init__(self, backend: Backend, request: Request) -> None:
         checks.name(request.user, "a user's name")
-        if request.session and any(m.role == "user" and not m.text.strip() for m in request.messages):
+        said = (message for message in request.messages if message.role == "user" and not message.find(Media))
+        if (
+            request.session
+            and not request.session.is_response
+            and any(not message.text.strip() for message in said)
+        ):
             raise InvalidInput("the message is empty")
         self._backend, self._request, self._store = backend, request, backend.store
         self._start: TurnStart | None = None
@@ -298,7 +303,7 @@ def _render(backend: Backend, request: Request, history: History, stored: Sessio
 def _reply_room(backend: Backend, request: Request) -> int:
     """A session wants room for a reply of usual length. A generous max_tokens is a ceiling, not a demand."""
     most = request.sampling.max_tokens
-    if request.session is None or request.prompt is not None:
+    if request.session is None or request.session.is_response or request.prompt is not None:
         return 0 if most == 0 else 1
     usual = max(1, min(_USUAL_REPLY_TOKENS, backend.context // 4))
     return usual if most is None else min(most, max(usual, backend.context // 2))

@@ -100,7 +100,7 @@ def warm(
     """Compute a system prompt and its tools once for everyone, and pin them. Give the model options of `serve`."""
     from sessionstore.chat import warming
     from sessionstore.chat.messages import without_billing_line
-    from sessionstore.chat.tools import Toolset
+    from sessionstore.chat.tools import Toolset, as_functions
 
     if (system is not None and file) or (system, file, tools) == (None, None, None):
         raise typer.BadParameter("give the system prompt with one of --system and --file")
@@ -109,9 +109,10 @@ def warm(
     if system is not None and not system.strip():
         raise InvalidInput("the system prompt is empty")
     try:
-        toolset = Toolset.from_json(json.loads(_text_of(tools)) if tools else [])
+        listed = json.loads(_text_of(tools)) if tools else []
     except (json.JSONDecodeError, RecursionError) as error:
         raise InvalidInput(f"{tools} is not JSON: {error}") from None
+    toolset = Toolset.from_json(as_functions(listed) if isinstance(listed, list) else listed)
     if not (system or toolset.tools):
         raise InvalidInput(f"{tools} lists no tools")
     choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args).check()

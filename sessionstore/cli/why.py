@@ -91,9 +91,7 @@ def _places(latest_first: list[Divergence], decode: "Decode") -> list[dict[str, 
             continue
         roles = forks.roles_in(forks.text_of(found.before, decode))
         # Only the last reply is spelt differently, which the turn has reported as healthy.
-        if roles[-1:] == ["assistant"] and "assistant" not in forks.roles_in(
-            forks.text_of(found.stored, decode)
-        ):
+        if roles[-1:] == ["assistant"] and not forks.roles_in(forks.text_of(found.stored, decode)):
             continue
         fork = forks.Fork.of(found, len(roles) - 1 if roles else None, roles[-1] if roles else None, decode)
         about = {"user": found.user, "model": found.geometry.label, "used_at": found.used_at}

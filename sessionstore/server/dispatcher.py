@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+from sessionstore import Removed, Store
 from sessionstore.chat import turn
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Event
@@ -66,6 +67,14 @@ class Dispatcher:
 
     def stop(self, user: str, name: str) -> None:
         self._cancel(lambda running: running.session == (user, name))
+
+    async def erase(self, store: Store, user: str, name: str) -> Removed:
+        """Stop the session's turn, and delete the session with all that the turn has saved."""
+        self.stop(user, name)
+        async with self.session_lock(user, name):
+            removed = await asyncio.to_thread(store.delete, name, user=user)
+        await self.forget_deleted()
+        return removed
 
     async def forget_deleted(self) -> None:
         await asyncio.to_thread(self._backend.slots.forget_deleted)

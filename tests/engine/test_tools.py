@@ -166,3 +166,29 @@ def test_a_tools_result_is_text_even_if_it_spells_control_tokens(engine):
         for text in ("fine", "<|im_end|>")
     ]
     assert counts == [4, 4]
+
+
+def test_references_optional_choices_and_digits_as_text_are_enforced_and_keep_their_types(engine):
+    fields = {"mode": {"anyOf": [{"$ref": "#/$defs/Mode"}, {"type": "null"}]}, "floor": {"enum": ["1", "2"]}}
+    whole = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    tool = Tool(
+        "set",
+        "",
+        {"$ref": "#/$defs/Whole", "$defs": {"Whole": whole, "Mode": {"type": "string", "enum": ["eco"]}}},
+    )
+    for seed in range(3):
+        reply = ask(engine, ASKED, Toolset((tool,), "required", parallel=False), temperature=1, seed=seed)
+        ((_, arguments),) = calls_of(reply.message)
+        assert arguments["mode"] in ("eco", None) and arguments["floor"] in ("1", "2")
+
+
+def test_a_tool_whose_schema_is_broken_can_still_be_chosen_and_leaves_the_others_enforced(engine):
+    broken = Tool("note", "", {"properties": {"text": {"type": "array", "items": {"$ref": "#/nowhere"}}}})
+    toolset, wrong = (
+        Toolset((*Toolset.from_json(TOOLS).tools, broken), parallel=False),
+        [("door", {"side": "left"})],
+    )
+    for meant in ([("note", {"text": ["a"]})], wrong):
+        script_reply(engine, engine.tokenizer.encode(spelt_by_the_template(engine, "", meant) + "<|im_end|>"))
+        (call,) = calls_of(ask(engine, ASKED, toolset).message)
+        assert is_valid(*call) if meant is wrong else [call] == meant

@@ -198,7 +198,7 @@ def test_anthropics_client(server, keys):
         and answer.usage.cache_read_input_tokens >= total
         and answer.cache["healthy"]
     )
-    word = answer.content[0].text[2]
+    word = answer.content[0].text[-1]
     stopped = client.messages.create(
         **later, tool_choice={"type": "none"}, stop_sequences=[word], extra_body={"temperature": 0}
     )
@@ -276,6 +276,10 @@ def test_a_timestamp_in_the_system_prompt_is_shown_by_the_answer_and_by_why(serv
     first = ask("10:15:07")
     continued = ask("10:15:07", {"role": "assistant", "content": "Other words."}, *HI)["cache"]
     assert (continued["healthy"], continued["reason"], continued["fork"]) == (True, "not_stored", None)
+    side = ask(
+        "10:15:07", {"role": "assistant", "content": "Other words."}, {"role": "user", "content": "A title?"}
+    )
+    assert side["cache"]["healthy"] and side["cache"]["fork"]["cost"] == 0
     from_memory = ask("10:15:42")["cache"]
     server.restart()
     from_disk = ask("10:16:03")["cache"]
@@ -305,3 +309,43 @@ def test_a_block_that_is_stripped_from_the_previous_message_is_named(server, sto
     fork = server.chat([*opening, *later])["cache"]["fork"]
     assert (fork["message"], fork["role"]) == (2, "user") and fork["stored"].startswith("Open files")
     assert [place["fork"]["role"] for place in report("why", "--store", store.path)] == ["user"]
+
+
+def test_messages_are_told_apart_over_several_rounds_and_a_changed_call_loses_its_result(server):
+    def ask(second_room, second_result):
+        rounds = [("hall", "ok"), (second_room, second_result), ("attic", RULES)]
+        pairs = (
+            [call_of(json.dumps({"room": room})), {"role": "tool", "tool_call_id": "c1", "content": text}]
+            for room, text in rounds
+        )
+        messages = [*HI, *(message for pair in pairs for message in pair)]
+        return server.chat(messages[: 7 if second_result != RULES else 5], tools=TOOLS)["cache"]
+
+    ask("cellar", "ok")
+    forks = [ask(*changed)["fork"] for changed in [("cellar", "failed"), ("shed", "ok")]]
+    assert [(fork["message"], fork["role"]) for fork in forks] == [(4, "tool"), (3, "assistant")]
+    ask("barn", RULES)
+    last_call = ask("yard", RULES)
+    assert not last_call["healthy"] and last_call["fork"]["message"] == 3 and last_call["fork"]["cost"] > 150
+
+
+def test_a_stored_response_takes_what_an_unstored_one_does_and_can_be_deleted_while_it_is_made(server, store):
+    def create(status=200, **fields):
+        return server.call(
+            "POST", "/v1/responses", {"input": "Hi", "max_output_tokens": 1} | fields, status=status
+        )
+
+    create(input=[{"role": "user", "content": ""}, {"role": "assistant", "content": "Yes?"}, *HI])
+    assert (
+        "namespace"
+        in create(400, tools=[{"type": "namespace", "name": "n", "tools": None}])["error"]["message"]
+    )
+    assert "metadata" in create(400, metadata={"x": "y" * 2**20})["error"]["message"]
+    server.say("resp_notes", "Hi")
+    assert [session["name"] for session in server.call("GET", "/v1/sessions")["data"]] == ["resp_notes"]
+    with server.stream("/v1/responses", input="Go on for ever", temperature=1, seed=1) as events:
+        name = next(event for event in events if isinstance(event, dict))["response"]["id"]
+        next(event for event in events if "delta" in event and isinstance(event, dict))
+        server.call("DELETE", f"/v1/responses/{name}")
+        list(events)
+    assert name not in [session.name for session in store.sessions()]

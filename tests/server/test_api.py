@@ -72,6 +72,7 @@ def test_bad_requests_are_refused_by_name_before_any_work(server, store):
     for fields, cause in [
         ({"n": 2}, "n is not supported"),
         ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 1000, "max_tokens": None}, "times max_tokens"),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"logit_bias": {"5000": 1}}, "outside the vocabulary"),
         ({"temperature": "hot"}, "temperature"),
@@ -254,7 +255,7 @@ def test_only_a_users_latest_responses_are_kept(server, store):
 
     oldest, continued = create(), create()
     for number in range(MAX_STORED_RESPONSES - 2):
-        store.fork(oldest, f"resp_{number}")
+        store.fork(oldest, f"{oldest}{number}")
     newest = create(previous_response_id=continued)
     kept = {session.name for session in store.sessions()}
     assert {continued, newest} < kept and oldest not in kept and len(kept) <= MAX_STORED_RESPONSES

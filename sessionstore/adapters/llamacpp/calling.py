@@ -7,7 +7,7 @@ from sessionstore import InvalidInput
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected
 from sessionstore.chat.calls import HERMES, CallParser
 from sessionstore.chat.events import TextDelta
-from sessionstore.chat.requests import Request
+from sessionstore.chat.requests import Request, Unsupported
 from sessionstore.chat.templating import Abilities, Fields, with_arguments_as_text
 from sessionstore.chat.tools import Schema, Tool
 
@@ -37,6 +37,10 @@ class Asking:
     @classmethod
     def of(cls, request: Request, tools: list[Fields], *, knows_tools: bool) -> "Asking":
         toolset, schema = request.toolset, request.schema
+        if toolset.choice == "auto" and len(toolset.callable) < len(tools):
+            raise Unsupported(
+                "tool_choice", 'llama-server can keep to some of the tools only in the mode "required"'
+            )
         fields: dict[str, Any] = {}
         if tools and knows_tools:
             fields = {"tools": tools, "tool_choice": toolset.choice}

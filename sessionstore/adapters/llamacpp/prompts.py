@@ -120,7 +120,8 @@ def _spans(messages: list[dict[str, Any]], pieces: list[bytes]) -> list[Span]:
         if isinstance(content, list):  # It ends where its last part does.
             count += sum(part["type"] != "text" for part in content)
             content = content[-1].get("text", _stand_in(count))
-        words.append(words_of(message | {"content": content}).encode().decode("latin-1"))
+        own = words_of(message | {"content": content})
+        words.append(own._replace(text=own.text.encode().decode("latin-1")))
     ends = list(itertools.accumulate(map(len, pieces)))
     spans = locate(words, b"".join(pieces).decode("latin-1"), ends, _CONTROL_TOKEN)
     for number, message in enumerate(messages):

@@ -194,7 +194,11 @@ def answer(
     for name in ("n", "best_of", "n_cmpl"):
         if body.get(name, 1) != 1:
             raise Unsupported(name, "a request gets one reply")
-    taken = set(type(options).model_fields) - {"reasoning_effort", "chat_template_kwargs"} | {
+    taken = set(type(options).model_fields) - {
+        "reasoning_effort",
+        "chat_template_kwargs",
+        "parallel_tool_calls",
+    } | {
         "prompt",
         "messages",
     }

@@ -6,7 +6,7 @@ from typing import Any
 from sessionstore.chat.events import Delta, Event, Logprob, ThinkingDelta, ToolCallDelta
 from sessionstore.chat.messages import Message, Part, Text, Thinking, ToolCall
 from sessionstore.chat.requests import Reply
-from sessionstore.chat.tools import parsed_arguments
+from sessionstore.chat.tools import full_name, parsed_arguments
 from sessionstore.server.api import openai_forms as forms
 from sessionstore.server.api.replies import cache_object, named
 from sessionstore.server.errors import Refusal
@@ -20,11 +20,6 @@ _KINDS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
-
-
-def full_name(namespace: object, name: str) -> str:
-    """What the model calls a tool."""
-    return f"{namespace}__{name}" if namespace else name
 
 
 def from_stored(fields: Fields, reply: Fields) -> Fields:
@@ -166,7 +161,7 @@ def _call(tools: list[Fields], call: ToolCall) -> Fields:
     """In the terms of the tool as the client gave it."""
     found: Fields = {"type": "function_call", "name": call.name, "arguments": call.arguments}
     for outer in tools:
-        namespace = outer.get("name") if outer["type"] == "namespace" else None
+        namespace = outer.get("name") if outer.get("type") == "namespace" else None
         for tool in outer.get("tools", ()) if namespace else [outer]:
             if full_name(namespace, tool.get("name", "")) == call.name:
                 if tool.get("type") == "custom":

@@ -9,21 +9,21 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from sessionstore import InvalidInput
+from sessionstore import InvalidInput, SessionNotFound
 from sessionstore.chat.messages import Media, Message, Part, Text, Thinking, ToolCall, ToolResult
 from sessionstore.chat.requests import Request, SessionOptions, Unsupported
-from sessionstore.chat.tools import spelt
+from sessionstore.chat.tools import as_functions, full_name, run_by_the_client, spelt
 from sessionstore.server.api import openai_forms as forms
 from sessionstore.server.api import response_items, stored_responses
 from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Json, checked
-from sessionstore.server.api.response_items import ResponseAnswer, full_name
+from sessionstore.server.api.response_items import ResponseAnswer
 from sessionstore.server.api.services import Served, Services, User
+from sessionstore.transcript import metadata_text
 
 router = APIRouter(prefix="/v1/responses")
 
 _ECHOED = {"instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"}
 _ECHOED |= {"text", "reasoning", "metadata"}
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class _Asked(Body):
@@ -66,10 +66,12 @@ def read(services: Served, user: User, response_id: str) -> dict[str, Any]:
 @router.delete("/{response_id}")
 async def delete(services: Served, user: User, response_id: str) -> dict[str, Any]:
     store = services.backend.store
-    await asyncio.to_thread(stored_responses.find, store, user, response_id, "response_id")
-    assert store is not None
-    await asyncio.to_thread(store.delete, response_id, user=user)
-    await services.dispatcher.forget_deleted()
+    try:
+        if store is None or not response_id.startswith(stored_responses.RESPONSE_PREFIX):
+            raise SessionNotFound(response_id)
+        await services.dispatcher.erase(store, user, response_id)
+    except SessionNotFound:
+        raise stored_responses.not_found(store, response_id, "response_id") from None
     return {"id": response_id, "object": "response", "deleted": True}
 
 
@@ -81,18 +83,13 @@ def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request,
     if not messages:
         raise InvalidInput("input is empty")
     given = asked.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"})
-    # OpenAI runs tools of other types itself. Codex offers its web search to any server, so they are left out.
-    tools = [
-        tool
-        for tool in asked.tools
-        if not isinstance(tool, dict) or tool.get("type") in ("function", "custom", "namespace")
-    ]
+    tools = run_by_the_client(asked.tools)
     request = Request(
         sampling=services.sampling(max_tokens=asked.max_output_tokens, **given),
         user=user,
         messages=messages,
         thinking=None if effort is None else effort != "none",
-        toolset=forms.toolset(_functions(tools), asked.tool_choice, parallel=asked.parallel_tool_calls),
+        toolset=forms.toolset(as_functions(tools), asked.tool_choice, parallel=asked.parallel_tool_calls),
         schema=forms.schema(asked.text.get("format"), "text.format"),
         logprobs=asked.top_logprobs if "message.output_text.logprobs" in asked.include else None,
         save=asked.save,
@@ -103,26 +100,15 @@ def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request,
     fields |= {"temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
     history = stored_responses.history_for(fields, previous)
     if store and asked.store:
+        metadata_text(history.metadata)  # One that is too large is refused before its reply is made.
         stored_responses.make_room(store, user, previous)
-        request = replace(request, session=SessionOptions(history.name, history=history, keeps_report=True))
+        request = replace(
+            request,
+            session=SessionOptions(history.name, history=history, keeps_report=True, is_response=True),
+        )
     else:
         request = replace(request, messages=[*history.messages, *messages])
     return request, ResponseAnswer(fields, streams=asked.stream)
-
-
-def _functions(tools: list[Any], namespace: str | None = None) -> list[Any]:
-    """A tool that takes free text becomes a function of one argument, and a namespace becomes part of a name."""
-    functions = []
-    for tool in tools:
-        match tool:
-            case {"type": "namespace", "name": str(name), "tools": list(inner)} if namespace is None:
-                functions += _functions(inner, name)
-            case {"name": str(name)}:
-                parameters = {"parameters": _FREE_TEXT} if tool.get("type") == "custom" else {}
-                functions.append(tool | {"name": full_name(namespace, name)} | parameters)
-            case _:
-                functions.append(tool)
-    return functions
 
 
 def _messages(items: object) -> list[Message]:

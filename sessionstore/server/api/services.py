@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 
+from sessionstore import InvalidInput
 from sessionstore.chat import requests
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.sampling import Sampling
@@ -13,6 +14,8 @@ from sessionstore.server.api.bodies import BodyReader
 from sessionstore.server.api.replies import Dialect, TurnResponse
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.metrics import Metrics
+
+_USUAL_TOP_LOGPROBS, _MOST_LOGPROBS = 20, 200_000  # A whole answer is held in memory.
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Services:
         return Sampling(**{"temperature": 1.0, **self.backend.sampling_defaults, **stated})
 
     def answer(self, http: Request, request: requests.Request, dialect: Dialect) -> Response:
+        rivals, tokens = request.logprobs or 0, request.sampling.max_tokens
+        if (
+            rivals > _USUAL_TOP_LOGPROBS
+            and rivals * (self.backend.context if tokens is None else tokens) > _MOST_LOGPROBS
+        ):
+            raise InvalidInput(
+                f"with top_logprobs over {_USUAL_TOP_LOGPROBS}, it times max_tokens must be at most {_MOST_LOGPROBS:,}"
+            )
         return TurnResponse(self.dispatcher.start(request, self.gate.recheck(http.headers)), dialect)
 
 

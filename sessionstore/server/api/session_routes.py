@@ -212,10 +212,7 @@ def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
 
 @router.delete("/sessions/{session}")
 async def delete_session(services: Served, store: Kept, user: User, name: Name) -> dict[str, Any]:
-    services.dispatcher.stop(user, name)
-    async with services.dispatcher.session_lock(user, name):
-        removed = await asyncio.to_thread(store.delete, name, user=user)
-    await services.dispatcher.forget_deleted()
+    removed = await services.dispatcher.erase(store, user, name)
     return {
         "name": name,
         "deleted": True,

@@ -13,7 +13,7 @@ from sessionstore.server.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-RESPONSE_PREFIX = "resp_"
+RESPONSE_PREFIX = "resp_api_"
 MAX_STORED_RESPONSES = 200
 """Of one user."""
 
@@ -31,13 +31,17 @@ def find(store: Store | None, user: str, response_id: str, param: str) -> Sessio
             session = store.session(response_id, user=user)
             if isinstance(session.metadata.get(_FIELDS), dict) and "cache" in [{}, *session.messages][-1]:
                 return session
+    raise not_found(store, response_id, param)
+
+
+def not_found(store: Store | None, response_id: str, param: str) -> Refusal:
     kept = (
         f"only a user's latest {MAX_STORED_RESPONSES} are kept"
         if store
         else "this server runs with --no-save"
     )
     code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
-    raise Refusal(404, code, f"there is no response {response_id!r:.80}; {kept}", param)
+    return Refusal(404, code, f"there is no response {response_id!r:.80}; {kept}", param)
 
 
 def fields_of(session: Session) -> dict[str, Any]:
