@@ -29,6 +29,7 @@ SUITES = {
     "overload": "overload",
     "adapters": "adapters",
     "hybrid": "hybrid",
+    "hybrid-server": "hybrid_server",
     "agents": "agents",
 }
 DOCS = Path(__file__).parents[1] / "docs"

@@ -1,4 +1,4 @@
-"""A hybrid model on each back end, with random weights in Qwen3.5-0.8B's shape."""
+"""A hybrid model on the bundled engine and in transformers, with random weights in Qwen3.5-0.8B's shape."""
 
 import itertools
 import os
@@ -11,15 +11,12 @@ import transformers
 
 from benchmarks.adapters import FirstToken
 from benchmarks.measure import NEW, Spread, in_turn, random_ids, seconds
-from benchmarks.serving import first_piece_seconds
 from sessionstore import Store
 from sessionstore.adapters.transformers import generate
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
 from tests.support import tiny_gguf
-from tests.support.llama_server import llama_server
-from tests.support.server import Server
 
 CONFIG = {
     "vocab_size": 248_320,
@@ -34,18 +31,24 @@ CONFIG = {
     "tie_word_embeddings": True,
 }
 GGUF_SHAPE = {"layers": 24, "hidden": 1024, "mlp": 3584, "heads": (8, 2), "head": 256, "linear": (16, 128)}
-LONG, CONTEXT, COLD_ROUNDS, STEPS, TURNS = 8192, 8448, 2, 16, 100
+LONG, STEPS, TURNS = 8192, 16, 100
 PAST = random_ids(LONG)
 SEEDS = itertools.count(1)
+
+
+def gguf_in(folder):
+    return tiny_gguf.qwen35(
+        folder / "model.gguf", **GGUF_SHAPE, vocabulary=CONFIG["vocab_size"], spread=0.02, dtype=np.float16
+    )
 
 
 def next_turn():
     return PAST + random_ids(NEW, next(SEEDS))
 
 
-def measured(results, name, without_store, with_store, restarted):
+def measured(results, name, without_store, with_store, restarted, cold_rounds=2):
     """Each gives the seconds to its first token. `with_store` starts from an empty store, and leaves `PAST` in it."""
-    cold = in_turn(COLD_ROUNDS, {"without": without_store, "with": with_store})
+    cold = in_turn(cold_rounds, {"without": without_store, "with": with_store})
     warm = Spread.of([restarted() for _ in range(5)])
     results.at_least(
         f"hybrid, {name}: first token at 8K after a restart against cold", cold["without"] / warm, 60
@@ -76,51 +79,6 @@ def on_engine(results, folder, store):
         with_store,
         lambda: first_token(Engine.load(folder, store=store), next_turn(), LONG),
     )
-
-
-def on_llama_cpp(results, model, store, work):
-    shares = []
-    flags = "-np", 1, "-fa", "on", "-t", os.cpu_count()
-    options = (
-        "--store",
-        store.path,
-        "-m",
-        model,
-        "--context",
-        CONTEXT,
-        "--llama-args",
-        " ".join(map(str, flags)),
-    )
-    with llama_server(model, work, *flags, "-c", CONTEXT) as bare, Server(*options) as server:
-
-        def without_store():
-            bare.post("/slots/0?action=erase").raise_for_status()
-            return seconds(
-                lambda: bare.post("/completion", json={"prompt": PAST, "n_predict": 1}).raise_for_status()
-            )
-
-        def first_token(prompt, cached):
-            server.restart()
-            taken, chunks = first_piece_seconds(server, "/v1/completions", prompt=prompt, max_tokens=1)
-            assert chunks[-2]["timings"]["cache_n"] == cached
-            if cached:
-                shares.append((chunks[-2]["timings"]["prompt_ms"] / 1000, taken))
-            return taken
-
-        def with_store():
-            store.prune(max_bytes=0)
-            return first_token(PAST, 0)
-
-        row = measured(
-            results, "llama.cpp", without_store, with_store, lambda: first_token(next_turn(), LONG)
-        )
-    results.table(
-        "A hybrid model: where llama.cpp's time goes after a restart",
-        "These are the runs of the next table. llama-server reports its own time for the 24 new tokens.",
-        ["llama-server's computing", "all else, with the restore"],
-        [[Spread.of([own for own, _ in shares]), Spread.of([taken - own for own, taken in shares])]],
-    )
-    return row
 
 
 def on_transformers(results, folder, store):
@@ -224,25 +182,21 @@ def run(results, work):
     folder = work / "model"
     config = transformers.AutoConfig.for_model("qwen3_5_text", **CONFIG)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    model = tiny_gguf.qwen35(
-        work / "model.gguf", **GGUF_SHAPE, vocabulary=CONFIG["vocab_size"], spread=0.02, dtype=np.float16
-    )
     with Store(work / "store") as store:
         rows = [
             on_engine(results, folder, store),
-            on_llama_cpp(results, model, store, work),
             on_transformers(results, folder, store),
         ]
     results.table(
         "A hybrid model: the first token at 8K",
         "The weights are random, in Qwen3.5-0.8B's shape. Each cold run has 8,192 tokens and ran twice. "
-        "After a restart, 24 new ones follow them, in a newly loaded model or a newly started server, "
+        "After a restart, 24 new ones follow them, in a newly loaded model, "
         "and the page cache is warm. "
-        "Without a store, llama.cpp is a bare llama-server with its own batch sizes. transformers runs in float32, and "
+        "transformers runs in float32, and "
         "our times include digesting its weights.",
         ["back end", "cold, no store", "cold, taking checkpoints", "after a restart"],
         rows,
     )
-    beside_llama(results, folder, model)
+    beside_llama(results, folder, gguf_in(work))
     with Store(work / "chat") as store:
         long_chat(results, folder, store)
