@@ -13,6 +13,10 @@ from sessionstore.geometry import State
 
 def compare(model: Model, tokens: list[int], theirs: State, tolerance: float) -> tuple[bool, float]:
     """Whether their RoPE pairs are adjacent, and the worst plane's error. Planes correspond by their order."""
+    if model.kv_type == "int8":
+        raise InvalidInput(
+            "another engine's rows cannot become int8 state; import them as float32 or float16"
+        )
     count = len(next(iter(theirs.values())))
     ours = model.geometry.allocate(count)
     shapes = [[rows.shape[1:] for rows in state.values()] for state in (theirs, ours)]

@@ -3,6 +3,7 @@
 import mmap
 import os
 import weakref
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,20 @@ from sessionstore.errors import InvalidInput
 
 WEIGHT_TYPES = {"bfloat16": "uint16", "float16": "float16", "float32": "float32"}
 """The NumPy type that holds each."""
+PACKED_TYPES = WEIGHT_TYPES | {"uint8": "uint8"}
 
 
 class MappedFile:
     """A file of tensors. Its mapping follows whatever is later written to it, so it can tell whether that happened."""
 
-    def __init__(self, path: Path, *, remember_digest: bool, populate: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        remember_digest: bool,
+        populate: bool = False,
+        types: Mapping[str, str] = WEIGHT_TYPES,
+    ) -> None:
         """`populate` maps every page now, which is much quicker than a fault for each."""
         self.path, self._remember_digest = path, remember_digest
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -33,8 +42,8 @@ class MappedFile:
         flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
         self.memory = mmap.mmap(self._descriptor, 0, flags, mmap.PROT_READ)
         self.tensors: dict[str, NDArray[Any] | str] = {
-            name: np.ndarray(at.shape, WEIGHT_TYPES[at.dtype], self.memory, at.offset)
-            if at.dtype in WEIGHT_TYPES
+            name: np.ndarray(at.shape, types[at.dtype], self.memory, at.offset)
+            if at.dtype in types
             else at.dtype
             for name, at in contents.tensors.items()
         }
@@ -82,7 +91,6 @@ class Checkpoint:
         self.packed: MappedFile | None = None
         """The packed copy that the kernels read, if they have one in a file."""
         self.unread = set(self._tensors)
-        self.always_used_bytes = 0
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

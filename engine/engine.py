@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 _SHORTEST_DEFAULT_CONTEXT = 512
 _SHORTEST_SERVED_CONTEXT = 64
-_WORKING_BYTES = 400 * 2**20
 _SERVED_SLOTS = 256
 _MAX_RUNNING = 8
 # This leaves a place for someone else's short message beside one user's long prefills.
@@ -85,17 +84,24 @@ class Engine:
         *,
         store: Store | None = None,
         context: int | None = None,
+        weights: str = "original",
         kv_type: str = "float32",
         threads: int | None = None,
     ) -> Self:
         """From a Hugging Face name or a folder. With `store=None`, nothing is written.
 
         `context` defaults to what the model allows and memory holds, and `threads` to the big cores.
-        `kv_type="float16"` halves the state.
+        `weights` may be "int8" or "int4", and `kv_type` "float16" or "int8". Each saves memory and changes the
+        numbers a little, and a hit still equals a miss.
         """
         saves = store is not None
         loaded = Model(
-            hub.canonical(model), kv_type=kv_type, threads=threads, write_caches=saves, keep_kernels=saves
+            hub.canonical(model),
+            weights=weights,
+            kv_type=kv_type,
+            threads=threads,
+            write_caches=saves,
+            keep_kernels=saves,
         )
         return cls(loaded, store, context)
 
@@ -155,8 +161,7 @@ class Engine:
 
     @cached_property
     def _rows_that_fit(self) -> int:
-        free = memory.available() - self.model.resident_bytes - _WORKING_BYTES
-        return max(0, free) // memory.row_bytes(self.geometry)
+        return memory.rows_that_fit(self.geometry, self.model.resident_bytes)
 
     def generate(
         self,

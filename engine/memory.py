@@ -12,6 +12,7 @@ from sessionstore.engine.models.batch import Chunk
 from sessionstore.geometry import Geometry, Shapes, State, numpy_dtype, shapes_of, size_of
 
 _SPARE_ROWS = 256
+_WORKING_BYTES = 400 * 2**20
 _KEPT_CHECKPOINTS = 2
 
 
@@ -27,6 +28,10 @@ def available() -> int:
             return min(free, int(limit.read()))
     except (OSError, ValueError):
         return free
+
+
+def rows_that_fit(geometry: Geometry, weights_bytes: int) -> int:
+    return max(0, available() - weights_bytes - _WORKING_BYTES) // row_bytes(geometry)
 
 
 def capacity_for(length: int) -> int:

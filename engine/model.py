@@ -18,10 +18,11 @@ from sessionstore.engine.kernels.workers import MAX_THREADS, default_threads
 from sessionstore.engine.models import family_of, require_unquantised
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.models.decoder import Decoder, Family
+from sessionstore.engine.models.state import KV_TYPES
 from sessionstore.engine.models.weights import Weights
 from sessionstore.errors import InvalidInput
 
-KV_TYPES = ("float32", "float16")
+WEIGHT_BITS = {"original": None, "int8": 8, "int4": 4}
 
 
 def read_family(name: str, *, to_run: bool = True) -> Family:
@@ -41,13 +42,22 @@ def label_of(name: str) -> str:
 
 class Model:
     def __init__(
-        self, name: str, *, kv_type: str, threads: int | None, write_caches: bool, keep_kernels: bool = True
+        self,
+        name: str,
+        *,
+        weights: str,
+        kv_type: str,
+        threads: int | None,
+        write_caches: bool,
+        keep_kernels: bool = True,
     ) -> None:
         """`write_caches` keeps digests and packed weights for the next run, and `keep_kernels` the compiled code."""
-        if kv_type not in KV_TYPES:
-            raise InvalidInput(f"kv_type must be {' or '.join(KV_TYPES)}, not {kv_type!r:.40}")
-        self.name = name
-        self.kv_type = kv_type
+        for setting, value, known in (("weights", weights, [*WEIGHT_BITS]), ("kv_type", kv_type, KV_TYPES)):
+            if value not in known:
+                raise InvalidInput(
+                    f"{setting} must be {', '.join(known[:-1])} or {known[-1]}, not {value!r:.40}"
+                )
+        self.name, self.weights, self.kv_type = name, weights, kv_type
         self.threads = (
             default_threads()
             if threads is None
@@ -56,23 +66,30 @@ class Model:
         self.family = read_family(name)
         self.checkpoint = Checkpoint(hub.locate(name), write_caches=write_caches)
         self.kernels = best_kernels(self.threads, write_cache=keep_kernels)
-        self._decoder = Decoder(self.family, Weights(self.checkpoint, self.kernels))
+        tensors = Weights(self.checkpoint, self.kernels, WEIGHT_BITS[weights])
+        self._decoder = Decoder(self.family, tensors)
+        self.resident_bytes = tensors.footprint.always_used
+        """The weights that every token reads."""
         if isinstance(self.kernels, CompiledKernels):
-            packing.pack(self.kernels.matrices, self.checkpoint)
+            packing.pack(self.kernels, self.checkpoint)
         self._one_pass_at_a_time = threading.Lock()
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
         identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
+        if tensors.bits:
+            identity += f" quantised={weights}"
+        if kv_type == "int8":
+            identity += f" rows={kv_type}"
         self.geometry = self.family.geometry(identity, kv_type, label_of(name))
-
-    @property
-    def resident_bytes(self) -> int:
-        """The weights that every token reads."""
-        return self.checkpoint.always_used_bytes
 
     @property
     def session_metadata(self) -> dict[str, str | int]:
         """What a session remembers of the model."""
-        return {"model": self.name, "vocabulary": self.family.vocabulary, "kv_type": self.kv_type}
+        return {
+            "model": self.name,
+            "vocabulary": self.family.vocabulary,
+            "weights": self.weights,
+            "kv_type": self.kv_type,
+        }
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """A pass counts only if the weights' files were the same before it and after it."""

@@ -30,6 +30,8 @@ MAX_IDENTITY_CHARS = 16384
 # Our engine's and adapters' identities are made of these keys, whose values are digests and so explain nothing.
 _IDENTITY_PARTS = {
     "weights": "the model's weights are others, as after an update or in another quantisation",
+    "quantised": "the weights were quantised in another way, or not at all (--weights)",
+    "rows": "the type of the state is another (--kv-type)",
     "settings": "the model's settings are others, such as its RoPE scaling, its config or a control vector",
     "kernels": "it was computed by another version of the kernels",
     "cache": "llama.cpp's cache has another form, as with other cache types or flash attention",
@@ -234,6 +236,8 @@ def difference(stored: Geometry, wanted: Geometry) -> str:
     changed = [key for key in theirs_by_key | ours_by_key if theirs_by_key.get(key) != ours_by_key.get(key)]
     if "weights" in changed and stored.label != wanted.label:
         return f"its model is {stored.label}, not {wanted.label}"
+    if "rows" in changed and "kernels" in theirs_by_key.keys() & ours_by_key.keys():
+        return _IDENTITY_PARTS["rows"]
     if stored.checkpointed != wanted.checkpointed:
         return "it has checkpoints" if stored.checkpointed else "it has no checkpoints"
     if len(stored.planes) != len(wanted.planes):
@@ -243,9 +247,7 @@ def difference(stored: Geometry, wanted: Geometry) -> str:
             if getattr(theirs, what) != getattr(ours, what):
                 values = f"{getattr(theirs, what)}, not {getattr(ours, what)}"
                 advice = (
-                    "; the type of the state is another (--kv-type)"
-                    if what == "dtype" and "weights" in ours_by_key
-                    else ""
+                    f"; {_IDENTITY_PARTS['rows']}" if what == "dtype" and "weights" in ours_by_key else ""
                 )
                 return f"its plane {theirs.name} has {what} {values}{advice}"
     for key in changed[:1]:

@@ -8,13 +8,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessionstore.engine.kernels.layout import LANES, PANEL, QUERY_BLOCK, QUERY_GROUP, SPAN, Kernel
+from sessionstore.engine.kernels.layout import (
+    BLOCK,
+    INPUT_BLOCK_BYTES,
+    LANES,
+    PANEL,
+    QUERY_BLOCK,
+    QUERY_GROUP,
+    ROW_GROUP,
+    SPAN,
+    Kernel,
+    weight_block_bytes,
+)
+from sessionstore.engine.kernels.quantisation import Quantised, block_count
 from sessionstore.engine.kernels.reference import (
     NO_WINDOW,
     Floats,
     Kernels,
     Linear,
     Positions,
+    Rows,
     Stored,
     hide_future,
     latest_inputs,
@@ -22,6 +35,7 @@ from sessionstore.engine.kernels.reference import (
 from sessionstore.engine.kernels.workers import WorkerPool, aligned
 
 _ALL_POSITIONS = np.empty((0, 0), np.intp)
+_NO_SCALES = np.empty((0, 0, 0), np.float16)
 _PARTIALS_BYTES = 4 * 2**20
 _VALUES_FOR_A_THREAD = 2**14  # Below this, handing work to another thread costs more than it saves.
 
@@ -35,11 +49,21 @@ class Matrix:
     """A layer's weights: parts of (heads, outputs, inputs), whose outputs lie side by side."""
 
     parts: Sequence[Stored]
+    bits: int | None = None
+    """What the weights are quantised to. They can then be used only once they are packed."""
+    always_used: bool = True
     packed: Stored | None = None
-    """The same as (heads × panels, inputs, PANEL), which is faster and gives the same sums."""
+    """The same as (heads × panels, inputs, PANEL), which is faster and gives the same sums.
+
+    With `bits`, it is (heads × panels, blocks, bytes of a block).
+    """
 
     def __post_init__(self) -> None:
         self.outputs = sum(part.shape[1] for part in self.parts)
+
+
+def _codes_and_scales(rows: Rows) -> tuple[Stored, Stored]:
+    return rows if isinstance(rows, Quantised) else (rows, _NO_SCALES)
 
 
 class CompiledKernels(Kernels):
@@ -48,26 +72,42 @@ class CompiledKernels(Kernels):
     def __init__(self, workers: WorkerPool) -> None:
         self._workers, self._run, self._threads = workers, workers.run, workers.threads
         self._partials = np.empty(0, np.float32)
+        workers.need_scratch(4 * PANEL * max(BLOCK, ROW_GROUP))  # The quantising kernels take no more.
         self.matrices: dict[str, Matrix] = {}
-        """Those that every token reads, and that are therefore worth packing."""
+        """Those to be packed: the quantised ones, and the others if every token reads them."""
 
-    def linear(self, name: str, matrices: Sequence[Stored], *, always_used: bool = True) -> Linear:
-        matrix = Matrix([part[None] for part in matrices])
-        if always_used:
+    def linear(
+        self, name: str, matrices: Sequence[Stored], *, bits: int | None = None, always_used: bool = True
+    ) -> Linear:
+        matrix = Matrix([part[None] for part in matrices], bits, always_used)
+        if always_used or bits:
             self.matrices[name] = matrix
         return lambda x: self._multiply(x, matrix)
 
-    def head_linear(self, name: str, matrices: Stored) -> Linear:
-        matrix = self.matrices[name] = Matrix([matrices])
+    def head_linear(self, name: str, matrices: Stored, *, bits: int | None = None) -> Linear:
+        matrix = self.matrices[name] = Matrix([matrices], bits)
         return lambda x: self._multiply(x, matrix)
+
+    def quantised_panels(self, weights: Stored, bits: int) -> Stored:
+        """Weights (outputs in whole panels, inputs), as `Matrix.packed` holds them."""
+        shape = len(weights) // PANEL, block_count(weights.shape[1]), weight_block_bytes(bits)
+        out = np.zeros(shape, np.uint8)
+        self._run(Kernel.QUANTISE_WEIGHTS, self._threads, (out, weights), 0, 0, 0.0)
+        return out
 
     def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
         # With few rows, memory is the limit, and one long run for each thread streams best.
         tasks, outputs = self._threads * (1 if len(x) < 32 else 3), matrix.outputs
         if matrix.packed is not None:
             out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
-            self._run(Kernel.PACKED_LINEAR, tasks, (out, x, matrix.packed), 0, 0, 0.0)
+            if matrix.bits:
+                shape = *x.shape[1:-1], len(x), matrix.packed.shape[1] * INPUT_BLOCK_BYTES
+                inputs = self._by_row(Kernel.QUANTISE_INPUTS, np.empty(shape, np.uint8), x)
+                self._run(Kernel.INTEGER_LINEAR, tasks, (out, inputs, matrix.packed), 0, 0, 0.0)
+            else:
+                self._run(Kernel.PACKED_LINEAR, tasks, (out, x, matrix.packed), 0, 0, 0.0)
             return out[..., :outputs] if outputs % PANEL else out
+        assert not matrix.bits
         self._workers.need_scratch(4 * PANEL * x.shape[-1])
         out, first = np.empty((*x.shape[:-1], outputs + PANEL), np.float32), 0
         for part in matrix.parts:  # Each part overwrites the padding of the one before.
@@ -75,9 +115,19 @@ class CompiledKernels(Kernels):
             first += part.shape[1]
         return out[..., :outputs]
 
-    def _by_row(self, kernel: Kernel, out: Floats, *arguments: Stored, factor: float = 0.0) -> Floats:
+    def _by_row(self, kernel: Kernel, out: Stored, *arguments: Stored, factor: float = 0.0) -> Stored:
         tasks = self._threads if out.size > _VALUES_FOR_A_THREAD else 1
         self._run(kernel, tasks, (out, *arguments), 0, 0, factor)
+        return out
+
+    def hadamard(self, x: Floats) -> Floats:
+        out = np.empty((*x.shape[:-1], block_count(x.shape[-1]) * BLOCK), np.float32)
+        return self._by_row(Kernel.HADAMARD, out, x)
+
+    def quantise_rows(self, x: Floats) -> Quantised:
+        rows, blocks = x.shape[:-1], block_count(x.shape[-1])
+        out = Quantised(np.empty((*rows, blocks * BLOCK), np.int8), np.empty((*rows, blocks), np.float16))
+        self._by_row(Kernel.QUANTISE_ROWS, out.codes, x, out.scales)
         return out
 
     def centre(self, x: Floats) -> Floats:
@@ -125,8 +175,10 @@ class CompiledKernels(Kernels):
     def mix(self, total: Floats, tokens: Positions, shares: Floats, outputs: Floats) -> None:
         self._by_row(Kernel.MIX, total, outputs, tokens, shares)
 
-    def index_scores(self, queries: Floats, keys: Stored, shares: Floats, start: int) -> Floats:
-        matrix = Matrix([keys[None, : start + len(queries)]])
+    def index_scores(self, queries: Floats, keys: Rows, shares: Floats, start: int) -> Floats:
+        stop = start + len(queries)
+        keys = keys.values(stop) if isinstance(keys, Quantised) else keys[:stop]
+        matrix = Matrix([keys[None]])
         scores = np.zeros((len(queries), matrix.outputs), np.float32)
         step = max(1, _PARTIALS_BYTES // (4 * matrix.outputs * queries.shape[1]))
         for first in range(0, len(queries), step):
@@ -141,14 +193,16 @@ class CompiledKernels(Kernels):
     def attend(
         self,
         queries: Floats,
-        keys: Sequence[Stored],
-        values: Stored,
+        keys: Sequence[Rows],
+        values: Rows,
         start: int,
         scale: float,
         chosen: Positions | None = None,
         window: int = NO_WINDOW,
     ) -> Floats:
-        (tokens, heads, width), (_, kv_heads, value_width) = queries.shape, values.shape
+        state = *_codes_and_scales(values), *_codes_and_scales(keys[0]), *_codes_and_scales(keys[-1])
+        (tokens, heads, width), value_width = queries.shape, state[0].shape[-1]
+        kv_heads = state[0].shape[1] if state[0].ndim == 3 else 1
         spans = -(-(start + tokens if chosen is None else chosen.shape[1]) // SPAN)
         chosen = _ALL_POSITIONS if chosen is None else chosen
         # In each row, the highest score and the sum of weights follow the values.
@@ -163,7 +217,7 @@ class CompiledKernels(Kernels):
         for first in range(max(0, start + 1 - window) // SPAN, spans, at_once):
             count = min(at_once, spans - first)
             partials = self._partials[: count * out.size].reshape(count * kv_heads, -1, row)
-            arrays = partials, chosen, queries, values, keys[0], keys[-1], reach
+            arrays = partials, chosen, queries, reach, *state
             self._run(Kernel.ATTEND_SPANS, tasks, arrays, start, first, scale)
             mergers = self._threads if partials.size > _VALUES_FOR_A_THREAD else 1
             self._run(Kernel.MERGE_SPANS, mergers, (partials, chosen, out, reach), start, first, 0.0)

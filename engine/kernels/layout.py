@@ -13,6 +13,19 @@ QUERY_BLOCK = 192
 """Queries that share one transposition of a span's keys."""
 QUERY_GROUP = 24
 """Queries whose scores stay in the first-level cache together."""
+BLOCK = 32
+"""Values that share a scale when they are quantised."""
+HADAMARD_GAIN = 0.1767766952966369
+"""1/√BLOCK, with which the transform keeps lengths and is its own inverse."""
+SCALE_SEARCH = {8: (128.0, 0.75), 4: (9.0, 0.15)}
+"""By bits: the code that a block's largest weight gets under the first scale tried, and its step to the next."""
+SCALES_TRIED = 16
+LEAST_SCALE = 1e-30
+"""A block with a smaller scale is all zeros, since the inverse could overflow."""
+INPUT_BLOCK_BYTES = BLOCK + 8
+"""A block of quantised inputs is its codes, its scale as float32, and minus the sum of its codes as int32."""
+ROW_GROUP = 32
+"""Rows of quantised inputs that lie together, block by block, and share one unpacking of the weights."""
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025
 """GELU's usual approximation with tanh equals x × sigmoid(linear × x + cubic × x³)."""
 
@@ -33,6 +46,20 @@ class Kernel(enum.IntEnum):
     DECAY = 12
     CONVOLVE = 13
     DELTA_RULE = 14
+    HADAMARD = 15
+    QUANTISE_ROWS = 16
+    QUANTISE_INPUTS = 17
+    QUANTISE_WEIGHTS = 18
+    INTEGER_LINEAR = 19
+
+
+def weight_block_bytes(bits: int) -> int:
+    """One block of a quantised panel: a bfloat16 scale for each output, then `bits` lines of PANEL words.
+
+    A word holds one output's codes for four inputs, as the CPUs' dot products take them. At 4 bits the codes are
+    stored plus 8, and the high halves of the bytes hold those of the block's second half.
+    """
+    return 2 * PANEL + 4 * PANEL * bits
 
 
 # The work queue is the int64 array through which the workers share tasks. Its counters only grow, and those that

@@ -3,13 +3,16 @@
 BLAS picks its order of summation by shape, so a row's last bits here depend on the rows beside it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sessionstore.engine.kernels import quantisation
 from sessionstore.engine.kernels.layout import GELU_CUBIC, GELU_LINEAR, PANEL
+from sessionstore.engine.kernels.quantisation import Quantised
 
 Floats: TypeAlias = NDArray[np.float32]
 Stored: TypeAlias = NDArray[Any]
@@ -17,6 +20,8 @@ Stored: TypeAlias = NDArray[Any]
 
 uint16 stands for bfloat16: importing ml_dtypes can take a second.
 """
+Rows: TypeAlias = Stored | Quantised
+"""State, by position."""
 Positions: TypeAlias = NDArray[np.intp]
 Linear: TypeAlias = Callable[[Floats], Floats]
 
@@ -31,6 +36,10 @@ def widen(values: Stored) -> Floats:
     return values.astype(np.float32, copy=False)
 
 
+def first_rows(rows: Rows, stop: int) -> Floats:
+    return rows.values(stop) if isinstance(rows, Quantised) else widen(rows[:stop])
+
+
 def top_k(scores: NDArray[np.floating], count: int) -> Positions:
     """Where each row's highest scores are, in ascending order. Of equal scores, the first wins."""
     return np.sort(np.argsort(-scores, axis=-1, kind="stable")[..., :count], axis=-1)
@@ -40,19 +49,40 @@ class Kernels:
     version = "numpy-1"
     """Part of a model's identity: it changes whenever any sum would."""
 
-    def linear(self, name: str, matrices: Sequence[Stored], *, always_used: bool = True) -> Linear:
-        """x @ matrix.T for each (outputs, inputs) matrix, side by side."""
+    def linear(
+        self, name: str, matrices: Sequence[Stored], *, bits: int | None = None, always_used: bool = True
+    ) -> Linear:
+        """x @ matrix.T for each (outputs, inputs) matrix, side by side.
+
+        With `bits`, the weights are quantised to that many, and each row of x to 8.
+        """
         step = max(64, _WIDENED_VALUES // matrices[0].shape[1])
-        blocks = [
+        pieces = [
             matrix[first : first + step] for matrix in matrices for first in range(0, len(matrix), step)
         ]
-        return lambda x: np.concatenate([x @ widen(block).T for block in blocks], axis=1)
-
-    def head_linear(self, name: str, matrices: Stored) -> Linear:
-        """x (tokens, heads, inputs), with a matrix for each head: (heads, outputs, inputs)."""
-        return lambda x: np.stack(
-            [x[:, head] @ widen(matrix).T for head, matrix in enumerate(matrices)], axis=1
+        if not bits:
+            return lambda x: np.concatenate([x @ widen(piece).T for piece in pieces], axis=1)
+        weights = functools.cache(
+            lambda: [quantisation.quantise_weights(widen(piece), bits) for piece in pieces]
         )
+
+        def product(x: Floats) -> Floats:
+            inputs = quantisation.quantise(x, np.float32).values()
+            return np.concatenate([inputs @ piece.values().T for piece in weights()], axis=1)
+
+        return product
+
+    def head_linear(self, name: str, matrices: Stored, *, bits: int | None = None) -> Linear:
+        """x (tokens, heads, inputs), with a matrix for each head: (heads, outputs, inputs)."""
+        products = [self.linear(name, [matrix], bits=bits) for matrix in matrices]
+        return lambda x: np.stack([product(x[:, head]) for head, product in enumerate(products)], axis=1)
+
+    def hadamard(self, x: Floats) -> Floats:
+        return quantisation.hadamard(x)
+
+    def quantise_rows(self, x: Floats) -> Quantised:
+        """As int8 state keeps them."""
+        return quantisation.quantise(x, np.float16)
 
     def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
         return self.rms_norm(self.centre(x), weight, eps) + bias
@@ -121,17 +151,17 @@ class Kernels:
         """Add one expert's outputs to the rows of the tokens that chose it."""
         total[tokens] += shares[:, None] * outputs
 
-    def index_scores(self, queries: Floats, keys: Stored, shares: Floats, start: int) -> Floats:
+    def index_scores(self, queries: Floats, keys: Rows, shares: Floats, start: int) -> Floats:
         """(tokens, positions): the sum over heads of share × relu(query · key), and -inf for the future."""
         stop = start + len(queries)
-        scores = np.einsum("th,thp->tp", shares, np.maximum(queries @ widen(keys[:stop]).T, 0))
+        scores = np.einsum("th,thp->tp", shares, np.maximum(queries @ first_rows(keys, stop).T, 0))
         return hide_future(scores, start)
 
     def attend(
         self,
         queries: Floats,
-        keys: Sequence[Stored],
-        values: Stored,
+        keys: Sequence[Rows],
+        values: Rows,
         start: int,
         scale: float,
         chosen: Positions | None = None,
@@ -140,12 +170,14 @@ class Kernels:
         """Causal attention for the tokens from position `start`, whose own rows are already in the state.
 
         queries: (tokens, heads, width). keys: one or two planes (capacity, kv_heads, part of that
-        width). values: (capacity, kv_heads, value width). chosen: each token's positions, if sparse.
-        window: how many of the latest positions a token sees, its own included.
+        width). values: (capacity, kv_heads, value width). A plane of two axes has one head.
+        chosen: each token's positions, if sparse. window: how many positions a token sees, its own included.
         """
         count, heads, _ = queries.shape
-        stop, kv_heads = start + count, values.shape[1]
-        all_keys = widen(np.concatenate([part[:stop] for part in keys], axis=-1))
+        stop = start + count
+        all_keys = np.concatenate([first_rows(part, stop) for part in keys], axis=-1)
+        all_keys = all_keys.reshape(stop, -1, all_keys.shape[-1])
+        kv_heads = all_keys.shape[1]
         grouped = queries.reshape(count, kv_heads, heads // kv_heads, -1).transpose(1, 2, 0, 3)
         scores = (
             grouped @ all_keys.transpose(1, 2, 0)[:, None] * scale
@@ -155,7 +187,10 @@ class Kernels:
             np.put_along_axis(visible, chosen, True, axis=-1)
         visible &= np.arange(stop) > np.arange(start, stop)[:, None] - window
         scores = np.where(visible & _causal(start, stop), scores, np.float32(-np.inf))
-        mixed = self.softmax(scores) @ widen(values[:stop]).transpose(1, 0, 2)[:, None]
+        mixed = (
+            self.softmax(scores)
+            @ first_rows(values, stop).reshape(stop, kv_heads, -1).transpose(1, 0, 2)[:, None]
+        )
         return mixed.transpose(2, 0, 1, 3).reshape(count, heads, -1)
 
 

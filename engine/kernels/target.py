@@ -12,17 +12,24 @@ class Target(NamedTuple):
     features: str
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
     def tile_vectors(self) -> tuple[int, ...]:
         """For tiles of 1, 2, 3… rows: the vectors of columns whose sums fit the registers."""
-        if "+avx512f" in self.features:
+        if self.has("avx512f"):
             return (2, 2, 2, 2, 2, 2, 2, 2)  # 32 registers of 16 lanes
-        if self.triple.startswith("x86"):
+        if self.is_x86:
             return (2, 2, 1, 1, 1, 1)  # 16 of 8
         return (2, 2, 1, 1, 1)  # 32 of 4
 
     def machine(self) -> binding.TargetMachine:
         # Without this, LLVM halves 16-lane vectors on some AVX-512 CPUs.
-        features = f"{self.features},-prefer-256-bit" if "+avx512f" in self.features else self.features
+        features = f"{self.features},-prefer-256-bit" if self.has("avx512f") else self.features
         return binding.Target.from_triple(self.triple).create_target_machine(
             self.cpu, features, opt=3, reloc="pic", codemodel="small"
         )

@@ -1,13 +1,14 @@
 """What one forward pass works on: runs of tokens from any number of conversations."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from sessionstore.engine.kernels.reference import Floats, Positions
+from sessionstore.engine.kernels.reference import NO_WINDOW, Floats, Kernels, Positions
 from sessionstore.engine.models.rope import Rope
+from sessionstore.engine.models.state import quantised_names, rows_of
 from sessionstore.geometry import Shapes, State
 
 
@@ -31,13 +32,13 @@ class Chunk:
 
 
 class Batch:
-    def __init__(self, chunks: Sequence[Chunk], recurrent_shapes: Shapes) -> None:
+    def __init__(self, chunks: Sequence[Chunk], kernels: Kernels, recurrent_shapes: Shapes) -> None:
         edges = itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         self.chunks = list(zip(chunks, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
         """Each with its rows among the batch's."""
         self.chosen: list[Positions | None] = [None] * len(chunks)
         """For each chunk, the positions that sparse attention is kept to; None for all."""
-        self._recurrent_shapes = recurrent_shapes
+        self._kernels, self._recurrent_shapes = kernels, recurrent_shapes
         self._angles: dict[Rope, tuple[Floats, Floats]] = {}
 
     def angles(self, rope: Rope) -> tuple[Floats, Floats]:
@@ -51,8 +52,41 @@ class Batch:
 
     def keep(self, plane: str, rows: Floats) -> None:
         """Rows take the plane's type here, before anything reads them, so a restored row equals a fresh one."""
-        for chunk, own in self.chunks:
-            chunk.state[plane][chunk.start : chunk.stop] = rows[own]
+        kept: State = {plane: rows}
+        if self._is_quantised(plane):
+            kept = dict(zip(quantised_names(plane), self._kernels.quantise_rows(rows), strict=True))
+        for name, values in kept.items():
+            for chunk, own in self.chunks:
+                chunk.state[name][chunk.start : chunk.stop] = values[own]
+
+    def _is_quantised(self, plane: str) -> bool:
+        return plane not in self.chunks[0][0].state
+
+    def as_kept(self, plane: str, x: Floats) -> Floats:
+        """Quantised rows stay transformed, so a query is transformed to meet them. A second transform undoes one."""
+        return self._kernels.hadamard(x) if self._is_quantised(plane) else x
+
+    def attend(
+        self, queries: Floats, keys: Mapping[str, int], values: str, scale: float, window: int = NO_WINDOW
+    ) -> Floats:
+        """Each chunk over its own state. `keys` gives the width of each plane; the values are as wide as the first."""
+        edges = [0, *itertools.accumulate(keys.values())]
+        if self._is_quantised(values):
+            parts = [self._kernels.hadamard(queries[..., a:b]) for a, b in itertools.pairwise(edges)]
+            queries = _joined(parts, axis=-1)
+        mixed = [
+            self._kernels.attend(
+                queries[own],
+                [rows_of(chunk.state, plane) for plane in keys],
+                rows_of(chunk.state, values),
+                chunk.start,
+                scale,
+                chosen,
+                window,
+            )
+            for (chunk, own), chosen in zip(self.chunks, self.chosen, strict=True)
+        ]
+        return self.as_kept(values, _joined(mixed))[..., : edges[1]]
 
     def recur(self, name: str, step: Callable[[slice, Floats], tuple[Floats, Floats]]) -> Floats:
         """`step` takes one chunk's rows and the state of this name, and gives their outputs and the next state."""
@@ -63,4 +97,8 @@ class Batch:
             )
             output, chunk.after[name] = step(own, before)
             outputs.append(output)
-        return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+        return _joined(outputs)
+
+
+def _joined(parts: Sequence[Floats], axis: int = 0) -> Floats:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)

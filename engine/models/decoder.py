@@ -12,6 +12,7 @@ from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, widen
 from sessionstore.engine.models.batch import Batch, Chunk
 from sessionstore.engine.models.rope import Rope
+from sessionstore.engine.models.state import kept_as
 from sessionstore.engine.models.weights import Weights
 from sessionstore.geometry import MAX_PLANES, Geometry, Shapes
 
@@ -78,7 +79,10 @@ class Family(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def geometry(self, model: str, dtype: str, label: str) -> Geometry: ...
+    def float_geometry(self, model: str, label: str) -> Geometry: ...
+
+    def geometry(self, model: str, kv_type: str, label: str) -> Geometry:
+        return kept_as(kv_type, self.float_geometry(model, label))
 
     @abc.abstractmethod
     def attention(self, weights: Weights, layer: int) -> Attention: ...
@@ -140,16 +144,16 @@ def gated_mlp(
 
 class Decoder:
     def __init__(self, family: Family, weights: Weights) -> None:
-        self.family, self._recurrent_shapes = family, family.recurrent_shapes
+        self.family, self._kernels, self._recurrent_shapes = family, weights.kernels, family.recurrent_shapes
         prefix = next((name for name in _BODIES if f"{name}.embed_tokens.weight" in weights), "model")
         body, head, hidden = weights / prefix, replace(weights, prefix=_BODIES[prefix]), family.hidden
         self._embeddings = body.tensor("embed_tokens.weight", family.vocabulary, hidden)
         self._layers = [family.layer(body / "layers" / index, index) for index in range(family.layers)]
         self._norm = family.norm(body, family.final_norm, hidden)
         if family.tied and "lm_head.weight" not in head:
-            self._head = body.linear(hidden, embed_tokens=family.vocabulary)
+            self._head = body.precise.linear(hidden, embed_tokens=family.vocabulary)
         else:
-            self._head = head.linear(hidden, lm_head=family.vocabulary)
+            self._head = head.precise.linear(hidden, lm_head=family.vocabulary)
         if unread := sorted(name for name in weights.checkpoint.unread if not family.ignores(name)):
             raise ModelError(
                 f"the checkpoint has tensor {unread[0]}, which its config.json does not account for"
@@ -157,7 +161,7 @@ class Decoder:
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Add the chunks' rows to their states. Returns a row of logits for each chunk that wants one."""
-        batch = Batch(chunks, self._recurrent_shapes)
+        batch = Batch(chunks, self._kernels, self._recurrent_shapes)
         x = widen(self._embeddings[[token for chunk in chunks for token in chunk.tokens]])
         x *= np.float32(self.family.embedding_scale)
         wanted = [rows.stop - 1 for chunk, rows in batch.chunks if chunk.wants_logits]

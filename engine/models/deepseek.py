@@ -61,9 +61,9 @@ class DeepseekV3(Family):
     def expanded_values(self) -> int:
         return self.heads * (self.qk_nope + self.qk_rope + self.value_width)
 
-    def geometry(self, model: str, dtype: str, label: str) -> Geometry:
+    def float_geometry(self, model: str, label: str) -> Geometry:
         return Geometry.mla(
-            model, layers=self.layers, kv_lora=self.kv_lora, qk_rope=self.qk_rope, dtype=dtype, label=label
+            model, layers=self.layers, kv_lora=self.kv_lora, qk_rope=self.qk_rope, label=label
         )
 
     def is_dense(self, layer: int) -> bool:
@@ -99,21 +99,15 @@ class DeepseekV3(Family):
         return weights.kernels.rotate(halves, *batch.angles(self.rope))
 
     def attention(self, weights: Weights, layer: int) -> Attention:
-        kernels, heads, nope, lora, bias = (
-            weights.kernels,
-            self.heads,
-            self.qk_nope,
-            self.kv_lora,
-            self.attention_bias,
-        )
+        heads, nope, lora, bias = self.heads, self.qk_nope, self.kv_lora, self.attention_bias
         low_rank, queries = self._queries(weights)
         compress = weights.linear(self.hidden, kv_a_proj_with_mqa=lora + self.qk_rope, bias=bias)
         latent_norm = weights.rms_norm("kv_a_layernorm", lora, self.latent_eps)
         expand = weights.tensor("kv_b_proj.weight", heads * (nope + self.value_width), lora).reshape(
             heads, -1, lora
         )
-        into_latent = weights.head_linear("kv_b_proj.keys", expand[:, :nope].transpose(0, 2, 1))
-        out_of_latent = weights.head_linear("kv_b_proj.values", expand[:, nope:])
+        into_latent = weights.precise.head_linear("kv_b_proj.keys", expand[:, :nope].transpose(0, 2, 1))
+        out_of_latent = weights.precise.head_linear("kv_b_proj.values", expand[:, nope:])
         output = weights.linear(heads * self.value_width, o_proj=self.hidden, bias=bias)
         indexer = self.indexer(weights, layer)
         latent, rope = f"latent.{layer}", f"rope.{layer}"
@@ -129,12 +123,9 @@ class DeepseekV3(Family):
             )
             if indexer:
                 indexer(x, q_low, batch)
-            mixed = []
-            for (chunk, rows), chosen in zip(batch.chunks, batch.chosen, strict=True):
-                # All query heads share the latent as their one head.
-                keys = [chunk.state[latent][:, None], chunk.state[rope][:, None]]
-                mixed.append(kernels.attend(q[rows], keys, keys[0], chunk.start, self.scale, chosen))
-            return output(out_of_latent(np.concatenate(mixed)).reshape(len(x), -1))
+            # All query heads share the latent as their one head.
+            mixed = batch.attend(q, {latent: lora, rope: self.qk_rope}, latent, self.scale)
+            return output(out_of_latent(mixed).reshape(len(x), -1))
 
         return attend
 

@@ -1,6 +1,5 @@
-"""A mixture of experts. An expert's weights are read from the mapped checkpoint only when it is chosen."""
+"""A mixture of experts. An expert's weights are mapped, and read only when it is chosen."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -62,12 +61,18 @@ def _experts(weights: Weights, hidden: int, routing: Routing) -> list[Linear]:
         weights.tensor("gate_up_proj", count, 2 * width, hidden),
         weights.tensor("down_proj", count, hidden, width),
     )
-    linear = functools.partial(kernels.linear, weights.prefix, always_used=False)
-    return [gated(linear([up]), kernels.swiglu, linear([down])) for up, down in zip(*stacked, strict=True)]
+    return [
+        gated(
+            weights.product(f"{number}.gate_up_proj", [up], always_used=False),
+            kernels.swiglu,
+            weights.product(f"{number}.down_proj", [down], always_used=False),
+        )
+        for number, (up, down) in enumerate(zip(*stacked, strict=True))
+    ]
 
 
 def _router(weights: Weights, hidden: int, routing: Routing) -> Callable[[Floats], Choice]:
-    gate, kernels = weights.linear(hidden, gate=routing.experts), weights.kernels
+    gate, kernels = weights.unquantised.linear(hidden, gate=routing.experts), weights.kernels
     bias = (
         weights.vector("gate.e_score_correction_bias", routing.experts) if routing.sigmoid else np.float32(0)
     )

@@ -10,6 +10,7 @@ from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, top_k
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.deepseek import DeepseekV3, Indexer
+from sessionstore.engine.models.state import rows_of
 from sessionstore.engine.models.weights import Weights
 from sessionstore.geometry import Geometry
 
@@ -43,7 +44,7 @@ class GlmMoeDsa(DeepseekV3):
         period, offset = config.size("index_topk_freq", 1), config.size("index_skip_topk_offset", 2, low=0)
         return [layer for layer in range(self.layers) if max(layer - offset + 1, 0) % period == 0]
 
-    def geometry(self, model: str, dtype: str, label: str) -> Geometry:
+    def float_geometry(self, model: str, label: str) -> Geometry:
         return Geometry.mla(
             model,
             layers=self.layers,
@@ -51,7 +52,6 @@ class GlmMoeDsa(DeepseekV3):
             qk_rope=self.qk_rope,
             index_dim=self.index_dim,
             index_layers=self.index_layers,
-            dtype=dtype,
             label=label,
         )
 
@@ -65,7 +65,8 @@ class GlmMoeDsa(DeepseekV3):
     def indexer(self, weights: Weights, layer: int) -> Indexer | None:
         if layer not in self.index_layers:
             return None
-        own, kernels, heads, width = weights / "indexer", weights.kernels, self.index_heads, self.index_dim
+        own, kernels = (weights / "indexer").precise, weights.kernels
+        heads, width = self.index_heads, self.index_dim
         queries = own.linear(self.q_lora, wq_b=heads * width)
         key_and_shares = own.linear(self.hidden, wk=width, weights_proj=heads)
         gain, shift = own.vector("k_norm.weight", width), own.vector("k_norm.bias", width)
@@ -79,11 +80,11 @@ class GlmMoeDsa(DeepseekV3):
         def choose(x: Floats, q_low: Floats, batch: Batch) -> None:
             key, shares = np.split(key_and_shares(x), [width], axis=-1)
             batch.keep(plane, placed(kernels.layer_norm(key, gain, shift, _INDEX_EPS)[:, None], batch)[:, 0])
-            q = placed(queries(q_low).reshape(len(x), heads, width), batch)
+            q = batch.as_kept(plane, placed(queries(q_low).reshape(len(x), heads, width), batch))
             # The paper's positive scale factors are left out: they change no ranking.
             batch.chosen = [
                 top_k(
-                    kernels.index_scores(q[rows], chunk.state[plane], shares[rows], chunk.start),
+                    kernels.index_scores(q[rows], rows_of(chunk.state, plane), shares[rows], chunk.start),
                     self.index_topk,
                 )
                 if chunk.stop > self.index_topk

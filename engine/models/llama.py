@@ -1,7 +1,5 @@
 """Llama: grouped-query attention with rotary positions. SmolLM2 and TinyLlama are of this family."""
 
-import numpy as np
-
 from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import NO_WINDOW, Floats, Linear
@@ -34,9 +32,9 @@ class Llama(Family):
     def read_rope(self, config: Config) -> Rope:
         return Rope(config, self.head_dim, self.default_theta)
 
-    def geometry(self, model: str, dtype: str, label: str) -> Geometry:
+    def float_geometry(self, model: str, label: str) -> Geometry:
         shape = self.kv_heads, self.head_dim
-        planes = [Plane(f"{part}.{layer}", shape, dtype) for layer in self.attention_layers for part in "kv"]
+        planes = [Plane(f"{part}.{layer}", shape) for layer in self.attention_layers for part in "kv"]
         return Geometry(model, planes, label=label, checkpointed=bool(self.recurrent_shapes))
 
     def head_norms(self, weights: Weights) -> tuple[Linear, Linear] | None:
@@ -70,13 +68,7 @@ class Llama(Family):
             q = kernels.rotate(q, *batch.angles(rope))
             batch.keep(keys, kernels.rotate(k, *batch.angles(rope)))
             batch.keep(values, v)
-            parts = [
-                kernels.attend(
-                    q[rows], [chunk.state[keys]], chunk.state[values], chunk.start, self.scale, window=window
-                )
-                for chunk, rows in batch.chunks
-            ]
-            mixed = np.concatenate(parts).reshape(len(x), -1)
+            mixed = batch.attend(q, {keys: width}, values, self.scale, window).reshape(len(x), -1)
             if self.has_output_gate:
                 mixed *= kernels.sigmoid(qkv[:, 1 : 2 * heads : 2].copy().reshape(len(x), -1))
             return output(mixed)

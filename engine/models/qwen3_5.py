@@ -115,5 +115,5 @@ class Qwen35Moe(Qwen35):
     def mlp(self, weights: Weights, layer: int) -> Linear:
         routed = routed_mlp(weights, self.hidden, self.routing)
         shared = gated_mlp(weights / "shared_expert", self.hidden, self.intermediate)
-        gate = weights.linear(self.hidden, shared_expert_gate=1)
+        gate = weights.unquantised.linear(self.hidden, shared_expert_gate=1)
         return lambda x: routed(x) + weights.kernels.sigmoid(gate(x)) * shared(x)

@@ -1,20 +1,64 @@
 """How a model's parts take their tensors from a checkpoint."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
-from sessionstore.engine.checkpoint import Checkpoint
+from sessionstore.engine.kernels.layout import PANEL, weight_block_bytes
+from sessionstore.engine.kernels.quantisation import block_count
 from sessionstore.engine.kernels.reference import Floats, Kernels, Linear, Stored, widen
+
+
+class Tensors(Protocol):
+    unread: set[str]
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, *shape: int) -> Stored: ...
+
+
+@dataclass
+class Footprint:
+    """The bytes of a model's matrices, in the form that the kernels read."""
+
+    always_used: int = 0
+    routed: int = 0
+    """Experts, which need memory only while they are chosen."""
+
+    def add(self, matrices: Sequence[Stored], bits: int | None, *, always_used: bool) -> None:
+        size = sum(matrix.nbytes for matrix in matrices)
+        if bits:
+            inputs = matrices[0].shape[-1]
+            outputs = sum(matrix.size for matrix in matrices) // inputs
+            size = outputs * block_count(inputs) * weight_block_bytes(bits) // PANEL
+        if always_used:
+            self.always_used += size
+        else:
+            self.routed += size
 
 
 @dataclass(frozen=True)
 class Weights:
     """The tensors whose names start with `prefix`."""
 
-    checkpoint: Checkpoint
+    checkpoint: Tensors
     kernels: Kernels
+    bits: int | None = None
+    """What the matrices are quantised to."""
     prefix: str = ""
+    footprint: Footprint = field(default_factory=Footprint)
+
+    @property
+    def precise(self) -> "Weights":
+        """For the few matrices that 4 bits would harm most."""
+        return replace(self, bits=self.bits and 8)
+
+    @property
+    def unquantised(self) -> "Weights":
+        """For small matrices that make choices."""
+        return replace(self, bits=None)
 
     def __truediv__(self, part: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{part}.")
@@ -31,17 +75,19 @@ class Weights:
     def linear(self, inputs: int, *, bias: bool = False, always_used: bool = True, **outputs: int) -> Linear:
         """Layers with the same input as one, their outputs side by side in the order named."""
         matrices = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        if always_used:
-            self.checkpoint.always_used_bytes += sum(matrix.nbytes for matrix in matrices)
-        product = self.kernels.linear(self.prefix + "+".join(outputs), matrices, always_used=always_used)
+        product = self.product("+".join(outputs), matrices, always_used=always_used)
         if not bias:
             return product
         offsets = np.concatenate([self.vector(f"{name}.bias", size) for name, size in outputs.items()])
         return lambda x: product(x) + offsets
 
+    def product(self, name: str, matrices: Sequence[Stored], *, always_used: bool) -> Linear:
+        self.footprint.add(matrices, self.bits, always_used=always_used)
+        return self.kernels.linear(self.prefix + name, matrices, bits=self.bits, always_used=always_used)
+
     def head_linear(self, name: str, matrices: Stored) -> Linear:
-        self.checkpoint.always_used_bytes += matrices.nbytes
-        return self.kernels.head_linear(self.prefix + name, matrices)
+        self.footprint.add([matrices], self.bits, always_used=True)
+        return self.kernels.head_linear(self.prefix + name, matrices, bits=self.bits)
 
     def rms_norm(self, name: str, size: int, eps: float, *, offset: float = 0.0) -> Linear:
         weight, kernels = self.vector(f"{name}.weight", size), self.kernels

@@ -63,6 +63,7 @@ class Choice:
     llama_server: str | None = None
     slot_dir: Path | None = None
     llama_args: str | None = None
+    weights: str | None = None
 
     @property
     def is_llama(self) -> bool:
@@ -86,7 +87,11 @@ class Choice:
                 )
             choice = replace(self, model=model)
         if not choice.is_llama:
-            return replace(choice, kv_type=self.kv_type or remembered.get("kv_type"))
+            return replace(
+                choice,
+                kv_type=self.kv_type or remembered.get("kv_type"),
+                weights=self.weights or remembered.get("weights"),
+            )
         flags = session.metadata.get("llama_args")
         if (
             self.llama_args is not None
@@ -112,6 +117,10 @@ class Choice:
             raise typer.BadParameter("--llama-server and --slot-dir go together")
         if self.llama_args and not self.is_llama:
             raise typer.BadParameter("--llama-args goes with a GGUF model or --llama-server")
+        if self.is_llama and self.weights not in (None, options.WeightType.ORIGINAL):
+            raise typer.BadParameter(
+                "--weights is for the bundled engine; a GGUF file is used as it was quantised"
+            )
         if self.llama_server and (self.context, self.kv_type, self.threads) != (None, None, None):
             raise typer.BadParameter("a running llama-server has its own --context, --kv-type and --threads")
         return self
@@ -149,8 +158,10 @@ class Choice:
         from sessionstore.engine import Engine, hub, model
 
         name = hub.canonical(options.DEFAULT_MODEL if self.model is None else self.model)
-        kv_type, saves = str(self.kv_type or "float32"), store is not None
-        loaded = model.Model(name, kv_type=kv_type, threads=self.threads, write_caches=saves)
+        weights, kv_type = str(self.weights or "original"), str(self.kv_type or "float32")
+        loaded = model.Model(
+            name, weights=weights, kv_type=kv_type, threads=self.threads, write_caches=store is not None
+        )
         return _noted(Engine(loaded, store, self.context))
 
 

@@ -32,13 +32,14 @@ _PROMPT_IDS, _REPLY_ID = range(20, 256), 70
 def bench(
     store: StoreDir = None,
     model: backends.Model = None,
+    weights: options.Weights = None,
     kv_type: KvType = None,
     threads: backends.Threads = None,
     llama_args: backends.LlamaArgs = None,
     as_json: Json = False,
 ) -> None:
     """Measure in about a minute how much sooner a stored conversation resumes here. It works in a scratch folder."""
-    choice = backends.Choice(model, kv_type=kv_type, threads=threads, llama_args=llama_args)
+    choice = backends.Choice(model, kv_type=kv_type, threads=threads, llama_args=llama_args, weights=weights)
     path = options.store_path(store)
     on_same_disk = next(folder for folder in path.parents if folder.is_dir()) if not path.is_dir() else path
     with (

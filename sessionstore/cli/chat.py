@@ -69,6 +69,7 @@ def chat(
     continue_as: Annotated[
         str | None, typer.Option(metavar="NAME", help="If the context is full, go on in this new session.")
     ] = None,
+    weights: options.Weights = None,
     kv_type: options.KvType = None,
     threads: Threads = None,
     llama_server: LlamaServer = None,
@@ -94,7 +95,7 @@ def chat(
     if wait_for_stdin or message is not None:
         document = reading.piped_document(wait=wait_for_stdin or message == "-")
         message = "\n\n".join(text for text in (document, message) if text and text != "-")
-    choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args)
+    choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights)
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None
         if opened:

@@ -39,6 +39,8 @@ def import_(
             help="Check the state against this model, so that chat resumes it.",
         ),
     ] = None,
+    weights: options.Weights = None,
+    kv_type: options.KvType = None,
     tolerance: Annotated[
         float, typer.Option(metavar="SHARE", help="The relative error that --model accepts.")
     ] = foreign.DEFAULT_TOLERANCE,
@@ -54,10 +56,12 @@ def import_(
     }
     if session is not None and (len(paths) > 1 or paths[0].is_dir()):
         raise typer.BadParameter("--session names one file's session; several are named after their files")
+    if model is None and (weights or kv_type):
+        raise typer.BadParameter("--weights and --kv-type go with --model")
     imported, failed, engine = [], False, None
     with Store(options.store_path(store)) as opened:
         if model is not None:
-            engine = backends.Choice(model).engine(opened)
+            engine = backends.Choice(model, weights=weights, kv_type=kv_type).engine(opened)
         for file, is_in_folder in files.items():
             try:
                 with output.progress("importing") as progress:
@@ -160,13 +164,14 @@ def inspect(
     context: Annotated[
         int | None, options.count_option("Size a session of N tokens; by default the model's most.")
     ] = None,
+    weights: options.Weights = None,
     kv_type: options.KvType = None,
     as_json: Json = False,
 ) -> None:
-    """Explain a file field by field, or the size of a model's state."""
+    """Explain a file field by field, or say how large a model and its state are and what fits this machine."""
     path, problem = Path(subject).expanduser(), ""
     if ggufs.is_one(subject):
-        facts = sizing.of_gguf(backends.Choice(subject, kv_type=kv_type), store, context)
+        facts = sizing.of_gguf(backends.Choice(subject, weights=weights, kv_type=kv_type), store, context)
     elif path.is_file() and path.name != "config.json":
         from sessionstore.formats import inspect_file
 
@@ -179,7 +184,11 @@ def inspect(
             output.note(found.warning)
     else:
         facts = sizing.of_checkpoint(
-            str(path.parent) if path.is_file() else subject, store, context, str(kv_type or "float32")
+            str(path.parent) if path.is_file() else subject,
+            store,
+            context,
+            str(weights or "original"),
+            str(kv_type or "float32"),
         )
     if as_json:
         output.as_json({name.replace(" ", "_"): value for name, value in facts.items()})

@@ -23,6 +23,13 @@ _NO_LIMIT = ("none", "unlimited", "off")
 class StateType(enum.StrEnum):
     FLOAT32 = "float32"
     FLOAT16 = "float16"
+    INT8 = "int8"
+
+
+class WeightType(enum.StrEnum):
+    ORIGINAL = "original"
+    INT8 = "int8"
+    INT4 = "int4"
 
 
 def store_path(given: str | Path | None) -> Path:
@@ -106,5 +113,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite an existing file.")]
 KvType = Annotated[
-    StateType | None, typer.Option(case_sensitive=False, help="float32 by default; float16 halves the state.")
+    StateType | None,
+    typer.Option(
+        case_sensitive=False,
+        help="float32 by default; float16 halves the state, and int8 nearly quarters it.",
+    ),
+]
+Weights = Annotated[
+    WeightType | None,
+    typer.Option(case_sensitive=False, help="Quantise the checkpoint's weights, to save memory and time."),
 ]

@@ -36,6 +36,7 @@ def serve(
         int | None, options.size_option("For conversations; by default what fits beside the weights.")
     ] = None,
     context: Context = None,
+    weights: options.Weights = None,
     kv_type: KvType = None,
     threads: Threads = None,
     llama_server: LlamaServer = None,
@@ -50,7 +51,9 @@ def serve(
     from sessionstore.server.api.access import Gate, checked_origin
     from sessionstore.server.app import create_app
 
-    choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args).check()
+    choice = backends.Choice(
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights
+    ).check()
     origins = list(map(checked_origin, cors_origin or ()))
     if memory is not None and choice.is_llama:
         raise typer.BadParameter("llama-server's memory follows its slots and --context, not --memory")
@@ -91,6 +94,7 @@ def warm(
     ] = None,
     user: User = DEFAULT_USER,
     context: Context = None,
+    weights: options.Weights = None,
     kv_type: KvType = None,
     threads: Threads = None,
     llama_server: LlamaServer = None,
@@ -115,7 +119,9 @@ def warm(
     toolset = Toolset.from_json(as_functions(listed) if isinstance(listed, list) else listed)
     if not (system or toolset.tools):
         raise InvalidInput(f"{tools} lists no tools")
-    choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args).check()
+    choice = backends.Choice(
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights
+    ).check()
     with (
         Store(options.store_path(store)) as opened,
         contextlib.closing(choice.start(opened)) as backend,

@@ -1,18 +1,23 @@
-"""How large a model's state is, and how many sessions of it the store would keep."""
+"""How large a model and its state are, and how much of them this machine's memory and the store would hold."""
 
 import contextlib
 import tempfile
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sessionstore import Geometry, Store, StoreError
 from sessionstore.cli import backends, options
+from sessionstore.common.units import format_size
 from sessionstore.geometry import Shapes, describe, describe_arrays, size_of
 from sessionstore.results import DEFAULT_MAX_BYTES, MAX_CHECKPOINTS
+
+if TYPE_CHECKING:
+    from sessionstore.engine.models.decoder import Family
 
 Facts = dict[str, int | str]
 
 
-def of_checkpoint(name: str, store: str | None, context: int | None, kv_type: str) -> Facts:
+def of_checkpoint(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
     """From its config alone."""
     from sessionstore.engine import hub, model
 
@@ -27,12 +32,42 @@ def of_checkpoint(name: str, store: str | None, context: int | None, kv_type: st
             f"{family.expanded_values / latent:.1f}× smaller: {latent:,} values a layer for "
             f"{family.expanded_values:,} (a size, not a speed)"
         )
-    return facts
+    return facts | _fit_in_memory(family, weights, kv_type)
+
+
+def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
+    """For the chosen settings as numbers, and for all of them in words."""
+    from sessionstore.engine import footprint, memory, model
+
+    geometries = {kind: family.geometry("inspected", kind, "inspected") for kind in options.StateType}
+    facts: Facts = {"size of free memory": memory.available()}
+    choices: Facts = {}
+    for kind, bits in model.WEIGHT_BITS.items():
+        size = footprint.of(family, bits)
+        tokens = {
+            state: max(
+                0,
+                memory.rows_that_fit(geometry, size.always_used)
+                - memory.checkpoint_rows(geometry, family.recurrent_shapes),
+            )
+            for state, geometry in geometries.items()
+        }
+        if kind == weights:
+            facts["size of weights"] = size.always_used
+            if size.routed:
+                facts["size of routed experts"] = size.routed
+            facts["tokens that fit in memory"] = tokens[options.StateType(kv_type)]
+        room = ", ".join(f"{count:,} {state}" for state, count in tokens.items())
+        experts = f" (and {format_size(size.routed)} of experts, read when chosen)" if size.routed else ""
+        verdict = f"leave room for {room} tokens" if any(tokens.values()) else "do not fit"
+        choices[f"with {kind} weights"] = f"{format_size(size.always_used)}{experts} {verdict}"
+    return facts | choices
 
 
 def of_gguf(choice: backends.Choice, store: str | None, context: int | None) -> Facts:
     """Only llama-server knows what it keeps for a model, so it is started and probed."""
     from sessionstore.adapters.llamacpp.backend import LlamaBackend
+    from sessionstore.engine import memory
 
     light = replace(choice, context=backends.LEAST_CONTEXT, llama_args=backends.LIGHT_FLAGS)
     with (
@@ -48,6 +83,8 @@ def of_gguf(choice: backends.Choice, store: str | None, context: int | None) -> 
     facts |= _sizes(
         probed.geometry, probed.checkpoint_shapes, context or served["meta"]["n_ctx_train"], store
     )
+    facts["size of free memory"] = memory.available()
+    facts["tokens that fit in memory"] = memory.rows_that_fit(probed.geometry, served["meta"]["size"])
     if probed.geometry.checkpointed:
         facts["note"] = (
             "the checkpoint is that of a short prompt; a sliding window's grows until the window is full"

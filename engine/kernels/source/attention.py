@@ -10,7 +10,7 @@ import math
 from sessionstore.engine.kernels.layout import LANES, PANEL, QUERY_BLOCK, QUERY_GROUP, SPAN
 from sessionstore.engine.kernels.source import panels
 from sessionstore.engine.kernels.source.job import Array, Job, argument, at, blocks, share, word
-from sessionstore.engine.kernels.source.language import FLOAT32, compiled, inlined
+from sessionstore.engine.kernels.source.language import CODES, FLOAT32, compiled, inlined
 from sessionstore.engine.kernels.source.panels import LINE
 from sessionstore.engine.kernels.source.rows import exponentiate
 from sessionstore.engine.kernels.source.tile import multiply
@@ -29,6 +29,7 @@ from sessionstore.engine.kernels.source.vectors import (
 
 # This holds one query's scores. The spare vector keeps queries in different cache sets.
 _SCORES = 4 * (SPAN + LANES)
+_VALUES, _KEYS, _MORE_KEYS = 4, 6, 8  # These are the planes' places among the arguments.
 
 
 @inlined
@@ -44,9 +45,18 @@ def _forgotten(job: Job, window: int, token: int) -> int:
 
 
 @inlined
-def _span_of(plane: Array, head: int, first: int, count: int, chosen: int) -> panels.Rows:
+def _span_of(job: Job, index: int, head: int, first: int, count: int, chosen: int) -> panels.Rows:
+    """Of the plane that is argument `index`. Its scales are the next argument."""
+    plane, scales, row = argument(job, index), argument(job, index + 1), 0 if chosen else first
     return panels.Rows(
-        at(plane, 0 if chosen else first, head), plane.row_step, plane.kind, plane.width, count, chosen
+        at(plane, row, head),
+        plane.row_step,
+        plane.kind,
+        plane.width,
+        count,
+        chosen,
+        at(scales, row, head),
+        scales.row_step,
     )
 
 
@@ -54,9 +64,9 @@ def _span_of(plane: Array, head: int, first: int, count: int, chosen: int) -> pa
 def attend_spans(job: Job) -> None:
     """partials: (spans × kv_heads, tokens × group, padded value width + LANES)."""
     partials, chosen, queries = argument(job, 0), argument(job, 1), argument(job, 2)
-    values, keys, more_keys = argument(job, 3), argument(job, 4), argument(job, 5)
+    values, keys = argument(job, _VALUES), argument(job, _KEYS)
     group, width, padded = queries.heads // values.heads, queries.width, partials.width - LANES
-    window, key_panels = word(argument(job, 6).data), job.scratch
+    window, key_panels = word(argument(job, 3).data), job.scratch
     value_panels = key_panels + 4 * SPAN * width
     scores = value_panels + 4 * SPAN * padded
     scaled = scores + QUERY_GROUP * _SCORES
@@ -81,9 +91,9 @@ def attend_spans(job: Job) -> None:
         top = max(top, (first - job.start) * group)
         # A decode step uses each row once, so its keys pass through one panel and its values stay in place.
         once = bottom - top <= QUERY_GROUP
-        in_place = once and not listed and values.width == padded
+        in_place = once and not listed and values.width == padded and values.kind != CODES
         if not in_place:
-            panels.from_columns(_span_of(values, head, first, count, listed), 0, padded, value_panels)
+            panels.from_columns(_span_of(job, _VALUES, head, first, count, listed), 0, padded, value_panels)
         # Each head's unit fetches its share of the next span, which lies in one piece, if this task will read it.
         fetches = once and not listed and unit + values.heads < last_unit
         coming = first + SPAN + SPAN * head // values.heads
@@ -102,9 +112,9 @@ def attend_spans(job: Job) -> None:
                 panel = key_panels + (0 if once else 4 * column * width)
                 if row == top:
                     ahead = fetches * (at(keys, coming, 0) + column * keys.width * keys.step)
-                    panels.from_rows(_span_of(keys, head, first, count, listed), column, panel, ahead)
+                    panels.from_rows(_span_of(job, _KEYS, head, first, count, listed), column, panel, ahead)
                 if row == top and keys.width < width:
-                    rest = _span_of(more_keys, head, first, count, listed)
+                    rest = _span_of(job, _MORE_KEYS, head, first, count, listed)
                     panels.from_rows(rest, column, panel + keys.width * LINE, 0)
                 ahead, size = at(values, coming, 0) + column * half_row, PANEL * half_row
                 multiply(

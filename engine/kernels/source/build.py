@@ -1,18 +1,31 @@
 """Compile the kernels into one object file that needs only the C library."""
 
-import numba
-from llvmlite import binding
+import functools
 
-from sessionstore.engine.kernels.source import dispatch
+import numba
+from llvmlite import binding, ir
+
+from sessionstore.engine.kernels.source import dispatch, integer_tile, tile
 from sessionstore.engine.kernels.source.language import INT, NOTHING, OPTIONS, REAL
 from sessionstore.engine.kernels.target import Target
 
 
-def module(entry_name: str) -> binding.ModuleRef:
+@functools.cache
+def _portable_part() -> tuple[str, str]:
+    """What Numba makes is the same for every target. This is its LLVM text, and the name of its entry."""
     entry = numba.cfunc(NOTHING(*[INT] * 7, REAL), **OPTIONS)(dispatch.enter)
-    parsed = binding.parse_assembly(entry.inspect_llvm())
+    return entry.inspect_llvm(), entry.native_name
+
+
+def module(entry_name: str, target: Target) -> binding.ModuleRef:
+    (text, native_name), tiles = _portable_part(), ir.Module()
+    parsed = binding.parse_assembly(text)
+    tiles.triple, tiles.data_layout = parsed.triple, parsed.data_layout
+    tile.define_all(tiles, target)
+    integer_tile.define_all(tiles, target)
+    parsed.link_in(binding.parse_assembly(str(tiles)))
     for value in [*parsed.functions, *parsed.global_variables]:
-        if value.name == entry.native_name:
+        if value.name == native_name:
             value.name = entry_name
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = "internal"
@@ -32,5 +45,5 @@ def optimised(code: binding.ModuleRef, target: Target) -> binding.TargetMachine:
 
 
 def object_file(entry_name: str, target: Target) -> bytes:
-    code = module(entry_name)
+    code = module(entry_name, target)
     return bytes(optimised(code, target).emit_object(code))

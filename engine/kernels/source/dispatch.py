@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from sessionstore.engine.kernels import layout
 from sessionstore.engine.kernels.layout import CLAIMED, FINISHED, POSTED, SLEEPERS, Kernel
-from sessionstore.engine.kernels.source import attention, linear, recurrence, rows
+from sessionstore.engine.kernels.source import attention, linear, quantise, recurrence, rows
 from sessionstore.engine.kernels.source.job import Job
 from sessionstore.engine.kernels.source.language import (
     I32,
@@ -115,6 +115,16 @@ def _perform(kernel: int, job: Job) -> None:
         recurrence.convolve(job)
     elif kernel == Kernel.DELTA_RULE:
         recurrence.delta_rule(job)
+    elif kernel == Kernel.HADAMARD:
+        quantise.hadamard(job)
+    elif kernel == Kernel.QUANTISE_ROWS:
+        quantise.rows(job)
+    elif kernel == Kernel.QUANTISE_INPUTS:
+        quantise.inputs(job)
+    elif kernel == Kernel.QUANTISE_WEIGHTS:
+        quantise.weights(job)
+    elif kernel == Kernel.INTEGER_LINEAR:
+        linear.integer_linear(job)
 
 
 def enter(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import datamodel, imputils, types
 from numba.core.typing import templates
 
@@ -19,11 +19,12 @@ Builder: TypeAlias = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
-FLOATS = ir.VectorType(F32, LANES)
+FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 # How values are stored, by NumPy's character for the type.
 FLOAT32, FLOAT16, BFLOAT16 = ord("f"), ord("e"), ord("H")
 KINDS = (FLOAT32, FLOAT16, BFLOAT16)
+CODES = ord("b")
 
 INT, REAL, NOTHING = types.int64, types.float64, types.none
 
@@ -73,6 +74,22 @@ def call(builder: Builder, name: str, result: Any, *values: Value) -> Value:
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), values)
 
 
+def linked(name: str, parameters: int, result: Any = NOTHING) -> Any:
+    """A function of whole numbers that is generated for each target, and linked in after Numba has done its part."""
+    # Numba links what it compiles, and insists on an address. That copy is never run.
+    binding.add_symbol(name, 1)
+
+    def emit(builder: Builder, *values: Value) -> Value:
+        return call(builder, name, ir.VoidType() if result is NOTHING else I64, *values)
+
+    return instruction(result, *[INT] * parameters)(emit)
+
+
+def define_linked(module: ir.Module, name: str, parameters: int, result: Any = None) -> Builder:
+    function = ir.Function(module, ir.FunctionType(result or ir.VoidType(), [I64] * parameters), name)
+    return ir.IRBuilder(function.append_basic_block())
+
+
 def pointer(builder: Builder, address: Value, kind: Any, offset: Value | int = 0) -> Value:
     byte = builder.gep(
         builder.inttoptr(address, I8.as_pointer()), [I64(offset) if isinstance(offset, int) else offset]
@@ -97,18 +114,30 @@ def shuffle(builder: Builder, first: Value, second: Value, lanes: list[int]) -> 
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def broadcast(builder: Builder, scalar: Value) -> Value:
-    one = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
-    return shuffle(builder, one, one, [0] * LANES)
+def broadcast(builder: Builder, scalar: Value, lanes: int = LANES) -> Value:
+    one = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, I32(0))
+    return shuffle(builder, one, one, [0] * lanes)
+
+
+def read(builder: Builder, kind: Any, address: Value, offset: Value | int = 0) -> Value:
+    return builder.load(pointer(builder, address, kind, offset), align=1)
+
+
+def write(builder: Builder, value: Value, address: Value, offset: Value | int = 0) -> None:
+    builder.store(value, pointer(builder, address, value.type, offset), align=1)
+
+
+def filled(vector: Any, number: int) -> Value:
+    return vector([number] * vector.count)
 
 
 def widened(builder: Builder, kind: int, address: Value, offset: Value | int, count: int) -> Value:
     """Load `count` stored values as float32, which is exact."""
     floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
     stored = ir.VectorType({FLOAT32: F32, FLOAT16: ir.HalfType(), BFLOAT16: I16}[kind], count)
-    values = builder.load(pointer(builder, address, stored, offset), align=1)
+    values = read(builder, stored, address, offset)
     if kind == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(values, words), words([16] * count)), floats)
+        return builder.bitcast(builder.shl(builder.zext(values, words), filled(words, 16)), floats)
     return builder.fpext(values, floats) if kind == FLOAT16 else values
 
 

@@ -1,10 +1,11 @@
 """Linear layers: out (rows, heads, outputs, padded to whole panels) from x (rows, heads, inputs)."""
 
-from sessionstore.engine.kernels.layout import PANEL
-from sessionstore.engine.kernels.source import panels
+from sessionstore.engine.kernels.layout import LANES, PANEL, ROW_GROUP
+from sessionstore.engine.kernels.source import integer_tile, panels
 from sessionstore.engine.kernels.source.job import Job, argument, at, blocks, share
 from sessionstore.engine.kernels.source.language import FLOAT32, compiled
 from sessionstore.engine.kernels.source.tile import multiply
+from sessionstore.engine.kernels.source.vectors import load, splat, store
 
 _INPUT_BYTES = 2**18  # This many bytes of rows stay in a core's cache while the panels pass.
 
@@ -44,11 +45,33 @@ def plain_linear(job: Job) -> None:
         matrix = at(weights, head, 0)
         if weights.step <= weights.head_step:
             panels.from_rows(
-                panels.Rows(matrix, weights.head_step, weights.kind, x.width, outputs, 0), column, panel, 0
+                panels.plain_rows(matrix, weights.head_step, weights.kind, x.width, outputs), column, panel, 0
             )
         else:
-            transposed = panels.Rows(matrix, weights.step, weights.kind, outputs, x.width, 0)
+            transposed = panels.plain_rows(matrix, weights.step, weights.kind, outputs, x.width)
             panels.from_columns(transposed, column, column + PANEL, panel)
         target, source = (at(out, 0, head) + 4 * column, out.row_step), (at(x, 0, head), x.row_step)
         ahead, size = at(weights, head, column + PANEL), PANEL * weights.head_step
         multiply(target, source, x.rows, (panel, panels.LINE), FLOAT32, x.width, ahead, size)
+
+
+@compiled
+def integer_linear(job: Job) -> None:
+    """Quantised weights (heads × panels, blocks, bytes of a block), and x as `quantise.inputs` leaves it."""
+    out, x, weights, sums = argument(job, 0), argument(job, 1), argument(job, 2), job.scratch
+    per_head, (first, last) = weights.rows // out.heads, share(job, weights.rows)
+    at_once = blocks(_INPUT_BYTES // x.width + 1, ROW_GROUP) * ROW_GROUP
+    for top in range(0, out.rows, at_once):
+        for index in range(first, last):
+            head, column = index // per_head, index % per_head * PANEL
+            for group in range(top, min(top + at_once, out.rows), ROW_GROUP):
+                rows, inputs = min(ROW_GROUP, out.rows - group), x.data + (head * out.rows + group) * x.width
+                for offset in range(0, rows * panels.LINE, 4 * LANES):
+                    store(sums + offset, splat(0.0))
+                integer_tile.add_products(
+                    weights.width, sums, inputs, rows, at(weights, index, 0), weights.heads
+                )
+                for row in range(rows):
+                    for offset in range(0, panels.LINE, 4 * LANES):
+                        target = at(out, group + row, head) + 4 * column + offset
+                        store(target, load(sums + row * panels.LINE + offset))

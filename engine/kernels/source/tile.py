@@ -6,7 +6,6 @@ CPU's registers, and decides only which chains run side by side.
 
 from llvmlite import ir
 
-from sessionstore.engine.kernels import target
 from sessionstore.engine.kernels.layout import LANES, PANEL
 from sessionstore.engine.kernels.source.job import blocks
 from sessionstore.engine.kernels.source.language import (
@@ -16,25 +15,22 @@ from sessionstore.engine.kernels.source.language import (
     I64,
     INT,
     KINDS,
-    NOTHING,
-    Builder,
-    Value,
     broadcast,
     call,
     compiled,
+    define_linked,
     for_each_case,
-    instruction,
+    linked,
     pointer,
     prefetch,
     widened,
 )
+from sessionstore.engine.kernels.target import Target
 
 Strided = tuple[int, int]
 """An address, and the bytes from one row to the next."""
 
-_HOST = target.host()
-_VECTORS = _HOST.tile_vectors if _HOST else ()
-_ROWS = len(_VECTORS)
+_tile, _tile_rows = linked("tile", 11), linked("tile_rows", 0, INT)
 
 
 def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function:
@@ -83,15 +79,20 @@ def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function
     return function
 
 
-@instruction(NOTHING, *[INT] * 11)
-def _tile(builder: Builder, kind: Value, rows: Value, *arguments: Value) -> None:
+def define_all(module: ir.Module, target: Target) -> None:
+    shapes = target.tile_vectors
+    define_linked(module, "tile_rows", 0, I64).ret(I64(len(shapes)))
+    builder = define_linked(module, "tile", 11)
+    kind, rows, *arguments = builder.function.args
+
     def of_kind(stored: int) -> None:
         def of_rows(count: int) -> None:
-            builder.call(define(builder.module, stored, count, _VECTORS[count - 1]), arguments)
+            builder.call(define(module, stored, count, shapes[count - 1]), arguments)
 
-        for_each_case(builder, rows, range(1, _ROWS + 1), of_rows)
+        for_each_case(builder, rows, range(1, len(shapes) + 1), of_rows)
 
     for_each_case(builder, kind, KINDS, of_kind)
+    builder.ret_void()
 
 
 @compiled
@@ -99,7 +100,7 @@ def multiply(
     out: Strided, x: Strided, rows: int, panel: Strided, kind: int, depth: int, ahead: int, ahead_bytes: int
 ) -> None:
     """Any number of rows times one panel, while the bytes from `ahead` are fetched."""
-    tiles = blocks(rows, _ROWS)
+    tiles = blocks(rows, _tile_rows())
     step = blocks(ahead_bytes, tiles * depth)
     last = 0
     for index in range(tiles):

@@ -13,6 +13,7 @@ from sessionstore.engine.kernels.source.language import (
     NOTHING,
     REAL,
     VECTOR,
+    WORDS,
     Builder,
     Value,
     Vector,
@@ -24,7 +25,8 @@ from sessionstore.engine.kernels.source.language import (
     shuffle,
 )
 
-_WORDS = ir.VectorType(I32, LANES)
+ROUNDER = 1.5 * 2.0**23
+"""Adding this leaves the nearest whole number in the low bits."""
 
 instruction(VECTOR, VECTOR, VECTOR, name=operator.add)(ir.IRBuilder.fadd)
 instruction(VECTOR, VECTOR, VECTOR, name=operator.sub)(ir.IRBuilder.fsub)
@@ -49,6 +51,16 @@ def _larger(builder: Builder, a: Value, b: Value) -> Value:
 larger = instruction(VECTOR, VECTOR, VECTOR)(_larger)
 
 
+@instruction(VECTOR, VECTOR, VECTOR)
+def smaller(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@instruction(VECTOR, VECTOR)
+def magnitude(builder: Builder, a: Value) -> Value:
+    return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, a)
+
+
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
 def if_less(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
@@ -65,7 +77,7 @@ def splat_at(builder: Builder, address: Value) -> Value:
 
 
 def _first_lanes(builder: Builder, count: Value) -> Value:
-    return builder.icmp_signed("<", _WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
 
 
 @instruction(VECTOR, INT)
@@ -129,14 +141,14 @@ def largest(builder: Builder, values: Value) -> Value:
 
 @instruction(VECTOR, VECTOR, VECTOR)
 def _add_to_exponent(builder: Builder, values: Value, low_bits: Value) -> Value:
-    exponents = builder.shl(builder.bitcast(low_bits, _WORDS), _WORDS([23] * LANES))
-    return builder.bitcast(builder.add(builder.bitcast(values, _WORDS), exponents), FLOATS)
+    exponents = builder.shl(builder.bitcast(low_bits, WORDS), WORDS([23] * LANES))
+    return builder.bitcast(builder.add(builder.bitcast(values, WORDS), exponents), FLOATS)
 
 
 @inlined
 def exp(x: Vector) -> Vector:
     """For x up to 87. The C library's differs between systems. Zero below -64, which avoids slow subnormals."""
-    rounder = splat(1.5 * 2.0**23)  # Adding this leaves the nearest whole number in the low bits.
+    rounder = splat(ROUNDER)
     shifted = fma(x, splat(1.4426950408889634), rounder)
     twos = shifted - rounder
     # This is x - twos × ln 2, taken in two steps to keep its precision.

@@ -23,7 +23,7 @@ from sessionstore.common import caches
 log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 8192
-_CACHE_TYPES = {"float32": "f32", "float16": "f16"}
+_CACHE_TYPES = {"float32": "f32", "float16": "f16", "int8": "q8_0"}
 # When this process ends, even by SIGKILL, the pipe closes and the shell kills the server.
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@"'
 
