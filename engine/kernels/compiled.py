@@ -95,6 +95,9 @@ class CompiledKernels(Kernels):
         self._run(Kernel.QUANTISE_WEIGHTS, self._threads, (out, weights), 0, 0, 0.0)
         return out
 
+    def quantised_product(self, x: Floats, weights: Stored, bits: int) -> Floats:
+        return self._multiply(x, Matrix([weights[None]], bits, packed=self.quantised_panels(weights, bits)))
+
     def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
         # With few rows, memory is the limit, and one long run for each thread streams best.
         tasks, outputs = self._threads * (1 if len(x) < 32 else 3), matrix.outputs

@@ -31,15 +31,24 @@ _SIGNATURE = ctypes.CFUNCTYPE(None, _INT, _INT, _INT, _INT, ctypes.py_object, _I
 
 
 def load(target: Target, *, write_cache: bool) -> Entry:
-    path = caches.folder() / caches.KERNELS / f"{_key(target)}.o"
+    path = cached_at(target)
     code = _read(path)
     if code is None:
         code = _compile(target)
         if write_cache:
             with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                atomic.write(path, code + xxhash.xxh3_128_digest(code), overwrite=True)
+                compile_into(path, target)
     return _link(code, target)
+
+
+def cached_at(target: Target) -> Path:
+    return caches.folder() / caches.KERNELS / f"{_key(target)}.o"
+
+
+def compile_into(path: Path, target: Target) -> None:
+    code = _compile(target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    atomic.write(path, code + xxhash.xxh3_128_digest(code), overwrite=True)
 
 
 @functools.cache

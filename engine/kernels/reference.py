@@ -72,6 +72,10 @@ class Kernels:
 
         return product
 
+    def quantised_product(self, x: Floats, weights: Stored, bits: int) -> Floats:
+        """With weights that are used once, and so are not packed. Their outputs fill whole panels."""
+        return self.linear("", [weights], bits=bits)(x)
+
     def head_linear(self, name: str, matrices: Stored, *, bits: int | None = None) -> Linear:
         """x (tokens, heads, inputs), with a matrix for each head: (heads, outputs, inputs)."""
         products = [self.linear(name, [matrix], bits=bits) for matrix in matrices]
@@ -188,7 +192,7 @@ class Kernels:
         visible &= np.arange(stop) > np.arange(start, stop)[:, None] - window
         scores = np.where(visible & _causal(start, stop), scores, np.float32(-np.inf))
         mixed = (
-            self.softmax(scores)
+            self.softmax(widen(scores))
             @ first_rows(values, stop).reshape(stop, kv_heads, -1).transpose(1, 0, 2)[:, None]
         )
         return mixed.transpose(2, 0, 1, 3).reshape(count, heads, -1)

@@ -32,14 +32,19 @@ def require_known_layouts() -> None:
 
 
 def require_known_answers(kernels: Kernels) -> None:
-    """A product, a norm and attention, against the reference."""
+    """A product, a norm and attention, plain and quantised, against the reference."""
     x = np.sin(np.arange(3 * 32, dtype=np.float32)).reshape(3, 32)
     weights = np.cos(np.arange(32 * 32, dtype=np.float32)).reshape(32, 32).astype(np.float16)
 
     def answer(kernels: Kernels) -> np.typing.NDArray[np.float32]:
         rows = kernels.rms_norm(kernels.linear("check", [weights], always_used=False)(x), x[0], 1e-5)
-        heads = np.ascontiguousarray(rows).reshape(3, 2, 16)
-        return kernels.attend(heads, [heads], heads, 0, 0.25)
+        heads, codes = np.ascontiguousarray(rows).reshape(3, 2, 16), kernels.quantise_rows(x)
+        parts = (
+            kernels.attend(heads, [heads], heads, 0, 0.25).reshape(3, 32),
+            kernels.attend(x[:, None], [codes], codes, 0, 0.25)[:, 0],
+            *(kernels.quantised_product(x, weights, bits) for bits in (4, 8)),
+        )
+        return np.stack(parts)
 
     if not np.abs(answer(kernels) - answer(Kernels())).max() < 1e-3:
         raise RuntimeError("the compiled kernels give a wrong answer to a known question")

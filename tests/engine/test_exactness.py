@@ -1,48 +1,37 @@
 """A token's state and logits depend on the tokens up to it, and on nothing else."""
 
-import itertools
-import os
 import random
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
-import xxhash
 from safetensors.numpy import save_file
 
 from sessionstore import disk
 from sessionstore.engine import Engine
 from sessionstore.engine.checkpoint import MappedFile
+from sessionstore.engine.kernels import target
 from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.models.batch import Chunk
+from tests.support import bits, cpus
+from tests.support.bits import LONG, QUANTISED, in_cuts
 from tests.support.models import FAMILIES, REAL, TINY, tiny_copy
-
-LONG = random.Random(1).choices(range(3, 290), k=600)  # three spans of attention
-
-
-def in_cuts(model, tokens, edges, beside=list):
-    state, recurrent = model.geometry.allocate(len(tokens)), {}
-    for start, stop in itertools.pairwise([0, *edges, len(tokens)]):
-        before, chunk, after = beside(), Chunk(tokens[start:stop], start, state, before=recurrent), beside()
-        logits, recurrent = model.forward([*before, chunk, *after])[len(before)], chunk.after
-    return [logits, *state.values(), *recurrent.values()]
 
 
 def assert_equal(found, expected):
     assert all(np.array_equal(*pair) for pair in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("kv_type", ["float32", "float16"])
+@pytest.mark.parametrize("kv_type", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("weights", ["original", "int8", "int4"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cuts_threads_and_neighbours_change_no_bit(family, kv_type):
-    whole = in_cuts(Engine.load(TINY / family, kv_type=kv_type, threads=1).model, LONG, [])
-    for seed, threads in enumerate((1, 2, 5)):
-        choose, model = (
-            random.Random(seed),
-            Engine.load(TINY / family, kv_type=kv_type, threads=threads).model,
-        )
+def test_cuts_threads_and_neighbours_change_no_bit(family, weights, kv_type):
+    def load(threads):
+        return Engine.load(TINY / family, weights=weights, kv_type=kv_type, threads=threads).model
+
+    whole = in_cuts(load(1), LONG, [])
+    for threads in (1, 2, 5) if (weights, kv_type) in [("original", "float32"), ("int4", "int8")] else (2,):
+        choose, model = random.Random(threads), load(threads)
 
         def strangers(choose=choose, model=model):
             counts = [choose.randint(1, 9) for _ in range(choose.randint(0, 2))]
@@ -84,44 +73,37 @@ def test_weights_read_in_place_give_the_same_bits_as_packed_ones(family, store, 
     assert_equal(in_cuts(in_place, LONG[:90], [89]), in_cuts(packed, LONG[:90], []))
 
 
-@pytest.mark.parametrize("kv_type", ["float32", "float16"])
-def test_with_a_real_model_a_hit_equals_a_miss(store, kv_type):
+@pytest.mark.parametrize(("weights", "kv_type"), [("original", "float32"), ("int4", "int8")])
+def test_with_a_real_model_a_hit_equals_a_miss(store, weights, kv_type):
+    def load(**more):
+        return Engine.load(REAL, store=store, weights=weights, kv_type=kv_type, **more)
+
     prompt = random.Random(2).choices(range(100, 40_000), k=290)
-    Engine.load(REAL, store=store, kv_type=kv_type).generate(prompt[:263], max_tokens=2)
-    hit = Engine.load(REAL, store=store, kv_type=kv_type, threads=1).generate(prompt, max_tokens=4)
-    miss = Engine.load(REAL, store=store, kv_type=kv_type).generate(prompt, max_tokens=4, user="someone else")
+    load().generate(prompt[:263], max_tokens=2)
+    hit = load(threads=1).generate(prompt, max_tokens=4)
+    miss = load().generate(prompt, max_tokens=4, user="someone else")
     assert (hit.cached_tokens, miss.cached_tokens) == (263, 0)
     assert np.array_equal(hit.prompt_logits, miss.prompt_logits)
     assert hit.tokens == miss.tokens
-
-
-def digest_of_all_families(families=FAMILIES):
-    digest = xxhash.xxh3_64()
-    for family in families:
-        model = Engine.load(TINY / family).model
-        digest.update(in_cuts(model, LONG, [])[0].tobytes())
-    return f"{model.kernels.version} {digest.hexdigest()}"
 
 
 def test_the_sums_are_those_that_the_kernels_version_names():
     """Stored state is trusted by this name. If this fails, a sum has changed, and so must the version."""
     windowed_or_hybrid = ["gemma3", "lfm2", "mistral", "qwen3.5", "qwen3.5-moe"]
     others = [family for family in FAMILIES if family not in windowed_or_hybrid]
-    assert digest_of_all_families(others) == "numba-1 869d595d7a685ae5"
-    assert digest_of_all_families(windowed_or_hybrid) == "numba-1 590ad9ca5ada448d"
+    assert bits.digest(others) == "numba-1 869d595d7a685ae5"
+    assert bits.digest(windowed_or_hybrid) == "numba-1 590ad9ca5ada448d"
+    assert [bits.digest(FAMILIES, *pair) for pair in QUANTISED] == ["PIN"]
 
 
 @pytest.mark.thorough
-def test_another_cpus_tiles_give_the_same_bits(tmp_path):
-    program = (
-        "from sessionstore.engine.kernels.target import Target; Target.tile_vectors = (1, 2, 2, 2, 1, 2, 2, 2);"
-        f"import {__name__} as here; print(here.digest_of_all_families())"
-    )
-    environment = os.environ | {"SESSIONSTORE_CACHE": str(tmp_path)}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", program], cwd=TINY.parents[2], env=environment, text=True
-    )
-    assert printed.strip() == digest_of_all_families()
+def test_the_other_x86_kernels_that_run_here_give_the_same_bits(monkeypatch):
+    here, expected = target.host(), bits.digests(300)
+    for cpu in (cpus.AVX2, cpus.AVX_VNNI, cpus.AVX512, cpus.AVX512_VNNI):
+        if all(here.has(feature[1:]) for feature in cpu.features.split(",")):
+            # A named CPU would bring other instructions with it.
+            monkeypatch.setattr(target, "host", lambda cpu=cpu: cpu._replace(cpu="x86-64-v3"))
+            assert bits.digests(300) == expected, cpu
 
 
 def test_a_checkpoint_of_mixed_types_gives_the_same_bits(tmp_path):

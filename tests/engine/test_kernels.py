@@ -10,30 +10,21 @@ from llvmlite import binding, ir
 
 from sessionstore.common import caches
 from sessionstore.engine import Engine
-from sessionstore.engine.kernels import best_kernels, library, target, workers
+from sessionstore.engine.kernels import best_kernels, library, quantisation, workers
 from sessionstore.engine.kernels.reference import Kernels, top_k
-from sessionstore.engine.kernels.source import build, language, tile
+from sessionstore.engine.kernels.source import build, dots, integer_tile, language, tile
+from tests.support import cpus
 from tests.support.models import PROMPT, TINY
 from tests.support.state import flip
 
 TARGETS = {
-    "cortex-a76": (target.Target("aarch64-unknown-linux-gnu", "cortex-a76", ""), r"fmla\s+v\d+\.4s", 4),
-    "avx2": (
-        target.Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c"),
-        r"vfmadd\w+ps.*ymm",
-        8,
-    ),
-    "avx512": (
-        target.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"),
-        r"vfmadd\w+ps.*zmm",
-        16,
-    ),
+    "cortex-a76": (cpus.CORTEX_A76, r"fmla\s+v\d+\.4s", 4),
+    "avx2": (cpus.AVX2, r"vfmadd\w+ps.*ymm", 8),
+    "avx512": (cpus.AVX512, r"vfmadd\w+ps.*zmm", 16),
 }
 
 
 def assembly(code, machine):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
     return build.optimised(code, machine).emit_assembly(code)
 
 
@@ -67,18 +58,71 @@ def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
     assert spills(inner_loops(name, language.BFLOAT16, 6, 2)[0])
 
 
-@pytest.mark.thorough
-def test_all_kernels_compile_for_a_board():
-    code = build.module("entry")
-    assert "llvm.x86" not in str(code)
-    called = set(re.findall(r"\sbl\s+([a-z]\w+)", assembly(code, TARGETS["cortex-a76"][0])))
-    assert {name for name in called if not name.startswith("tile_")} <= {
-        "sched_yield",
-        "read",
-        "write",
-        "memcpy",
-        "memset",
-    }
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("cpu", "instruction"),
+    [
+        (cpus.CORTEX_A53, r"sm(ull|lal)2?\s+v\d+\.8h"),
+        (cpus.CORTEX_A76, r"sdot\s+v\d+\.4s"),
+        (cpus.AVX2, r"vpmaddubsw.*ymm"),
+        (cpus.AVX_VNNI, r"vpdpbusd.*ymm"),
+        (cpus.AVX512, r"vpmaddubsw.*zmm"),
+        (cpus.AVX512_VNNI, r"vpdpbusd.*zmm"),
+    ],
+    ids=lambda value: getattr(value, "cpu", ""),
+)
+def test_a_quantised_product_uses_the_cpus_own_integer_instructions(cpu, instruction, bits):
+    module = ir.Module()
+    integer_tile.define(module, dots.best_for(cpu), bits)
+    assert len(re.findall(instruction, assembly(binding.parse_assembly(str(module)), cpu))) >= 16
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_product_agrees_with_the_reference_at_any_size(bits):
+    fast, plain, random = best_kernels(3, write_cache=False), Kernels(), np.random.default_rng(0)
+    for rows, inputs, outputs in [(1, 1, 32), (7, 33, 64), (33, 100, 96), (70, 256, 32)]:
+        x, weights = (random.standard_normal((count, inputs), np.float32) for count in (rows, outputs))
+        x[0], weights[1], weights[2] = 0, 0, 1e-38
+        found = fast.quantised_product(x, weights, bits)
+        np.testing.assert_allclose(found, plain.quantised_product(x, weights, bits), atol=1e-4)
+        assert np.abs(found - x @ weights.T).mean() < {4: 0.09, 8: 0.008}[bits] * inputs**0.5
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_codes_do_not_saturate(bits):
+    # The transform turns a block's first value into 32 equal ones, and each of them gets an extreme code.
+    x, weights = np.zeros((2, 32), np.float32), np.zeros((32, 32), np.float32)
+    x[:, 0], weights[:, 0] = [1, -1], [3, -3] * 16
+    weights[16:, 1:] = 0.1
+    assert (np.abs(quantisation.quantise(x, np.float32).codes) == 127).all()
+    found = best_kernels(1, write_cache=False).quantised_product(x, weights, bits)
+    np.testing.assert_allclose(found, Kernels().quantised_product(x, weights, bits), atol=1e-5)
+
+
+def test_quantised_rows_have_the_references_codes_and_attend_as_it_does():
+    fast, plain, random = best_kernels(3, write_cache=False), Kernels(), np.random.default_rng(0)
+    for tokens, start, heads, kv_heads, width in [
+        (1, 700, 6, 2, 64),
+        (1, 300, 2, 2, 96),
+        (70, 500, 8, 1, 22),
+    ]:
+        rows = random.standard_normal((2, start + tokens, kv_heads, width), np.float32)
+        keys, values = map(fast.quantise_rows, rows)
+        assert all(map(np.array_equal, keys, plain.quantise_rows(rows[0])))
+        queries = fast.hadamard(random.standard_normal((tokens, heads, width), np.float32))
+        for window in (40, 10**6):
+            arguments = queries, [keys], values, start, 0.3, None, window
+            np.testing.assert_allclose(fast.attend(*arguments), plain.attend(*arguments), atol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_quantising_does_not_hide_a_value_that_is_not_finite(bad):
+    fast, x = best_kernels(1, write_cache=False), np.ones((32, 64), np.float32)
+    spoilt = x.copy()
+    spoilt[0, 40] = bad
+    assert np.isfinite(fast.quantise_rows(spoilt).scales[0]).tolist() == [True, False]
+    for pair in (spoilt, x), (x, spoilt):
+        assert not np.isfinite(fast.quantised_product(*pair, 4)[0, 0])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint16])

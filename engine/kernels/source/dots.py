@@ -33,8 +33,11 @@ class Dots(abc.ABC):
         self.words, self.bytes = ir.VectorType(I32, lanes), ir.VectorType(I8, 4 * lanes)
 
     def zero_code(self, bits: int) -> int:
-        """The number that stands for 0 in the weights that `total` takes."""
-        return 8 if bits == 4 else 0
+        """The number that stands for 0 in the weights that `total` takes. x86 wants them unsigned."""
+        return 1 << (bits - 1)
+
+    def four_bits(self, builder: Builder, codes: Value, shift: int) -> Value:
+        return builder.and_(builder.lshr(codes, filled(self.bytes, shift)), filled(self.bytes, 15))
 
     def inputs(self, builder: Builder, address: Value) -> list[Value]:
         words = (read(builder, I32, address, 4 * group) for group in range(8))
@@ -46,10 +49,7 @@ class Dots(abc.ABC):
 
 
 class Vnni(Dots):
-    """x86's `vpdpbusd`, which wants its weights unsigned."""
-
-    def zero_code(self, bits: int) -> int:
-        return 1 << (bits - 1)
+    """x86's `vpdpbusd`."""
 
     def total(self, builder: Builder, bits: int, start: Value, pairs: Sequence[tuple[Value, Value]]) -> Value:
         for pair in pairs:
@@ -59,31 +59,35 @@ class Vnni(Dots):
         return start
 
 
-class Avx2(Dots):
-    """`vpmaddubsw` adds pairs of unsigned × signed bytes, and saturates beyond 32,767."""
+class PairedBytes(Dots):
+    """x86's `vpmaddubsw` adds pairs of unsigned × signed bytes, and saturates beyond 32,767.
+
+    So it gets four bits of a weight at a time, and a whole block then stays within 16 × 15 × 127.
+    """
 
     def total(self, builder: Builder, bits: int, start: Value, pairs: Sequence[tuple[Value, Value]]) -> Value:
         halves = ir.VectorType(I16, 2 * self.lanes)
-
-        def paired(unsigned: Value, signed: Value) -> Value:
-            return call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, unsigned, signed)
-
-        def with_signs(x: Value, signs: Value) -> Value:
-            return call(builder, "llvm.x86.avx2.psign.b", self.bytes, x, signs)
-
-        if bits == 4:  # A whole block stays within 16 × 15 × 127.
-            sums = [functools.reduce(builder.add, (paired(weights, x) for weights, x in pairs))]
-        else:  # With the weights' signs moved to the inputs, a pair stays within 2 × 128 × 127.
-            sums = [paired(with_signs(weights, weights), with_signs(x, weights)) for weights, x in pairs]
-        for part in sums:
+        pair_bytes, pair_halves = {
+            8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+            16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+        }[self.lanes]
+        for shift in range(0, bits, 4):
+            products = (
+                call(builder, pair_bytes, halves, self.four_bits(builder, weights, shift), x)
+                for weights, x in pairs
+            )
+            sums = functools.reduce(builder.add, products)
             start = builder.add(
-                start, call(builder, "llvm.x86.avx2.pmadd.wd", self.words, part, filled(halves, 1))
+                start, call(builder, pair_halves, self.words, sums, filled(halves, 1 << shift))
             )
         return start
 
 
 class Neon(Dots):
     """ARM without dot products multiplies bytes into 16 bits, and adds neighbours from there."""
+
+    def zero_code(self, bits: int) -> int:
+        return 8 if bits == 4 else 0
 
     def inputs(self, builder: Builder, address: Value) -> list[Value]:
         halves = [read(builder, self.words, address, offset) for offset in (0, 16)]
@@ -127,4 +131,6 @@ def best_for(target: Target) -> Dots:
         return NeonDot(4, 2) if target.has("dotprod") else Neon(4, 1)
     if target.has("avx512vnni"):
         return Vnni(16, 2)
-    return Vnni(8, 1) if target.has("avxvnni") else Avx2(8, 1)
+    if target.has("avx512bw"):
+        return PairedBytes(16, 1)
+    return Vnni(8, 1) if target.has("avxvnni") else PairedBytes(8, 1)

@@ -39,8 +39,7 @@ def _unpacked(builder: Builder, cpu: dots.Dots, bits: int, block: Value, column:
     lines = [read(builder, cpu.bytes, block, 2 * PANEL + 4 * (line * PANEL + column)) for line in range(bits)]
     if bits == 8:
         return [builder.xor(line, filled(cpu.bytes, cpu.zero_code(bits))) for line in lines]
-    low = [builder.and_(line, filled(cpu.bytes, 15)) for line in lines]
-    return low + [builder.lshr(line, filled(cpu.bytes, 4)) for line in lines]
+    return [cpu.four_bits(builder, line, shift) for shift in (0, 4) for line in lines]
 
 
 def define(module: ir.Module, cpu: dots.Dots, bits: int) -> ir.Function:
