@@ -251,7 +251,8 @@ class Store:
         """Drop state that an engine found bad: these tokens' rows from `start`, and all built on them."""
         ids, start = _request(geometry, tokens, user), checks.integer(start, "start")
         return self._remove(
-            lambda db, tally: erasure.discard(db, geometries.find(db, geometry), user, ids, start, tally)
+            user,
+            lambda db, tally: erasure.discard(db, geometries.find(db, geometry), user, ids, start, tally),
         )
 
     # Sessions
@@ -346,13 +347,15 @@ class Store:
     def delete(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
         """Erase a session's ids, messages and state, but for rows that are shared or another session's."""
         checks.name(user, "a user's name")
-        return self._remove(lambda db, tally: erasure.erase_session(db, user, _session_name(name), tally))
+        return self._remove(
+            user, lambda db, tally: erasure.erase_session(db, user, _session_name(name), tally)
+        )
 
     def delete_user(self, user: str, *, anonymous_only: bool = False) -> Removed:
         """Erase all of a user's sessions and state, or only the state that belongs to no session."""
         checks.name(user, "a user's name")
         return self._remove(
-            lambda db, tally: erasure.erase_user(db, user, tally, anonymous_only=anonymous_only)
+            user, lambda db, tally: erasure.erase_user(db, user, tally, anonymous_only=anonymous_only)
         )
 
     def erasures(self) -> int:
@@ -487,12 +490,15 @@ class Store:
         with self.folder.doing(f"write {_absolute(path)} from") as folder:
             return backup.write(folder, _absolute(path), overwrite=overwrite)
 
-    def _remove(self, remove: Callable[[Db, Tally], None]) -> Removed:
+    def _remove(self, user: str, remove: Callable[[Db, Tally], None]) -> Removed:
         tally = Tally()
         with self.folder.writing(removes=True) as db:
             remove(db, tally)
         with self.folder.doing("finish erasing from") as folder:
-            return tally.result(removal.finish(folder))
+            detail = removal.finish(folder)
+            with removal.best_effort():  # A pin that has gone may have held shared rows over a limit.
+                retention.keep_limits(folder, [user])
+        return tally.result(detail)
 
     def _set_limits(self, values: dict[str, int | None]) -> Limits:
         with self.folder.reading() as db:

@@ -3,8 +3,8 @@
 import platform
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import binding
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[attr-defined]
 
 
 class Target(NamedTuple):
@@ -45,7 +45,8 @@ def host() -> Target | None:
     except RuntimeError:  # LLVM then takes the features from the CPU's name.
         features = ""
     is_arm = platform.machine() in ("aarch64", "arm64")
-    if is_arm and __cpu_features__["ASIMDDP"]:  # LLVM does not look for this one.
+    # LLVM does not look for ARM's dot products.
+    if is_arm and "ASIMDDP" in np.show_config(mode="dicts")["SIMD Extensions"].get("found", ()):
         features = f"{features},+dotprod".lstrip(",")
     if not is_arm and not {"+avx2", "+fma", "+f16c"} <= set(features.split(",")):
         return None

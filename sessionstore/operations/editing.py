@@ -49,6 +49,7 @@ def require_transcripts_fit(db: Db, user: str) -> None:
 def pin(db: Db, row: sessions.Row) -> None:
     """The session may have lost its entry while others kept its rows, so they are looked up again."""
     path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id)).sound()
+    path = prefix.through_checkpoint(db, path, row.user)
     if not _pins_fit(db, row.user, path):
         share = format_size(ledger.totals(db).max_user_pinned_bytes or 0)
         raise StoreFull(
@@ -94,6 +95,9 @@ def record_end(
         return entries.add(db, user, None, last.id, path.length, now)
 
     previous = entries.of_session(db, session.id)
+    if session.pinned and (held := prefix.through_checkpoint(db, path, user)) is not path:
+        entries.note_former_branch(db, session.id, path.last_id)  # A pin holds what the session resumes from.
+        path, stops = held, held.stops_by_segment()
     if path.segments and (
         (previous and not moves_entry) or (session.pinned and not _pins_fit(db, user, path))
     ):

@@ -94,6 +94,18 @@ def resumable(db: Db, path: Path, user: str, ids: bytes) -> int:
     return max(sound, default=0)
 
 
+def through_checkpoint(db: Db, path: Path, user: str) -> Path:
+    """The path itself, or if it resumes from a checkpoint on other rows of the same ids, those rows."""
+    if not path.is_checkpointed:
+        return path
+    last = path.segments[-1]
+    ids = tokens.cut(segments.ids_before(db, last) + last.tokens, 0, path.length)
+    sound = [found for found in checkpoints_along(db, path, user, ids) if not found.damaged]
+    if not sound or sound[-1].segment in path.stops_by_segment():
+        return path
+    return ending_in(db, sound[-1].segment).up_to(sound[-1].position)
+
+
 def _descend(db: Db, geometry: int, owner: str, path: Path, ids: bytes) -> Path:
     found, parent, length = [], path.last_id, path.length
     while child := segments.child_along(db, parent, owner, geometry, length, ids):

@@ -93,7 +93,12 @@ def test_the_sums_are_those_that_the_kernels_version_names():
     others = [family for family in FAMILIES if family not in windowed_or_hybrid]
     assert bits.digest(others) == "numba-1 869d595d7a685ae5"
     assert bits.digest(windowed_or_hybrid) == "numba-1 590ad9ca5ada448d"
-    assert [bits.digest(FAMILIES, *pair) for pair in QUANTISED] == ["PIN"]
+    assert [bits.digest(FAMILIES, *pair) for pair in QUANTISED] == [
+        "numba-1 eb010efde72306f0",
+        "numba-1 4d5dab296e76d56b",
+        "numba-1 8e6ebfa5eea07b5a",
+        "numba-1 8aa6b7faf8ce8ce9",
+    ]
 
 
 @pytest.mark.thorough

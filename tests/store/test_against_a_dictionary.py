@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -197,5 +197,8 @@ class RecurrentMachine(Machine):
 
 
 TestMachine, TestHybrid, TestRecurrent = Machine.TestCase, HybridMachine.TestCase, RecurrentMachine.TestCase
-TestMachine.settings = TestHybrid.settings = settings(max_examples=50, stateful_step_count=40)
-TestRecurrent.settings = settings(max_examples=15, stateful_step_count=40)
+# Shrinking a failure takes longer than all the tests together.
+TestMachine.settings = TestHybrid.settings = settings(
+    max_examples=50, stateful_step_count=40, phases=[Phase.generate]
+)
+TestRecurrent.settings = settings(TestMachine.settings, max_examples=15)

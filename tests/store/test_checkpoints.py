@@ -209,3 +209,18 @@ def test_an_export_holds_the_checkpoints(store, tmp_path, geometry):
             import_session(other, path, session="b")
     with pytest.raises(InvalidInput, match="checkpoints"):
         export_session(store, "a", tmp_path / "a.kv")
+
+
+@pytest.mark.parametrize("pin_first", [False, True])
+def test_a_pin_holds_a_shared_checkpoint_beside_the_users_own_rows(store, pin_first):
+    ids = [1] * 300
+    save(store, [*ids, 2], None, HYBRID, [100], user="ada")
+    save(store, ids, None, HYBRID, shared=True)
+    save(store, ids[:100] if pin_first else ids, "trip", HYBRID, user="ada")
+    store.pin("trip", user="ada")
+    if pin_first:
+        save(store, ids, "trip", HYBRID, user="ada")
+    store.limits(max_bytes=1)
+    assert store.match(HYBRID, ids, user="ada") == 300
+    store.delete("trip", user="ada")
+    assert store.stats().bytes == 0
