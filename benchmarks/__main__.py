@@ -19,6 +19,7 @@ from benchmarks.measure import GEOMETRIES, Results
 
 SUITES = {
     "engine": "engine_speed",
+    "quantised": "quantised",
     "startup": "startup",
     "store": "store_io",
     "footprint": "footprint",

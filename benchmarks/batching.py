@@ -43,11 +43,11 @@ def token_seconds(store, kv_type):
 
 def run(results, work):
     rows = []
-    for kv_type in ("float32", "float16"):
+    for kv_type, bound in {"float32": 2, "float16": 2, "int8": 2.2}.items():
         with Store(work / kv_type) as store:
             found = token_seconds(store, kv_type)
         results.at_least(
-            f"server: tokens a second, four at once against one, {kv_type} state", found[1] / found[4], 2
+            f"server: tokens a second, four at once against one, {kv_type} state", found[1] / found[4], bound
         )
         rows.append([kv_type, *found.values()])
     results.table(

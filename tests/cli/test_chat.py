@@ -203,4 +203,23 @@ def test_a_gated_model_gets_the_advice_that_helps(tmp_path):
 
 def test_inspect_sizes_the_state_of_a_quantised_checkpoint(tmp_path):
     folder = tiny_copy("deepseek-v3", tmp_path / "fp8", quantization_config={"quant_method": "fp8"})
-    assert report("inspect", folder) == report("inspect", TINY / "deepseek-v3")
+    found, expected = report("inspect", folder), report("inspect", TINY / "deepseek-v3")
+    assert all(found[fact] == expected[fact] for fact in ("geometry", "bytes_per_token", "session_size"))
+
+
+def test_a_session_remembers_how_it_was_quantised(tiny, tmp_path):
+    store = ("--store", tmp_path / "store")
+    run("chat", *store, "-m", tiny, "-s", "trip", "--weights", "INT4", "--kv-type", "int8", *GREEDY, "Hi")
+    assert "resumed" in run("chat", *store, "-s", "trip", *GREEDY, "More").stderr
+    remembered = report("show", "trip", *store)["metadata"]
+    assert (remembered["weights"], remembered["kv_type"]) == ("int4", "int8")
+    run("export", "trip", tmp_path / "trip.safetensors", *store)
+    run("import", tmp_path / "trip.safetensors", "--store", tmp_path / "other")
+    assert "resumed" in run("chat", "--store", tmp_path / "other", "-s", "trip", *GREEDY, "Again").stderr
+    assert "another geometry" in run("chat", *store, "-s", "trip", "--weights", "int8", *GREEDY, "On").stderr
+
+
+def test_inspect_says_what_fits(tiny):
+    plain, small = report("inspect", tiny), report("inspect", tiny, "--weights", "int4", "--kv-type", "int8")
+    assert small["size_of_weights"] < plain["size_of_weights"]
+    assert small["tokens_that_fit_in_memory"] > plain["tokens_that_fit_in_memory"]

@@ -14,5 +14,5 @@ apt_for_arm install --yes --download-only --no-install-recommends python3 libstd
 for package in "$root"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
 version=$(basename "$(readlink "$root/usr/bin/python3")" | sed 's/python//')
 "${PYTHON:-python3}" -m pip install --quiet --no-compile --only-binary :all: --python-version "$version" \
-    --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
+    $(seq --format='--platform manylinux_2_%g_aarch64' 17 36) --platform manylinux2014_aarch64 \
     --target "$root/wheels" "$(dirname "$0")/../.."

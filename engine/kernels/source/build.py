@@ -46,4 +46,8 @@ def optimised(code: binding.ModuleRef, target: Target) -> binding.TargetMachine:
 
 def object_file(entry_name: str, target: Target) -> bytes:
     code = module(entry_name, target)
-    return bytes(optimised(code, target).emit_object(code))
+    machine = optimised(code, target)
+    # Code that can raise, as a range whose step might be 0 can, would crash a process that has not imported Numba.
+    if needed := [each.name for each in code.functions if each.is_declaration and each.name.startswith("numba_")]:
+        raise RuntimeError(f"the kernels need Numba's runtime: {', '.join(needed)}")
+    return bytes(machine.emit_object(code))

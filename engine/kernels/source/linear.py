@@ -60,7 +60,7 @@ def integer_linear(job: Job) -> None:
     """Quantised weights (heads × panels, blocks, bytes of a block), and x as `quantise.inputs` leaves it."""
     out, x, weights, sums = argument(job, 0), argument(job, 1), argument(job, 2), job.scratch
     per_head, (first, last) = weights.rows // out.heads, share(job, weights.rows)
-    at_once = blocks(_INPUT_BYTES // x.width + 1, ROW_GROUP) * ROW_GROUP
+    at_once = max(ROW_GROUP, blocks(_INPUT_BYTES // x.width + 1, ROW_GROUP) * ROW_GROUP)
     for top in range(0, out.rows, at_once):
         for index in range(first, last):
             head, column = index // per_head, index % per_head * PANEL
