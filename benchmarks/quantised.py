@@ -62,7 +62,9 @@ def speed(results, engine, gguf, ids, work):
     state, slots = KvCache(engine.geometry, CONTEXT).state, {llama: work / str(id(llama)) for llama in llamas}
 
     def contest(rounds, ours, theirs):
-        found = in_turn(rounds, {engine: ours} | {llama: lambda llama=llama: theirs(llama) for llama in llamas})
+        found = in_turn(
+            rounds, {engine: ours} | {llama: lambda llama=llama: theirs(llama) for llama in llamas}
+        )
         return found.pop(engine), min(found.values(), key=lambda spread: spread.median)
 
     def prefills(rounds, length):
@@ -82,12 +84,18 @@ def speed(results, engine, gguf, ids, work):
         save_slot(llama, slots[llama])
     engine.store.save(engine.geometry, ids[:2048], state)
     engine.generate(ids[: HISTORY + NEW], max_tokens=0)
-    found["first token after a restore"] = 1.5, *contest(
-        5,
-        lambda: first_token(engine, ids[: HISTORY + NEW], HISTORY),
-        lambda llama: seconds(lambda: (load_slot(llama, slots[llama]), llama.eval(ids[HISTORY:][:NEW]))),
+    found["first token after a restore"] = (
+        1.5,
+        *contest(
+            5,
+            lambda: first_token(engine, ids[: HISTORY + NEW], HISTORY),
+            lambda llama: seconds(lambda: (load_slot(llama, slots[llama]), llama.eval(ids[HISTORY:][:NEW]))),
+        ),
     )
-    found["a decode step at 2K"] = 1.25, *contest(5, lambda: decode_seconds(engine, [state], ids[0]), their_decode)
+    found["a decode step at 2K"] = (
+        1.25,
+        *contest(5, lambda: decode_seconds(engine, [state], ids[0]), their_decode),
+    )
     for llama in llamas:
         llama.close()
     pair = f"{engine.model.weights} against {gguf.stem}"
@@ -140,7 +148,9 @@ def accuracy(results, store, ggufs, ids):
     }
     original, cache = their_predictions(ggufs["F16"], ids), llama_cpp.GGML_TYPE_Q8_0
     theirs = {kind: divergence(original, their_predictions(ggufs[kind], ids)) for kind in [*ggufs][1:]}
-    theirs["q8_0 cache"] = divergence(original, their_predictions(ggufs["F16"], ids, type_k=cache, type_v=cache))
+    theirs["q8_0 cache"] = divergence(
+        original, their_predictions(ggufs["F16"], ids, type_k=cache, type_v=cache)
+    )
     pairs = [*RIVALS.items(), ("int8 state", "q8_0 cache")]
     for our, their in pairs:
         results.at_most(f"{our} against {their}: KL divergence", ours[our] / theirs[their], 1)
@@ -149,7 +159,10 @@ def accuracy(results, store, ggufs, ids):
         f"SmolLM2-1.7B. The mean KL divergence, in nats, over {SCORED:,} tokens of Python's manual, of each engine from "
         "its own 16-bit model. Neither side is calibrated on any text.",
         ["sessionstore", "divergence", "llama.cpp", "divergence"],
-        [[our, f"{ours[our]:.5f}", their, f"{theirs[their]:.5f}"] for our, their in [*pairs, ("int4", "Q4_K_M")]],
+        [
+            [our, f"{ours[our]:.5f}", their, f"{theirs[their]:.5f}"]
+            for our, their in [*pairs, ("int4", "Q4_K_M")]
+        ],
     )
 
 
@@ -160,7 +173,9 @@ def slow_disk():
     def held_back(descriptor, buffers, offset):
         nonlocal free_at
         with queue:
-            done_at = free_at = max(free_at, time.perf_counter()) + sum(map(len, buffers)) / DISK_BYTES_A_SECOND
+            done_at = free_at = (
+                max(free_at, time.perf_counter()) + sum(map(len, buffers)) / DISK_BYTES_A_SECOND
+            )
         end = read(descriptor, buffers, offset)
         time.sleep(max(0, done_at - time.perf_counter()))
         return end
@@ -169,14 +184,18 @@ def slow_disk():
 
 
 def small_state(results, store, ids):
-    engines = {kind: Engine.load(MODEL, store=store, weights="int4", kv_type=kind) for kind in ("float32", "int8")}
+    engines = {
+        kind: Engine.load(MODEL, store=store, weights="int4", kv_type=kind) for kind in ("float32", "int8")
+    }
     prompt, sizes = ids[: LONG + NEW], {}
     for kind, engine in engines.items():
         before = store.stats().bytes
         engine.generate(prompt, max_tokens=0)
         sizes[kind] = store.stats().bytes - before
     with slow_disk():
-        found = in_turn(2, {kind: lambda kind=kind: first_token(engines[kind], prompt, LONG) for kind in engines})
+        found = in_turn(
+            2, {kind: lambda kind=kind: first_token(engines[kind], prompt, LONG) for kind in engines}
+        )
     results.at_most("int8 state against float32: bytes", sizes["int8"] / sizes["float32"], 0.3)
     results.at_least(
         "int8 state against float32: first token at 8K from a slow disk", found["float32"] / found["int8"], 3

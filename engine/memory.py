@@ -131,7 +131,7 @@ class EngineSlot(Slot):
     def load(self, store: Store, ids: list[int]) -> Hit:
         held = len(self.ids)
         into = {name: rows[held:] for name, rows in self.state.items()}
-        hit = store.load(self.geometry, ids, user=self.user, into=into, start=held)
+        hit = store.load(self.geometry, ids, user=self.user, into=into, start=held, fetch=False)
         if hit.checkpoint and hit.length > held:
             if shapes_of(hit.checkpoint) != self._shapes:  # The kernels would read past its arrays.
                 store.discard(self.geometry, ids, start=hit.length - 1, user=self.user)

@@ -48,6 +48,8 @@ def object_file(entry_name: str, target: Target) -> bytes:
     code = module(entry_name, target)
     machine = optimised(code, target)
     # Code that can raise, as a range whose step might be 0 can, would crash a process that has not imported Numba.
-    if needed := [each.name for each in code.functions if each.is_declaration and each.name.startswith("numba_")]:
+    if needed := [
+        each.name for each in code.functions if each.is_declaration and each.name.startswith("numba_")
+    ]:
         raise RuntimeError(f"the kernels need Numba's runtime: {', '.join(needed)}")
     return bytes(machine.emit_object(code))
