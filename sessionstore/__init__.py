@@ -6,6 +6,7 @@ from sessionstore.divergence import Divergence
 from sessionstore.errors import (
     CatalogueDamaged,
     InvalidInput,
+    RemoteError,
     SessionConflict,
     SessionNotFound,
     StoreError,
@@ -20,6 +21,7 @@ from sessionstore.results import (
     Limits,
     Problem,
     Reason,
+    RemoteStatus,
     Removed,
     Report,
     Saved,
@@ -31,6 +33,7 @@ from sessionstore.results import (
     TurnStart,
     Usage,
 )
+from sessionstore.sharing import Remote
 from sessionstore.store import Store
 
 __all__ = [
@@ -46,6 +49,9 @@ __all__ = [
     "Plane",
     "Problem",
     "Reason",
+    "Remote",
+    "RemoteError",
+    "RemoteStatus",
     "Removed",
     "Report",
     "Saved",

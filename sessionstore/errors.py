@@ -23,3 +23,7 @@ class StoreFull(StoreError):
 
 class CatalogueDamaged(StoreError):
     """The catalogue is lost or corrupt; `Store.rebuild` recovers what it can."""
+
+
+class RemoteError(StoreError):
+    """The remote cannot be reached, refuses, or holds something that cannot be read. Nothing here is lost."""

@@ -229,6 +229,24 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class RemoteStatus:
+    url: str
+    key_file: str
+    last_error: str = ""
+    """Why the last attempt failed; empty if it went through."""
+    sessions_to_send: int = 0
+    deletes_to_send: int = 0
+    bytes_to_send: int = 0
+    """Of rows that the remote may lack."""
+    sessions_to_receive: int = 0
+    objects_to_remove: int = 0
+    sessions: int = 0
+    """On the remote, as are the next two."""
+    transcript_bytes: int = 0
+    state_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Compacted:
     merged_segments: int
     compressed_segments: int

@@ -58,6 +58,7 @@ from sessionstore.results import (
     TurnStart,
     Usage,
 )
+from sessionstore.sharing import Remote
 from sessionstore.tokens import Tokens
 from sessionstore.transcript import Transcript, metadata_text
 
@@ -94,6 +95,8 @@ class Store:
                     recovery.recover(self.folder)
             if limits:
                 self._set_limits(limits)
+            self.remote = Remote(self.folder)
+            """Connects the store to others."""
             on_failure.pop_all()
 
     @staticmethod
@@ -104,8 +107,9 @@ class Store:
             return bool(disk.size(root / connections.FILE_NAME)) or has_lost_catalogue(root)
 
     def close(self) -> None:
-        """Nothing waits to be written: closing only frees threads, files and locks."""
+        """Nothing waits to be written to the disk. After `remote.start()`, it sends for ten seconds at most."""
         if self.folder.pid == os.getpid():
+            self.remote.close()
             self.folder.close()
 
     def __enter__(self) -> Self:
@@ -126,6 +130,7 @@ class Store:
         `continues` says that a prompt without a session is a later turn of some conversation.
         """
         checks.name(user, "a user's name")
+        self.remote.catch_up()
         with self.folder.reading() as db:
             row = None if session is None else sessions.find(db, user, _session_name(session))
             totals = ledger.totals(db)
@@ -191,7 +196,9 @@ class Store:
             checkpoints=taken,
         )
         with self.folder.doing("save to") as folder:
-            return saving.save(folder, request)
+            saved = saving.save(folder, request)
+        self.remote.note_change()
+        return saved
 
     def match(
         self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER, rows_only: bool = False
@@ -232,6 +239,7 @@ class Store:
         user: str = DEFAULT_USER,
         into: Arrays | None = None,
         start: int = 0,
+        fetch: bool = True,
     ) -> Hit:
         """Read the longest stored prefix, verified. Row 0 is position `start`; `into` is filled at most.
 
@@ -242,6 +250,8 @@ class Store:
         rows = None if into is None else Rows(geometry, checked_arrays(geometry, into, "into"), start)
         if rows:
             rows.require_fillable()
+        if fetch:
+            self.remote.fetch(geometry, tokens, user=user)
         with self.folder.doing("load from") as folder:
             return loading.load(folder, geometry, ids, user, start, rows)
 
@@ -467,6 +477,7 @@ class Store:
         finally:
             with explained("open", self.path):
                 self.folder = Folder(self.path, create=False)
+                self.remote = Remote(self.folder)
 
     @classmethod
     def rebuild(

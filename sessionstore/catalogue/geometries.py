@@ -30,7 +30,9 @@ def get(db: Db, id_: int) -> Geometry:
 
 
 def with_state(db: Db) -> list[Geometry]:
-    return [get(db, id_) for (id_,) in db.execute("SELECT DISTINCT geometry FROM usage")]
+    """Here or on the remote."""
+    sql = "SELECT geometry FROM usage UNION SELECT geometry FROM remote_state"
+    return [get(db, id_) for (id_,) in db.execute(sql)]
 
 
 def with_state_for(db: Db, user: str) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import apsw
 
-from sessionstore.catalogue import geometries, ledger, sessions
+from sessionstore.catalogue import geometries, ledger, replicas, sessions
 from sessionstore.catalogue.connections import PAGE_BYTES, Db
 from sessionstore.errors import InvalidInput
 from sessionstore.geometry import Geometry, Plane
@@ -22,8 +22,10 @@ _SETTINGS = (
 )
 # Each of these came with a later format, and an older catalogue lacks it.
 _LATER_SETTINGS = ("max_user_pinned_bytes, max_user_transcript_bytes", "max_daily_write_bytes")
-_SMALL_TABLES = ("quotas", "counters", "trash", "keys")
-_TABLES = "|".join(("store", "geometries", "sessions", "session_tokens", "messages", *_SMALL_TABLES))
+_SMALL_TABLES = ("quotas", "counters", "trash", "keys", "remote", "tombstones")
+_TABLES = "|".join(
+    ("store", "geometries", "sessions", "session_tokens", "messages", "replicas", *_SMALL_TABLES)
+)
 _TABLE_RECORD = re.compile(
     rf"table({_TABLES})\1(.{{1,4}}?)(CREATE TABLE \1 \(.{{1,2000}}?\) STRICT(?:, WITHOUT ROWID)?)".encode(),
     re.DOTALL,
@@ -64,8 +66,11 @@ def copy_sessions(source: Db, target: Db) -> Counter[str]:
         added = _insert(target, f"sessions ({', '.join(sessions.Row._fields)})", values)
         new_ids[row.id] = target.last_insert_rowid() if added else None
     lost = set()
-    for table in ("session_tokens", "messages"):
-        columns = "session, start, tokens" if table == "session_tokens" else "session, number, stop, body"
+    for table, columns in {
+        "session_tokens": "session, start, tokens",
+        "messages": "session, number, stop, body",
+        "replicas": ", ".join(replicas.Replica._fields),
+    }.items():
         for session, *rest in _rows(source, table, columns):
             if session not in new_ids:
                 lost.add(session)

@@ -224,11 +224,17 @@ def first_messages(db: Db, session: int, count: int) -> list[Message]:
         return []
 
 
-def copy_message_stops(db: Db, source: int, target: int) -> None:
-    """Messages without an `end` of their own keep the position at which they were first saved."""
-    sql = """UPDATE messages AS m SET stop = (SELECT stop FROM messages WHERE session = ?1 AND number = m.number)
-             WHERE session = ?2"""
-    db.execute(sql, (source, target))
+def message_stops(db: Db, session: int) -> list[int]:
+    return [
+        stop
+        for (stop,) in db.execute("SELECT stop FROM messages WHERE session = ? ORDER BY number", (session,))
+    ]
+
+
+def set_message_stops(db: Db, session: int, stops: Sequence[int]) -> None:
+    """In a copy, messages without an `end` of their own keep the position at which they were first saved."""
+    sql = "UPDATE messages SET stop = ?3 WHERE session = ?1 AND number = ?2 AND stop != ?3"
+    db.executemany(sql, [(session, *pair) for pair in enumerate(stops)])
 
 
 def _retire_name(db: Db, row: Row) -> None:

@@ -13,6 +13,7 @@ from sessionstore.chat.slots import Slot
 
 _CANCEL_CHECK_SECONDS = 0.1
 _SHORTEST_PREFIX_TO_WAIT_FOR = 256
+_SHORTEST_PROMPT_TO_TIME = 128
 
 
 @dataclass(eq=False)
@@ -77,6 +78,7 @@ class SlotPool:
                     slot.clear()
                 (slot.user, slot.geometry), slot.erasures = _owner(claim), erasures
             yield slot
+            self._note_speed(generation)
         finally:
             with self._changed:
                 self._claims.remove(claim)
@@ -109,6 +111,13 @@ class SlotPool:
         with self._changed:
             for slot in self._idle:
                 _release(slot)
+
+    def _note_speed(self, generation: Generation[Any]) -> None:
+        """It decides whether state is fetched from a remote or computed."""
+        computed = generation.prompt_tokens - generation.reuse.tokens
+        if generation.first_token_seconds and computed >= _SHORTEST_PROMPT_TO_TIME:
+            for slot in self._all:
+                slot.tokens_a_second = computed / (generation.first_token_seconds - generation.reuse.seconds)
 
     def _erasures(self) -> int:
         """-1 if the store cannot tell, which passes for a delete."""

@@ -21,6 +21,7 @@ from sessionstore.tokens import Tokens
 _FEW_TOKENS = 32  # A checkpoint lies before the header of the message that follows it.
 
 Finish = Literal["stop", "length", "tool_calls", "cancelled"]
+Source = Literal["memory", "disk", "remote", "none"]
 
 
 class ContextFull(StoreError):
@@ -91,7 +92,7 @@ class Reuse:
     """How much of a prompt needed no computing, and why no more."""
 
     tokens: int
-    source: Literal["memory", "disk", "none"]
+    source: Source
     seconds: float
     reason: Reason
     detail: str
@@ -99,6 +100,10 @@ class Reuse:
     """How far the prompt's ids were known. It is past `tokens` only if no checkpoint lies that far."""
     fork: Fork | None = None
     """Where the prompt left a stored one, if it did."""
+
+    @property
+    def was_loaded(self) -> bool:
+        return self.source in ("disk", "remote")
 
     @property
     def is_healthy(self) -> bool:

@@ -4,10 +4,9 @@ import abc
 import contextlib
 import logging
 import time
-from typing import Literal
 
 from sessionstore import Geometry, Hit, Reason, Store, StoreError, tokens
-from sessionstore.chat.requests import Reuse
+from sessionstore.chat.requests import Reuse, Source
 from sessionstore.results import no_checkpoint
 
 log = logging.getLogger(__name__)
@@ -25,6 +24,8 @@ class Slot(abc.ABC):
         """How many rows the pool's budget grants it."""
         self.erasures = 0
         """The store's count of deletes when it was last known to hold nothing deleted."""
+        self.tokens_a_second: float | None = None
+        """How fast the back end computed its last long prompt."""
 
     @abc.abstractmethod
     def clear(self) -> None:
@@ -50,7 +51,12 @@ class Slot(abc.ABC):
         else:
             reason, detail = Reason.NOT_STORED, "the rest is new" if store else "saving is off"
         held = self.rewind(matched)
+        fetched = 0
         try:
+            if store and held < len(wanted):
+                fetched = store.remote.fetch(
+                    self.geometry, wanted, user=self.user, tokens_a_second=self.tokens_a_second
+                )
             if store and (not held or store.match(self.geometry, wanted, user=self.user) > held):
                 hit = self.load(store, wanted)
                 self.ids += wanted[len(self.ids) : hit.length]
@@ -62,9 +68,9 @@ class Slot(abc.ABC):
             reason, detail = Reason.DAMAGED, str(error)
         if self.geometry.checkpointed and matched > len(self.ids) and reason is not Reason.DAMAGED:
             reason, detail = Reason.NO_CHECKPOINT, no_checkpoint(matched, len(self.ids))
-        source: Literal["memory", "disk", "none"] = "memory" if self.ids else "none"
+        source: Source = "memory" if self.ids else "none"
         if len(self.ids) > held:
-            source = "disk"
+            source = "remote" if fetched else "disk"
         return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail, matched)
 
 

@@ -23,6 +23,7 @@ _COMMANDS_BY_MODULE = {
     "maintenance": ["verify", "compact", "backup"],
     "files": ["import", "export", "inspect"],
     "users": ["users"],
+    "remote": ["remote"],
 }
 
 

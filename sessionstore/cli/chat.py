@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sessionstore import SessionNotFound, Store
-from sessionstore.cli import backends, options, reading
+from sessionstore.cli import backends, options, reading, remote
 from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import StoreDir, User
 from sessionstore.common import checks
@@ -99,6 +99,8 @@ def chat(
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None
         if opened:
+            opened.remote.start()
+            stack.callback(remote.send_before_leaving, opened)
             with contextlib.suppress(SessionNotFound):
                 stored = opened.session(name, user=user)
         backend = (choice.for_session(stored) if stored else choice).start(opened)

@@ -168,7 +168,7 @@ def summary(result: Result) -> str:
         line = f"computed {plural(result.computed_tokens, 'token')}"
     else:
         how = f"resumed {plural(reuse.tokens, 'token')} from {reuse.source}"
-        took = f" in {reuse.seconds * 1000:.0f} ms" if reuse.source == "disk" else ""
+        took = f" in {reuse.seconds * 1000:.0f} ms" if reuse.was_loaded else ""
         line = f"{how}{took}, computed {result.computed_tokens:,}"
     if reuse.source == "none" or reuse.reason not in ("complete", "not_stored"):
         line += f" ({reuse.detail})"

@@ -65,6 +65,8 @@ def serve(
         opened = stack.enter_context(options.store_if_any(path) if no_save else Store(path))
         gate = Gate(opened, is_public=not hosting.is_loopback(listener), origins=origins)
         kept = None if no_save else opened
+        if kept:
+            kept.remote.start()
         if choice.is_llama:
             backend = choice.start(kept)
         else:
@@ -127,6 +129,7 @@ def warm(
         contextlib.closing(choice.start(opened)) as backend,
         output.progress("reading the prompt") as progress,
     ):
+        opened.remote.start()
         done = warming.warm(
             backend, opened, without_billing_line(system or ""), toolset, session, user, progress
         )

@@ -12,7 +12,7 @@ from pathlib import Path
 import apsw
 
 from sessionstore import disk
-from sessionstore.catalogue import connections, keys, salvage, schema
+from sessionstore.catalogue import connections, keys, remote_log, salvage, schema
 from sessionstore.catalogue.connections import Db
 from sessionstore.common.units import plural
 from sessionstore.errors import InvalidInput, StoreError
@@ -69,6 +69,8 @@ def _build(path: Path, backup: Path | None) -> str:
             is_in_use = len(sources) > 1 and (key_marker.is_set(path.parent) or counts[0].total() > 0)
             preferred = sources if is_in_use else sources[::-1]
             settled_by = next((source for source in preferred if salvage.copy_settings(source, target)), None)
+            if remote := remote_log.settings(target):
+                remote_log.connect(target, remote)
             if keys.holders(target):
                 key_marker.put(path.parent)
         schema.finish_file(target, draft)

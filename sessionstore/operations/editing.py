@@ -21,7 +21,7 @@ def fork(db: Db, source: sessions.Row, name: str, length: int | None) -> None:
     sessions.require_free(db, source.user, name)
     target = sessions.create(db, source.user, name, source.geometry, ledger.tick(db))
     _take_prefix(db, source, target, length)
-    sessions.copy_message_stops(db, source.id, target.id)
+    sessions.set_message_stops(db, target.id, sessions.message_stops(db, source.id))
     require_transcripts_fit(db, source.user)
 
 

@@ -1,7 +1,7 @@
 """Decide what a delete takes: a session's text and ids, and the state that holds its words, sparing others'."""
 
 from sessionstore import tokens
-from sessionstore.catalogue import entries, geometries, ledger, segments, sessions
+from sessionstore.catalogue import entries, geometries, ledger, remote_state, replicas, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Segment
 from sessionstore.errors import SessionConflict
@@ -13,6 +13,7 @@ from sessionstore.transcript import positions
 _SESSIONS_PER_PAGE = 1000
 _LONGEST_TEMPLATE_OPENING = 32
 _COMMON_FIRST_TOKENS = 8
+OF_A_DELETED_CONVERSATION = "conversation IN (SELECT conversation FROM tombstones)"
 
 
 def erase_session(db: Db, user: str, name: str, tally: Tally) -> None:
@@ -36,6 +37,7 @@ def erase_first_turns(db: Db, user: str, name: str, tally: Tally) -> bool:
 def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
     """Anonymous prompts go too if they hold the session's words, and stay if they only open as it does."""
     ids, opening = sessions.read_ids(db, row.id), _opening_length(db, row)
+    _doubt_remote_state(db, row, ids, opening)
     ends = entries.former_branches(db, row.id)
     if entry := entries.of_session(db, row.id):
         ends.append(entry.segment)
@@ -61,6 +63,17 @@ def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
             remover.unneeded_from(top.id if segments.get(db, top.id) else top.parent)
 
 
+def _doubt_remote_state(db: Db, row: sessions.Row, ids: bytes, opening: int) -> None:
+    """The next sync removes it, unless another session needs it."""
+    if replica := replicas.of_session(db, row.id):
+        condition = f"owner = ? AND (conversation = ? OR {OF_A_DELETED_CONVERSATION})"
+        remote_state.doubt(db, condition, (row.user, replica.conversation))
+    for geometry in remote_state.geometries_of(db, row.user):
+        for record, reach in remote_state.matches(db, geometry, row.user, ids):
+            if reach > opening:
+                remote_state.doubt(db, "object = ?", (record.object,))
+
+
 def _opening_length(db: Db, row: sessions.Row) -> int:
     """How many ids an unrelated prompt may share: the system prompt, the template's words, and a few more."""
     system_end, first_end = 0, row.length
@@ -75,7 +88,11 @@ def _opening_length(db: Db, row: sessions.Row) -> int:
     return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
 
 
-def erase_user(db: Db, user: str, tally: Tally, *, anonymous_only: bool) -> None:
+def erase_user(db: Db, user: str, tally: Tally, *, anonymous_only: bool, is_news: bool = True) -> None:
+    """Without `is_news`, it was another board that erased them."""
+    remote_state.doubt(db, "owner = ?" + (" AND conversation = ''" if anonymous_only else ""), (user,))
+    if is_news:
+        replicas.note_erased_user(db, user)
     while not anonymous_only and (page := sessions.page(db, user, None, _SESSIONS_PER_PAGE)):
         for row in page:
             sessions.delete(db, row)
@@ -99,6 +116,9 @@ def require_not_erased(db: Db, user: str, turn: TurnStart) -> None:
 def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tally: Tally) -> None:
     """Shared rows go too: what is bad for one user is bad for all."""
     remover = Remover(db, "discarded", tally)
+    if remote_state.geometries_of(db):
+        found = remote_state.matches(db, geometry, user, ids, start, doubtful=True)
+        remote_state.set_fate(db, [record.object for record, _ in found], remote_state.Fate.GOES)
     while (path := prefix.walk(db, geometry, user, ids)).length > start:
         remover.from_position(path.up_to(start + 1).segments[-1], start)
 

@@ -9,6 +9,7 @@ from sessionstore.catalogue import geometries, ledger, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import Segment
 from sessionstore.common.units import format_size
+from sessionstore.errors import SessionConflict
 from sessionstore.geometry import Geometry, State
 from sessionstore.operations import erasure, prefix, retention, thinning
 from sessionstore.operations.prefix import Path
@@ -35,6 +36,8 @@ class SaveRequest:
     if_revision: int | None = None
     turn: TurnStart | None = None
     checkpoints: Mapping[int, State] = field(default_factory=dict)
+    if_erasures: int | None = None
+    """Refuse the save if anything was deleted since the store counted so many deletes."""
 
 
 class Piece(NamedTuple):
@@ -69,6 +72,8 @@ def plan(db: Db, request: SaveRequest, written_starts: list[int], earlier: Plan 
         session = sessions.find(db, request.user, request.session)
         sessions.require_revision(session, request.session, request.if_revision)
     totals = ledger.totals(db)
+    if request.if_erasures not in (None, totals.erasures_begun):
+        raise SessionConflict("something was deleted meanwhile")
     path = earlier.path if earlier and earlier.tree_version == totals.tree_version else _path(db, request)
 
     stop, detail = request.stop, ""

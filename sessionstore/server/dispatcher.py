@@ -80,11 +80,13 @@ class Dispatcher:
         await asyncio.to_thread(self._backend.slots.forget_deleted)
 
     async def watch_store(self) -> None:
-        """Notice what other processes do: deletes, and keys that are taken away."""
+        """Notice what other processes do: deletes, keys that are taken away, and a remote that is connected."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             self._cancel(lambda running: not running.has_valid_key())
             await self.forget_deleted()
+            if store := self._backend.store:
+                await asyncio.to_thread(store.remote.refresh)
 
     def _cancel(self, is_unwanted: Callable[[RunningTurn], object]) -> None:
         for running in filter(is_unwanted, self._running):

@@ -10,6 +10,13 @@ from sessionstore import Store
 from sessionstore.chat.requests import NEVER_RAN, Reply
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_WAITING = (
+    "sessions_to_send",
+    "deletes_to_send",
+    "bytes_to_send",
+    "sessions_to_receive",
+    "objects_to_remove",
+)
 
 
 class Metrics:
@@ -69,3 +76,16 @@ class _StoreCollector(Collector):
         yield CounterMetricFamily(
             "sessionstore_evictions", "Evicted segments.", sum(stats.evictions.values())
         )
+        if status := self._store.remote.status():
+            waiting = GaugeMetricFamily(
+                "sessionstore_remote_waiting", "What has not been exchanged yet.", labels=["what"]
+            )
+            for what in _WAITING:
+                waiting.add_metric([what], getattr(status, what))
+            yield waiting
+            yield GaugeMetricFamily(
+                "sessionstore_remote_up", "Whether the last sync went through.", not status.last_error
+            )
+            yield GaugeMetricFamily(
+                "sessionstore_remote_bytes", "Size of the remote's state.", status.state_bytes
+            )

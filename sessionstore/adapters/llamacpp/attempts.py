@@ -49,7 +49,7 @@ def attempts(slot: LlamaSlot, store: Store | None, prompt: Prompt, *, saves: boo
         yield attempt(hoped, stored + 1 if is_far else stored - _FEW_TOKENS)
     # llama-server also empties a slot by itself, to sleep or to make room for another.
     reuse = slot.restore(store, prompt.ids)
-    yield attempt(reuse, reuse.tokens if reuse.source == "disk" else min(reuse.tokens, stored))
+    yield attempt(reuse, reuse.tokens if reuse.was_loaded else min(reuse.tokens, stored))
     yield attempt(slot.restore(store, prompt.ids), 0)
 
 

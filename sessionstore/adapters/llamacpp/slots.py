@@ -116,7 +116,7 @@ class LlamaSlot(Slot):
         """The file's size follows from the number of tokens, so the rows are read straight into it."""
         hit = Hit(store.match(self.geometry, ids, user=self.user), {}, Reason.NOT_STORED, "")
         if not hit.length:
-            hit = replace(store.load(self.geometry, ids, user=self.user), length=0)
+            hit = replace(store.load(self.geometry, ids, fetch=False, user=self.user), length=0)
         while (length := hit.length) > held:
             words = Wordlist(ids[:length], files.layout.is_packed)
             with (
@@ -150,7 +150,7 @@ class LlamaSlot(Slot):
         )
 
     def _load_sound_rows(self, layout: Layout, store: Store, ids: list[int], into: State | None) -> Hit:
-        hit = store.load(self.geometry, ids, user=self.user, into=into)
+        hit = store.load(self.geometry, ids, fetch=False, user=self.user, into=into)
         if (sound := layout.finite_rows(hit.state, hit.length)) == hit.length:
             return hit
         return Hit(

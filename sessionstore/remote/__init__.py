@@ -1,0 +1,1 @@
+"""Share sessions and state with other stores through an S3-compatible bucket or a folder. See docs/remote.md."""

@@ -1,0 +1,128 @@
+"""Read the remote's log, append to it, and compact it.
+
+Each open store appends entries under a name of its own. What the remote holds is the union of all listed entries.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping
+
+from sessionstore.catalogue import remote_log
+from sessionstore.catalogue.connections import Db
+from sessionstore.folder.opened import Folder
+from sessionstore.remote import changes, conversations
+from sessionstore.remote.changes import Changes
+from sessionstore.remote.vault import LOG, SNAPSHOTS, Vault, packed
+from sessionstore.remote.versions import Writer
+
+MOST_ENTRIES = 100
+_MOST_LISTINGS = 5
+_WRITERS_TO_ASK = 8
+
+
+def snapshot_of(entry: str) -> str:
+    return SNAPSHOTS + entry.removeprefix(LOG)
+
+
+class Log:
+    def __init__(self, folder: Folder, vault: Vault, writer: Writer) -> None:
+        self._folder, self._vault, self._writer = folder, vault, writer
+        self._serials = itertools.count()
+        self._heard: dict[str, int] = {}
+        """The last entry of each other writer, with the latest to be heard from at the end."""
+
+    def receive(self) -> list[str]:
+        """Merge every entry that is new. Returns those that cannot be read."""
+        earlier = None
+        for _ in range(_MOST_LISTINGS):
+            before = self._merged()
+            found = sorted(self._vault.bucket.listing(LOG), key=lambda each: each.written_at)
+            listed = [each.name for each in found if each.name.rpartition("-")[2].isdecimal()]
+            self._read([name for name in listed if name not in before])
+            self._hear([name for name in listed if name not in before or not self._heard])
+            merged = self._merged()
+            unread, vanished = [name for name in listed if name not in merged], set(before).difference(listed)
+            if not unread and not vanished:
+                return []
+            # A listing is no snapshot, and a compaction may have passed through it.
+            if set(listed) == earlier:
+                self._vault.require_ours()
+                with self._folder.catalogue.write() as db:
+                    conversations.reconcile(db, remote_log.forget(db, vanished))
+                return unread
+            earlier = set(listed)
+        return []
+
+    @property
+    def knows_others(self) -> bool:
+        return bool(self._heard)
+
+    def catch_up(self) -> None:
+        """Ask the boards that were last heard from for their next entries. This needs no listing."""
+        asked = list(self._heard.items())[-_WRITERS_TO_ASK:]
+        while found := self._read([f"{writer}-{serial + 1}" for writer, serial in asked]):
+            self._hear(found)
+            asked = [(writer, self._heard[writer]) for writer in (name.rpartition("-")[0] for name in found)]
+
+    def append(self, entry: Changes, then: Callable[[Db], object] = id) -> None:
+        """All that it names is on the remote by now. `then` runs in the commit that notes it as sent."""
+        self._append(self._next_name(), entry, then)
+
+    def compact_if_due(self) -> None:
+        """Any board may replace all that it has merged with one snapshot, so a board that has died leaves no log."""
+        merged = self._merged()
+        if len(merged) <= MOST_ENTRIES and not any(merged.values()):
+            return
+        self.receive()
+        name = self._next_name()
+        with self._folder.catalogue.write() as db:
+            merged = remote_log.merged(db)
+            if len(merged) <= MOST_ENTRIES and not any(merged.values()):
+                return
+            remote_log.add_trash(db, [snapshot_of(name)], may_be_named=True)
+        with self._folder.catalogue.read() as db:
+            covers, snapshot = list(remote_log.merged(db)), Changes.snapshot(db)
+        self._vault.write({snapshot_of(name): packed(snapshot.to_json())})
+        replaced = [*covers, *(snapshot_of(entry) for entry in covers if entry.startswith(LOG))]
+        self._append(name, Changes(covers=covers), lambda db: self._replace(db, name, replaced))
+
+    def _replace(self, db: Db, name: str, replaced: list[str]) -> None:
+        remote_log.forget_trash(db, [snapshot_of(name)])
+        remote_log.add_trash(db, replaced)
+
+    def _next_name(self) -> str:
+        return f"{LOG}/{self._writer.name}-{next(self._serials)}"
+
+    def _append(self, name: str, entry: Changes, then: Callable[[Db], object]) -> None:
+        self._vault.write({name: packed(entry.to_json())})
+        with self._folder.catalogue.write() as db:
+            changes.merge(db, {name: entry}, {}, is_own=True)
+            then(db)
+
+    def _merged(self) -> dict[str, bool]:
+        with self._folder.catalogue.read() as db:
+            return remote_log.merged(db)
+
+    def _hear(self, names: Collection[str]) -> None:
+        for writer, _, serial in (name.rpartition("-") for name in names):
+            if writer != f"{LOG}/{self._writer.name}":
+                self._heard[writer] = max(int(serial), self._heard.pop(writer, 0))
+
+    def _read(self, names: list[str]) -> list[str]:
+        """Merge those that are there and sound, and return their names."""
+        entries = self._documents({name: name for name in names})
+        if entries:
+            known = {*self._merged(), *(name for name, entry in entries.items() if not entry.covers)}
+            needed = {
+                name: snapshot_of(name)
+                for name, entry in entries.items()
+                if not known.issuperset(entry.covers)
+            }
+            snapshots = self._documents(needed)
+            with self._folder.catalogue.write() as db:
+                changes.merge(db, entries, snapshots)
+                remote_log.forget_trash(db, [snapshot_of(name) for name in entries])
+        return list(entries)
+
+    def _documents(self, objects: Mapping[str, str]) -> dict[str, Changes]:
+        found = self._vault.read(list(objects.values()))
+        return {name: Changes.from_json(found[at]) for name, at in objects.items() if at in found}

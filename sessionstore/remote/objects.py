@@ -1,0 +1,47 @@
+"""The bytes of a segment or a checkpoint on the remote, before they are sealed. See docs/format.md."""
+
+import json
+import math
+
+import numpy as np
+
+from sessionstore import tokens
+from sessionstore.catalogue.remote_state import Record
+from sessionstore.geometry import Geometry, State, numpy_dtype, shapes_of
+from sessionstore.payload.rows import Rows, byte_view
+
+
+def place_of(record: Record, geometry: Geometry, ids: bytes) -> bytes:
+    """A reader takes `ids` from its own request, so an object opens only where it belongs."""
+    before = tokens.token_hash(tokens.cut(ids, 0, record.start)).hex()
+    return json.dumps([geometry.fingerprint, record.owner, record.start, record.stop, before]).encode()
+
+
+def pack_rows(ids: bytes, rows: Rows, stop: int) -> bytes:
+    return b"".join([tokens.cut(ids, rows.start, stop), *rows.chunks(rows.start, stop)])
+
+
+def unpack_rows(data: bytes, geometry: Geometry, record: Record) -> tuple[bytes, Rows]:
+    """The ids and the rows, which stay where they are in `data`."""
+    count = record.stop - record.start
+    shapes = {plane.name: (plane.dtype, (count, *plane.shape)) for plane in geometry.planes}
+    arrays = _arrays(data, count * tokens.ID_BYTES, shapes)
+    return tokens.cut(data, 0, count), Rows(geometry, list(arrays.values()), record.start)
+
+
+def pack_checkpoint(arrays: State) -> bytes:
+    parts = (byte_view(np.ascontiguousarray(array)) for array in arrays.values())
+    return b"".join([json.dumps(shapes_of(arrays)).encode(), b"\n", *parts])
+
+
+def unpack_checkpoint(data: bytes) -> State:
+    end = data.index(b"\n")
+    return _arrays(data, end + 1, json.loads(data[:end]))
+
+
+def _arrays(data: bytes, offset: int, shapes: dict[str, tuple[str, tuple[int, ...]]]) -> State:
+    arrays = {}
+    for name, (kind, shape) in shapes.items():
+        arrays[name] = np.frombuffer(data, numpy_dtype(kind), math.prod(shape), offset).reshape(shape)
+        offset += arrays[name].nbytes
+    return arrays

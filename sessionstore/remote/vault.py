@@ -1,0 +1,57 @@
+"""A bucket and its key: everything that goes in is sealed, and what does not open counts as absent."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from sessionstore.catalogue.remote_log import Settings
+from sessionstore.errors import RemoteError
+from sessionstore.remote.bucket import MAX_OBJECT_BYTES, Bucket, each, outcome
+from sessionstore.remote.sealing import OVERHEAD, Key
+
+FORMAT = 1
+MARKER = "sessionstore"
+LOG, SNAPSHOTS, TRANSCRIPTS, STATE = "log", "snapshots", "transcripts", "state"
+MAX_PLAIN_BYTES = MAX_OBJECT_BYTES - OVERHEAD
+
+
+def packed(document: object) -> bytes:
+    return zstandard.compress(json.dumps(document, separators=(",", ":")).encode())
+
+
+class Vault:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.key = Key(Path(settings.key_file))
+        self.bucket = Bucket(settings.url)
+
+    def write(self, objects: Mapping[str, bytes]) -> None:
+        each(lambda name: self.bucket.put(name, self.key.seal(name, objects[name])), objects)
+
+    def read(self, names: Sequence[str]) -> dict[str, Any]:
+        """The documents that are there and sound."""
+        found = zip(names, each(self.bucket.get, names), strict=True)
+        opened = {name: self.key.open(name, sealed) for name, sealed in found if sealed}
+        return {name: json.loads(zstandard.decompress(plain)) for name, plain in opened.items() if plain}
+
+    def found(self) -> None:
+        """Of two boards that both find the place empty, the first one's key holds."""
+        sealed = self.key.seal(MARKER, packed({"format": FORMAT}))
+        outcome(self.bucket.put(MARKER, sealed, only_if_absent=True))
+
+    def require_ours(self) -> None:
+        """An unmounted folder or an emptied bucket must not pass for a remote that has lost everything."""
+        url, sealed = self.settings.url, outcome(self.bucket.get(MARKER))
+        if sealed is None:
+            raise RemoteError(
+                f"there is no remote at {url}; if it is gone for good, `remote connect` fills it again"
+            )
+        if (plain := self.key.open(MARKER, sealed)) is None:
+            raise RemoteError(f"the key in {self.settings.key_file} does not open the remote {url}")
+        if (found := json.loads(zstandard.decompress(plain))["format"]) > FORMAT:
+            raise RemoteError(
+                f"{url} has format {found}, and this sessionstore reads up to {FORMAT}; upgrade it"
+            )
