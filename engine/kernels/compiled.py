@@ -210,18 +210,21 @@ class CompiledKernels(Kernels):
         chosen = _ALL_POSITIONS if chosen is None else chosen
         # In each row, the highest score and the sum of weights follow the values.
         row = padded(value_width) + LANES
-        self._workers.need_scratch(4 * (SPAN * (width + row) + QUERY_GROUP * (SPAN + LANES + width)))
+        is_few = chosen is _ALL_POSITIONS and tokens * heads <= QUERY_GROUP * kv_heads
+        scored = tokens * heads if is_few else QUERY_GROUP
+        self._workers.need_scratch(4 * (SPAN * (width + row) + scored * (SPAN + LANES + width)))
+        kernel = Kernel.ATTEND_IN_ORDER if is_few else Kernel.ATTEND_SPANS
         out = np.empty((tokens, heads, row), np.float32)
         at_once = max(1, _PARTIALS_BYTES // out.nbytes)
         if self._partials.size < at_once * out.size:
             self._partials = aligned(max(_PARTIALS_BYTES, out.nbytes)).view(np.float32)
-        tasks = self._threads * (1 if tokens * heads < QUERY_BLOCK else 8)
+        tasks = self._threads * (1 if is_few or tokens * heads < QUERY_BLOCK else 8)
         reach = np.array([window], np.int64)
         for first in range(max(0, start + 1 - window) // SPAN, spans, at_once):
             count = min(at_once, spans - first)
             partials = self._partials[: count * out.size].reshape(count * kv_heads, -1, row)
             arrays = partials, chosen, queries, reach, *state
-            self._run(Kernel.ATTEND_SPANS, tasks, arrays, start, first, scale)
+            self._run(kernel, tasks, arrays, start, first, scale)
             mergers = self._threads if partials.size > _VALUES_FOR_A_THREAD else 1
             self._run(Kernel.MERGE_SPANS, mergers, (partials, chosen, out, reach), start, first, 0.0)
         return out[..., :value_width]

@@ -51,6 +51,7 @@ class Kernel(enum.IntEnum):
     QUANTISE_INPUTS = 17
     QUANTISE_WEIGHTS = 18
     INTEGER_LINEAR = 19
+    ATTEND_IN_ORDER = 20
 
 
 def weight_block_bytes(bits: int) -> int:

@@ -1,4 +1,4 @@
-"""Grouped-query, latent, sparse and sliding-window attention, as one kernel.
+"""Grouped-query, latent, sparse and sliding-window attention.
 
 A query's positions are cut into spans at fixed places. Each span gives a partial result on its own: its
 mixed values, its highest score and its sum of weights. Partials are then merged in the order of their spans.
@@ -13,7 +13,7 @@ from sessionstore.engine.kernels.source.job import Array, Job, argument, at, blo
 from sessionstore.engine.kernels.source.language import CODES, FLOAT32, compiled, inlined
 from sessionstore.engine.kernels.source.panels import LINE
 from sessionstore.engine.kernels.source.rows import exponentiate
-from sessionstore.engine.kernels.source.tile import multiply
+from sessionstore.engine.kernels.source.tile import Bytes, multiply
 from sessionstore.engine.kernels.source.vectors import (
     exp,
     fma,
@@ -61,22 +61,52 @@ def _span_of(job: Job, index: int, head: int, first: int, count: int, chosen: in
 
 
 @compiled
+def _scale_queries(job: Job, head: int, first_row: int, rows: int, scaled: int) -> None:
+    """A key-value head's rows are its group of queries, token by token."""
+    queries = argument(job, 2)
+    group, width = queries.heads // argument(job, _VALUES).heads, queries.width
+    for index in range(rows):
+        query = at(queries, (first_row + index) // group, head * group + (first_row + index) % group)
+        for k in range(0, width, LANES):
+            part = load_some(query + 4 * k, width - k, 0.0) * splat(job.factor)
+            store_some(scaled + 4 * (index * width + k), width - k, part)
+
+
+@compiled
+def _weigh(job: Job, slot: int, first_row: int, rows: int, scores: int, depth: int) -> None:
+    """Turn scores into weights, and note each row's highest score and its sum in the partial."""
+    partials, chosen, kv_heads = argument(job, 0), argument(job, 1), argument(job, _VALUES).heads
+    group, window = argument(job, 2).heads // kv_heads, word(argument(job, 3).data)
+    first = (job.first_span + slot // kv_heads) * SPAN
+    for index in range(rows):
+        token, own = (first_row + index) // group, scores + index * _SCORES
+        hidden = min(SPAN, _forgotten(job, window, token) - first)
+        for k in range(0, hidden, LANES):
+            store_some(own + 4 * k, hidden - k, splat(-math.inf))
+        # A later token's position gets weight 0, and adding 0 changes no sum.
+        highest, weight = exponentiate(own, min(SPAN, _visible(job, chosen, token) - first), own, depth)
+        tail = at(partials, slot, first_row + index) + 4 * (partials.width - LANES)
+        store_one(tail, highest)
+        store_one(tail + 4, weight)
+
+
+@compiled
 def attend_spans(job: Job) -> None:
-    """partials: (spans × kv_heads, tokens × group, padded value width + LANES)."""
+    """partials: (spans × kv_heads, tokens × group, padded value width + LANES).
+
+    A span's keys and values are laid out as panels once, and a block of queries shares them.
+    """
     partials, chosen, queries = argument(job, 0), argument(job, 1), argument(job, 2)
     values, keys = argument(job, _VALUES), argument(job, _KEYS)
     group, width, padded = queries.heads // values.heads, queries.width, partials.width - LANES
     window, key_panels = word(argument(job, 3).data), job.scratch
     value_panels = key_panels + 4 * SPAN * width
     scores = value_panels + 4 * SPAN * padded
-    scaled = scores + QUERY_GROUP * _SCORES
+    scaled, nothing = scores + QUERY_GROUP * _SCORES, (scores, 0)
 
     block = group if chosen.rows else QUERY_BLOCK
     per_head = blocks(partials.heads, block)
-    # Where there are enough spans, a task takes all heads of each of its own, which lie together in memory.
-    run = values.heads if per_head == 1 and partials.rows >= 2 * job.tasks * values.heads else 1
-    first_run, last_run = share(job, partials.rows * per_head // run)
-    first_unit, last_unit = first_run * run, last_run * run
+    first_unit, last_unit = share(job, partials.rows * per_head)
     for unit in range(first_unit, last_unit):
         slot, top = unit // per_head, unit % per_head * block
         head, first = slot % values.heads, (job.first_span + slot // values.heads) * SPAN
@@ -88,71 +118,102 @@ def attend_spans(job: Job) -> None:
         if count <= 0:
             continue
         listed = at(chosen, top // group, 0) + 8 * first if chosen.rows else 0
-        top = max(top, (first - job.start) * group)
-        # A decode step uses each row once, so its keys pass through one panel and its values stay in place.
-        once = bottom - top <= QUERY_GROUP
-        in_place = once and not listed and values.width == padded and values.kind != CODES
-        if not in_place:
-            panels.from_columns(_span_of(job, _VALUES, head, first, count, listed), 0, padded, value_panels)
-        # Each head's unit fetches its share of the next span, which lies in one piece, if this task will read it.
-        fetches = once and not listed and unit + values.heads < last_unit
-        coming = first + SPAN + SPAN * head // values.heads
-        # Each of the two products fetches half of the values ahead.
-        half_row = fetches * values.width * values.step // 2
+        panels.from_columns(_span_of(job, _VALUES, head, first, count, listed), 0, padded, value_panels)
+        for column in range(0, count, PANEL):
+            panel = key_panels + 4 * column * width
+            panels.from_rows(_span_of(job, _KEYS, head, first, count, listed), column, panel, 0)
+            if keys.width < width:
+                rest = _span_of(job, _MORE_KEYS, head, first, count, listed)
+                panels.from_rows(rest, column, panel + keys.width * LINE, 0)
 
-        for row in range(top, bottom, QUERY_GROUP):
+        for row in range(max(top, (first - job.start) * group), bottom, QUERY_GROUP):
             rows = min(QUERY_GROUP, bottom - row)
             depth = min(SPAN, _visible(job, chosen, (row + rows - 1) // group) - first)
-            for index in range(rows):
-                query = at(queries, (row + index) // group, head * group + (row + index) % group)
-                for k in range(0, width, LANES):
-                    part = load_some(query + 4 * k, width - k, 0.0) * splat(job.factor)
-                    store_some(scaled + 4 * (index * width + k), width - k, part)
-            for column in range(0, count if row == top else depth, PANEL):
-                panel = key_panels + (0 if once else 4 * column * width)
-                if row == top:
-                    ahead = fetches * (at(keys, coming, 0) + column * keys.width * keys.step)
-                    panels.from_rows(_span_of(job, _KEYS, head, first, count, listed), column, panel, ahead)
-                if row == top and keys.width < width:
-                    rest = _span_of(job, _MORE_KEYS, head, first, count, listed)
-                    panels.from_rows(rest, column, panel + keys.width * LINE, 0)
-                ahead, size = at(values, coming, 0) + column * half_row, PANEL * half_row
-                multiply(
-                    (scores + 4 * column, _SCORES),
-                    (scaled, 4 * width),
-                    rows,
-                    (panel, LINE),
-                    FLOAT32,
-                    width,
-                    ahead,
-                    size,
-                )
-            for index in range(rows):
-                seen = min(SPAN, _visible(job, chosen, (row + index) // group) - first)
-                hidden = _forgotten(job, window, (row + index) // group) - first
-                for k in range(0, hidden, LANES):
-                    store_some(scores + index * _SCORES + 4 * k, hidden - k, splat(-math.inf))
-                # A later token's position gets weight 0, and adding 0 changes no sum.
-                highest, weight = exponentiate(
-                    scores + index * _SCORES, seen, scores + index * _SCORES, depth
-                )
-                store_one(at(partials, slot, row + index) + 4 * padded, highest)
-                store_one(at(partials, slot, row + index) + 4 * padded + 4, weight)
-            size = SPAN * half_row * PANEL // padded
+            _scale_queries(job, head, row, rows, scaled)
+            for column in range(0, depth, PANEL):
+                target, source = (scores + 4 * column, _SCORES), (key_panels + 4 * column * width, LINE)
+                multiply(target, (scaled, 4 * width), rows, source, FLOAT32, width, nothing, 0)
+            _weigh(job, slot, row, rows, scores, depth)
             for column in range(0, padded, PANEL):
-                source, kind = (value_panels + 4 * column * count, LINE), FLOAT32
-                if in_place:
-                    source, kind = (
-                        (at(values, first, head) + column * values.step, values.row_step),
-                        values.kind,
+                target = at(partials, slot, row) + 4 * column, partials.head_step
+                source = value_panels + 4 * column * count, LINE
+                multiply(target, (scores, _SCORES), rows, source, FLOAT32, depth, nothing, 0)
+
+
+@inlined
+def _coming(plane: Array, row: int, head: int) -> Bytes:
+    """A head's share of the PANEL rows from `row`, which lie in one piece."""
+    size = PANEL * plane.width * plane.step
+    return at(plane, row, 0) + head * size, size
+
+
+@compiled
+def attend_in_order(job: Job) -> None:
+    """The same partials for a few queries, which use each row once, so that memory is the limit.
+
+    One head's rows lie far apart, and often in the same cache sets. So the state is read in the order in which it
+    lies, PANEL rows of all heads at a time, while the next are fetched.
+    """
+    partials, queries = argument(job, 0), argument(job, 2)
+    values, keys = argument(job, _VALUES), argument(job, _KEYS)
+    heads, rows, width, padded = values.heads, partials.heads, queries.width, partials.width - LANES
+    panel = job.scratch
+    scores = panel + LINE * max(width, padded)
+    scaled = scores + heads * rows * _SCORES
+    in_place = values.width == padded and values.kind != CODES
+    for head in range(heads):
+        _scale_queries(job, head, 0, rows, scaled + 4 * head * rows * width)
+
+    # Where there are enough spans, a task takes all heads of each of its own.
+    run = heads if partials.rows >= 2 * job.tasks * heads else 1
+    first_run, last_run = share(job, partials.rows // run)
+    for span in range(first_run * run // heads, blocks(last_run * run, heads)):
+        own_heads = range(max(0, first_run * run - span * heads), min(heads, last_run * run - span * heads))
+        first = (job.first_span + span) * SPAN
+        count = min(SPAN, job.start + queries.rows - first)
+        for row in range(0, count, PANEL):
+            is_last = row + PANEL >= count
+            for head in own_heads:
+                ahead = _coming(values, first, head) if is_last else _coming(keys, first + row + PANEL, head)
+                panels.from_rows(_span_of(job, _KEYS, head, first, count, 0), row, panel, ahead[0])
+                if keys.width < width:
+                    rest = _span_of(job, _MORE_KEYS, head, first, count, 0)
+                    panels.from_rows(rest, row, panel + keys.width * LINE, 0)
+                target = scores + head * rows * _SCORES + 4 * row, _SCORES
+                source = scaled + 4 * head * rows * width, 4 * width
+                multiply(target, source, rows, (panel, LINE), FLOAT32, width, (panel, 0), 0)
+        for head in own_heads:
+            _weigh(job, span * heads + head, 0, rows, scores + head * rows * _SCORES, count)
+        for row in range(0, count, PANEL):
+            depth, is_last = min(PANEL, count - row), row + PANEL >= count
+            for head in own_heads:
+                ahead = (
+                    _coming(keys, first + SPAN, head)
+                    if is_last
+                    else _coming(values, first + row + PANEL, head)
+                )
+                size, weights = (
+                    ahead[1] * PANEL // padded,
+                    (scores + head * rows * _SCORES + 4 * row, _SCORES),
+                )
+                if not in_place:
+                    panels.from_columns(_span_of(job, _VALUES, head, first + row, depth, 0), 0, padded, panel)
+                for column in range(0, padded, PANEL):
+                    source, kind = (panel + 4 * column * depth, LINE), FLOAT32
+                    if in_place:
+                        source = at(values, first + row, head) + column * values.step, values.row_step
+                        kind = values.kind
+                    target = at(partials, span * heads + head, 0) + 4 * column, partials.head_step
+                    multiply(
+                        target,
+                        weights,
+                        rows,
+                        source,
+                        kind,
+                        depth,
+                        (ahead[0] + column // PANEL * size, size),
+                        row,
                     )
-                target, ahead = (
-                    at(partials, slot, row) + 4 * column,
-                    at(values, coming, 0) + SPAN * half_row + column // PANEL * size,
-                )
-                multiply(
-                    (target, partials.head_step), (scores, _SCORES), rows, source, kind, depth, ahead, size
-                )
 
 
 @compiled

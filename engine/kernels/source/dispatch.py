@@ -91,6 +91,8 @@ def _perform(kernel: int, job: Job) -> None:
         linear.plain_linear(job)
     elif kernel == Kernel.ATTEND_SPANS:
         attention.attend_spans(job)
+    elif kernel == Kernel.ATTEND_IN_ORDER:
+        attention.attend_in_order(job)
     elif kernel == Kernel.MERGE_SPANS:
         attention.merge_spans(job)
     elif kernel == Kernel.RMS_NORM:

@@ -28,8 +28,8 @@ def packed_linear(job: Job) -> None:
                 (panel, weights.head_step),
                 weights.kind,
                 x.width,
-                ahead,
-                weights.row_step,
+                (ahead, weights.row_step),
+                0,
             )
 
 
@@ -51,8 +51,8 @@ def plain_linear(job: Job) -> None:
             transposed = panels.plain_rows(matrix, weights.step, weights.kind, outputs, x.width)
             panels.from_columns(transposed, column, column + PANEL, panel)
         target, source = (at(out, 0, head) + 4 * column, out.row_step), (at(x, 0, head), x.row_step)
-        ahead, size = at(weights, head, column + PANEL), PANEL * weights.head_step
-        multiply(target, source, x.rows, (panel, panels.LINE), FLOAT32, x.width, ahead, size)
+        ahead = at(weights, head, column + PANEL), PANEL * weights.head_step
+        multiply(target, source, x.rows, (panel, panels.LINE), FLOAT32, x.width, ahead, 0)
 
 
 @compiled

@@ -29,24 +29,38 @@ from sessionstore.engine.kernels.target import Target
 
 Strided = tuple[int, int]
 """An address, and the bytes from one row to the next."""
+Bytes = tuple[int, int]
+"""An address and a size."""
 
-_tile, _tile_rows = linked("tile", 11), linked("tile_rows", 0, INT)
+_tile, _tile_rows = linked("tile", 12), linked("tile_rows", 0, INT)
 
 
 def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function:
     """out[rows][PANEL] = x[rows][depth] × panel[depth][PANEL], `vectors` vectors of columns at a time."""
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), f"tile_{chr(kind)}_{rows}")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 10), f"tile_{chr(kind)}_{rows}")
     function.attributes.add("noinline")
-    x, x_step, panel, panel_step, depth, out, out_step, ahead, ahead_step = function.args
+    x, x_step, panel, panel_step, depth, out, out_step, ahead, ahead_step, goes_on = function.args
     builder, size = ir.IRBuilder(function.append_basic_block()), 4 if kind == FLOAT32 else 2
     inputs = [builder.add(x, builder.mul(x_step, I64(row))) for row in range(rows)]
+
+    def output(row: int, column: int) -> ir.Value:
+        return pointer(builder, out, FLOATS, builder.add(builder.mul(out_step, I64(row)), I64(4 * column)))
+
     for first in range(0, PANEL, vectors * LANES):
         columns = range(first, first + vectors * LANES, LANES)
-        before, loop, after = builder.block, function.append_basic_block(), function.append_basic_block()
+        before = builder.block
+        resume, loop, after = (function.append_basic_block() for _ in range(3))
+        builder.cbranch(builder.icmp_signed("!=", goes_on, I64(0)), resume, loop)
+        builder.position_at_end(resume)
+        so_far = {
+            (row, column): builder.load(output(row, column), align=1)
+            for row in range(rows)
+            for column in columns
+        }
         builder.branch(loop)
         builder.position_at_end(loop)
         k = builder.phi(I64)
-        sums = {(row, column): builder.phi(FLOATS) for row in range(rows) for column in columns}
+        sums = {at: builder.phi(FLOATS) for at in so_far}
         # Memory fetches what comes next while this is computed: up to two cache lines for each input.
         for half in range(first // LANES, first // LANES + vectors):
             fetched = builder.add(
@@ -64,17 +78,17 @@ def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function
                 operands = value, weights[column], sums[row, column]
                 updated[row, column] = call(builder, f"llvm.fma.v{LANES}f32", FLOATS, *operands)
         following = builder.add(k, I64(1))
-        for phi, initial, then in [
-            (k, I64(0), following),
-            *((sums[at], FLOATS(None), updated[at]) for at in sums),
+        for phi, initial, resumed, then in [
+            (k, I64(0), I64(0), following),
+            *((sums[at], FLOATS(None), so_far[at], updated[at]) for at in sums),
         ]:
             phi.add_incoming(initial, before)
+            phi.add_incoming(resumed, resume)
             phi.add_incoming(then, loop)
         builder.cbranch(builder.icmp_signed("<", following, depth), loop, after)
         builder.position_at_end(after)
-        for (row, column), result in updated.items():
-            offset = builder.add(builder.mul(out_step, I64(row)), I64(4 * column))
-            builder.store(result, pointer(builder, out, FLOATS, offset), align=1)
+        for at, result in updated.items():
+            builder.store(result, output(*at), align=1)
     builder.ret_void()
     return function
 
@@ -82,7 +96,7 @@ def define(module: ir.Module, kind: int, rows: int, vectors: int) -> ir.Function
 def define_all(module: ir.Module, target: Target) -> None:
     shapes = target.tile_vectors
     define_linked(module, "tile_rows", 0, I64).ret(I64(len(shapes)))
-    builder = define_linked(module, "tile", 11)
+    builder = define_linked(module, "tile", 12)
     kind, rows, *arguments = builder.function.args
 
     def of_kind(stored: int) -> None:
@@ -97,11 +111,11 @@ def define_all(module: ir.Module, target: Target) -> None:
 
 @compiled
 def multiply(
-    out: Strided, x: Strided, rows: int, panel: Strided, kind: int, depth: int, ahead: int, ahead_bytes: int
+    out: Strided, x: Strided, rows: int, panel: Strided, kind: int, depth: int, ahead: Bytes, goes_on: int
 ) -> None:
-    """Any number of rows times one panel, while the bytes from `ahead` are fetched."""
+    """Any number of rows times one panel, while `ahead` is fetched. If it `goes_on`, the sums start from `out`."""
     tiles = blocks(rows, _tile_rows())
-    step = blocks(ahead_bytes, tiles * depth)
+    step = blocks(ahead[1], tiles * depth)
     last = 0
     for index in range(tiles):
         # The tiles are made of even height, since a thin one is slow.
@@ -116,6 +130,7 @@ def multiply(
             depth,
             target,
             out[1],
-            ahead + index * depth * step,
+            ahead[0] + index * depth * step,
             step,
+            goes_on,
         )
