@@ -156,8 +156,8 @@ def accuracy(results, store, ggufs, ids):
         results.at_most(f"{our} against {their}: KL divergence", ours[our] / theirs[their], 1)
     results.table(
         "What quantising costs in accuracy",
-        f"SmolLM2-1.7B. The mean KL divergence, in nats, over {SCORED:,} tokens of Python's manual, of each engine from "
-        "its own 16-bit model. Neither side is calibrated on any text.",
+        f"SmolLM2-1.7B. The mean KL divergence, in nats, over {SCORED:,} tokens of Python's manual, of each engine "
+        "from its own 16-bit model. Neither side is calibrated on any text.",
         ["sessionstore", "divergence", "llama.cpp", "divergence"],
         [
             [our, f"{ours[our]:.5f}", their, f"{theirs[their]:.5f}"]

@@ -42,7 +42,7 @@ class Remote:
         """Tie the store to a remote. Nothing is exchanged until `sync` or `start`.
 
         Args:
-            url: `s3://BUCKET/PREFIX` or `file:///FOLDER`. The credentials and the endpoint come from the `AWS_` variables.
+            url: `s3://BUCKET/PREFIX` or `file:///FOLDER`. Credentials and the endpoint come from `AWS_` variables.
             key_file: The remote's key. If both are new, it is made. Without it, nothing on the remote can be read.
 
         Returns:
@@ -172,10 +172,8 @@ class Remote:
             self._unlink(FAREWELL_SECONDS)
 
     def _stored_settings(self) -> remote_log.Settings | None:
-        with (
-            contextlib.suppress(StoreError),
-            self._folder.reading() as db,
-        ):  # A damaged store must open for its repair.
+        # A damaged store must open for its repair.
+        with contextlib.suppress(StoreError), self._folder.reading() as db:
             return remote_log.settings(db)
         return None
 

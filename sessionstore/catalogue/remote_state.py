@@ -68,7 +68,7 @@ def matches(
     db: Db, geometry: int | None, user: str, ids: bytes, start: int = 0, *, doubtful: bool = False
 ) -> list[Match]:
     """What the user may have of the state of these ids past position `start`, by where it starts."""
-    sql = f"""SELECT {_COLUMNS}, ? + max(asked.key) FROM json_each(?) asked
+    sql = f"""SELECT {_COLUMNS}, ? + max(asked.key) FROM (SELECT key, value FROM json_each(?)) asked
               CROSS JOIN marks ON hash = asked.value CROSS JOIN remote_state s ON s.id = marks.state
               WHERE geometry = ? AND owner IN (?, ?) AND fate <= ? GROUP BY s.id ORDER BY start, sent_at"""
     asked = as_list(_hashes(ids, range(start + 1, tokens.count(ids) + 1)))
@@ -133,5 +133,5 @@ def conversation_below(db: Db, segment: int) -> str | None:
                EXISTS (SELECT 1 FROM entries WHERE segment = down.id AND awaits IS NOT NULL) AS awaits
         FROM down
     ) WHERE conversation IS NOT NULL OR awaits LIMIT 1"""
-    row = db.execute(sql, (segment,)).fetchall()
-    return row[0][0] if row else ""
+    found: list[str | None] = [conversation for (conversation,) in db.execute(sql, (segment,))]
+    return found[0] if found else ""
