@@ -12,8 +12,7 @@ OPENING = """\
 
 `make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
 [results.json](benchmarks/results.json). It needs Linux, a C++ compiler, 16 GiB of memory and 30 GB of disk.
-`make bench ARGS="engine scale"` runs some suites again; they are `engine`, `quantised`, `startup`, `store`, `footprint`,
-`chat`, `scale`, `server`, `batching`, `overload`, `adapters`, `hybrid`, `hybrid-server` and `agents`.
+`make bench ARGS="engine scale"` runs only some of the suites, whose names are below.
 `sessionstore bench` measures your own disk and model in a minute.
 
 Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and

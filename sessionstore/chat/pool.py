@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -77,8 +78,9 @@ class SlotPool:
                 if slot.user and ((slot.user, slot.geometry) != _owner(claim) or self._holds_deleted(slot)):
                     slot.clear()
                 (slot.user, slot.geometry), slot.erasures = _owner(claim), erasures
+            held_at = time.perf_counter()
             yield slot
-            self._note_speed(generation)
+            self._note_speed(generation, held_at)
         finally:
             with self._changed:
                 self._claims.remove(claim)
@@ -112,12 +114,14 @@ class SlotPool:
             for slot in self._idle:
                 _release(slot)
 
-    def _note_speed(self, generation: Generation[Any]) -> None:
+    def _note_speed(self, generation: Generation[Any], held_at: float) -> None:
         """It decides whether state is fetched from a remote or computed."""
         computed = generation.prompt_tokens - generation.reuse.tokens
-        if generation.first_token_seconds and computed >= _SHORTEST_PROMPT_TO_TIME:
+        waited = held_at - generation.request.arrived + generation.reuse.seconds
+        seconds = (generation.first_token_seconds or 0) - waited
+        if seconds > 0 and computed >= _SHORTEST_PROMPT_TO_TIME:
             for slot in self._all:
-                slot.tokens_a_second = computed / (generation.first_token_seconds - generation.reuse.seconds)
+                slot.tokens_a_second = computed / seconds
 
     def _erasures(self) -> int:
         """-1 if the store cannot tell, which passes for a delete."""

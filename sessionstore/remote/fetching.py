@@ -33,6 +33,7 @@ PATIENCE_SECONDS = 2.0
 _MEMORY_SECONDS = 30
 _BYTES_AHEAD = 32 * 2**20
 _OBJECTS_AHEAD = 4
+_MOST_DAMAGED = 4
 
 
 class Pace:
@@ -58,16 +59,42 @@ def fetch(
     tokens_a_second: float,
 ) -> int:
     """Returns how many more tokens can be resumed."""
+
+    def resumable() -> int:
+        with folder.catalogue.read() as db:
+            return prefix.resumable(db, prefix.walk(db, geometries.find(db, geometry), user, ids), user, ids)
+
+    had = resumable()
+    # Without a damaged object, an earlier checkpoint or another copy may serve.
+    for _ in range(_MOST_DAMAGED):
+        if not (damaged := _fetch_once(folder, vault, pace, geometry, ids, user, tokens_a_second)):
+            break
+        log.warning("the remote's state from token %d is missing or damaged", damaged.start)
+        with folder.catalogue.write() as db:
+            remote_state.set_fate(db, [damaged.object], Fate.GOES)
+    return max(0, resumable() - had)
+
+
+def _fetch_once(
+    folder: Folder,
+    vault: Vault,
+    pace: Pace,
+    geometry: Geometry,
+    ids: bytes,
+    user: str,
+    tokens_a_second: float,
+) -> Record | None:
+    """Returns the damaged object that ended it, if one did."""
     with folder.catalogue.read() as db:
         id_, totals = geometries.find(db, geometry), ledger.totals(db)
         path = prefix.walk(db, id_, user, ids).sound()
         had = prefix.resumable(db, path, user, ids)
         wanted = _wanted(db, id_, geometry, ids, user, path.length, had)
     if not wanted:
-        return 0
+        return None
     needed = sum(record.size for record, _ in wanted) / max(1, wanted[-1].reach - had) * tokens_a_second
     if not pace.allows(needed):
-        return 0
+        return None
     turn = TurnStart(None, None, True, totals.erasures_begun, totals.clock)
     request = SaveRequest(geometry, ids, None, 0, user, user, turn=turn, if_erasures=totals.erasures_begun)
     download = _Download(vault, [record for record, _ in wanted], needed)
@@ -75,10 +102,9 @@ def fetch(
         for record, sealed in download:
             data = sealed and vault.key.open(record.object, sealed, objects.place_of(record, geometry, ids))
             if not data:
-                log.warning("the remote's state from token %d is missing or damaged", record.start)
-                with folder.catalogue.write() as db:
-                    remote_state.set_fate(db, [record.object], Fate.GOES)
-            if not data or not _save(folder, request, record, data):
+                vault.require_ours(PATIENCE_SECONDS)
+                return record
+            if not _save(folder, request, record, data):
                 break
     except SessionConflict:  # Something was deleted meanwhile, and this may be its state.
         pass
@@ -90,8 +116,7 @@ def fetch(
         pace.note(download.bytes_a_second)
     finally:
         download.cancel()
-    with folder.catalogue.read() as db:
-        return max(0, prefix.resumable(db, prefix.walk(db, id_, user, ids), user, ids) - had)
+    return None
 
 
 def _wanted(

@@ -42,9 +42,9 @@ class Vault:
         sealed = self.key.seal(MARKER, packed({"format": FORMAT}))
         outcome(self.bucket.put(MARKER, sealed, only_if_absent=True))
 
-    def require_ours(self) -> None:
+    def require_ours(self, seconds: float | None = None) -> None:
         """An unmounted folder or an emptied bucket must not pass for a remote that has lost everything."""
-        url, sealed = self.settings.url, outcome(self.bucket.get(MARKER))
+        url, sealed = self.settings.url, outcome(self.bucket.get(MARKER), seconds)
         if sealed is None:
             raise RemoteError(
                 f"there is no remote at {url}; if it is gone for good, `remote connect` fills it again"

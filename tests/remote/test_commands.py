@@ -32,12 +32,12 @@ def wait_until(condition):
 @only_folder
 def test_a_chat_goes_on_at_another_board(two, tiny, tmp_path):
     (a, b), options = two, ("--model", tiny, "--max-tokens", 4)
-    run("chat", "s", *a, *options, stdin="Hello, this is the first board.\n")
+    run("chat", "-s", "s", *a, *options, stdin="Hello, this is the first board.\n")
     assert report("remote", "status", *a)["sessions_to_send"] == 0
-    assert "from remote" in run("chat", "s", *b, *options, stdin="And this is the second.\n").stderr
+    assert "from remote" in run("chat", "-s", "s", *b, *options, stdin="And this is the second.\n").stderr
 
     (tmp_path / "remote").rename(tmp_path / "away")
-    assert "1 session to send" in run("chat", "s", *b, *options, stdin="Is it down?\n").stderr
+    assert "1 session to send" in run("chat", "-s", "s", *b, *options, stdin="Is it down?\n").stderr
     assert str(tmp_path / "remote") in refusal("remote", "sync", *b)
     assert "1 session to send" in run("remote", "status", *b).stdout
     (tmp_path / "away").rename(tmp_path / "remote")
@@ -51,16 +51,16 @@ def test_a_chat_goes_on_at_another_board(two, tiny, tmp_path):
 
 def test_two_servers_in_turn_keep_a_conversation_warm(two, tiny):
     with Server(*two[0], "--model", tiny) as a, Server(*two[1], "--model", tiny) as b:
+        b.say("s", "Hello")
+        wait_until(lambda: a.http.get("/v1/sessions/s").status_code == 200)
         messages, before = [], 0
         for turn, server in enumerate([a, b, a, b]):
             messages.append({"role": "user", "content": f"This is turn {turn} of a conversation. " * 3})
             answer = server.chat(messages)
-            assert cached(answer) >= before and answer["cache"]["source"] == ("remote" if turn else "none")
+            assert cached(answer) >= before and (answer["cache"]["source"] == "remote" or not turn)
             before = answer["usage"]["prompt_tokens"]
             messages.append({"role": "assistant", "content": text_of(answer)})
             wait_until(lambda at=server: 'waiting{what="bytes_to_send"} 0.0' in at.http.get("/metrics").text)
 
-        a.say("s", "Hello")
-        wait_until(lambda: b.http.get("/v1/sessions/s").status_code == 200)
         b.call("DELETE", "/v1/sessions/s")
         wait_until(lambda: a.http.get("/v1/sessions/s").status_code == 404)

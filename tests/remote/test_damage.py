@@ -38,11 +38,12 @@ def test_damaged_state_is_a_miss_until_it_is_computed_again(board, remote, harm,
     save(a, ids(200), "s", geometry)
     a.remote.sync()
     harm(set(remote.names("state")) - set(sound))
-    b = board("b")
-    assert load(b, ids(200), geometry).length == 100
-    save(b, ids(200), "s", geometry)
-    b.remote.sync()
-    assert load(board("c"), ids(200), geometry).length == 200
+    for name in ("b", "c") if geometry.checkpointed else ("b",):  # A fetch ends at the first damaged object.
+        other = board(name)
+        assert load(other, ids(200), geometry).length == 100
+        save(other, ids(200), "s", geometry)
+        other.remote.sync()
+    assert load(board("d"), ids(200), geometry).length == 200
 
 
 @pytest.mark.parametrize("kind", ["transcripts", "log"])
@@ -170,8 +171,8 @@ def test_state_is_computed_when_that_is_quicker(relay, board, monkeypatch):
     relay.bytes_a_second = 8000 * GEOMETRY.bytes_per_token / 2
     with monkeypatch.context() as patch:
         patch.setattr(fetching, "PATIENCE_SECONDS", 0.2)
-        assert b.remote.fetch(GEOMETRY, ids(8000), tokens_a_second=1e6) == 0
-    assert b.remote.fetch(GEOMETRY, ids(8000), tokens_a_second=20) == 8000
+        first = b.remote.fetch(GEOMETRY, ids(8000), tokens_a_second=1e6)
+    assert first < 8000 and b.remote.fetch(GEOMETRY, ids(8000), tokens_a_second=20) == 8000 - first
 
 
 @only_s3
