@@ -59,6 +59,7 @@ class Engine:
     """A model and, optionally, a store. Calls from several threads take turns."""
 
     kind = "engine"
+    takes_pictures = False
 
     def __init__(self, model: Model, store: Store | None, context: int | None) -> None:
         self.model = model

@@ -57,7 +57,6 @@ class EngineGeneration(Generation[EngineSlot]):
 
     def run(self, slot: EngineSlot, save_early: Callable[[Rows], None]) -> None:
         self._slot, self._save_early = slot, save_early
-        slot.reserve()
         reuse = slot.restore(self._engine.store, self.ids)
         if self.reuse is NEVER_RAN:
             self.reuse = reuse

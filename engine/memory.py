@@ -7,6 +7,7 @@ import mmap
 import numpy as np
 
 from sessionstore import Hit, Store, StoreError
+from sessionstore.chat.requests import Reuse
 from sessionstore.chat.slots import Slot
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.geometry import Geometry, Shapes, State, numpy_dtype, shapes_of, size_of
@@ -105,6 +106,10 @@ class EngineSlot(Slot):
             if self._cache:
                 self._cache.move_to(larger, len(self.ids))
             self._cache = larger
+
+    def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
+        self.reserve()
+        return super().restore(store, prompt)
 
     def chunk(self, tokens: list[int], *, wants_logits: bool) -> Chunk:
         start = len(self.ids)

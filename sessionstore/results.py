@@ -106,6 +106,18 @@ class Session(SessionSummary):
 
 
 @dataclass(frozen=True)
+class Found:
+    """A session that a search has found."""
+
+    session: SessionSummary
+    message: int | None
+    """The number of the message from which the excerpt is, counted from 0. None if it is the session's name."""
+    excerpt: str
+    spans: tuple[tuple[int, int], ...]
+    """Where each matching word starts and stops in the excerpt."""
+
+
+@dataclass(frozen=True)
 class TurnStart:
     """The store as a turn found it. A save that is given this belongs to that turn."""
 

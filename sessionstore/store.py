@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from sessionstore import disk
+from sessionstore import disk, words
 from sessionstore import tokens as token_ids
-from sessionstore.catalogue import connections, geometries, ledger, sessions, views
+from sessionstore.catalogue import connections, geometries, ledger, search, sessions, views
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED
 from sessionstore.common import checks
@@ -43,6 +43,7 @@ from sessionstore.results import (
     DEFAULT_USER,
     UNLIMITED,
     Compacted,
+    Found,
     Hit,
     Limit,
     Limits,
@@ -308,6 +309,17 @@ class Store:
                     after=after and (checks.integer(after[0], "after"), checks.integer(after[1], "after")),
                 )
             return reports.summaries(folder.catalogue, ids)
+
+    def search(self, query: str, *, user: str = DEFAULT_USER, limit: int = 50) -> list[Found]:
+        """A user's sessions whose name and messages hold all the words of the query, the latest first."""
+        if not isinstance(query, str) or len(query) > words.MAX_QUERY_CHARS:
+            raise InvalidInput(f"a query must be text of at most {words.MAX_QUERY_CHARS} characters")
+        user, limit = checks.name(user, "a user's name"), checks.integer(limit, "limit")
+        with self.folder.doing("read") as folder:
+            with folder.catalogue.read() as db:
+                excerpts = search.find(db, user, query, limit)
+            found = reports.summaries(folder.catalogue, list(excerpts))
+        return [Found(summary, *excerpts[summary.id]) for summary in found]
 
     def truncate(self, name: str, length: int, *, user: str = DEFAULT_USER) -> Session:
         """Keep the first `length` tokens, and the messages that end within them."""

@@ -5,9 +5,11 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import apsw
+
+from sessionstore import words
 
 Db: TypeAlias = apsw.Connection
 
@@ -45,7 +47,20 @@ def configure(db: Db) -> Db:
         "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
         f"PRAGMA journal_size_limit = {2 * CHECKPOINT_PAGES * PAGE_BYTES}"
     ).fetchall()
+    # The triggers that fill the search index call these.
+    db.create_scalar_function("name_terms", _name_terms, 2)
+    db.create_scalar_function("message_terms", _message_terms, 2)
     return db
+
+
+def _name_terms(*values: Any) -> str:
+    user, name = values
+    return " ".join(words.terms_of_text(user, name))
+
+
+def _message_terms(*values: Any) -> str:
+    user, body = values
+    return _name_terms(user, words.text_of(body))
 
 
 def copy_in_memory(db: Db) -> Db:

@@ -30,6 +30,9 @@ class Backend(Protocol):
         """Whether its state can be stored."""
 
     @property
+    def takes_pictures(self) -> bool: ...
+
+    @property
     def slots(self) -> SlotPool: ...
 
     @property

@@ -17,6 +17,7 @@ _COMMANDS_BY_MODULE = {
     "chat": ["chat"],
     "serve": ["serve", "warm"],
     "listing": ["ls", "show", "tree", "stats"],
+    "search": ["search"],
     "why": ["why"],
     "bench": ["bench"],
     "housekeeping": ["prune", "rm", "fork", "rename", "pin", "unpin", "limits"],

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sessionstore import StoreError
 from sessionstore.chat.backend import Backend
-from sessionstore.server.api import anthropic, openai, responses, session_routes
+from sessionstore.server.api import anthropic, openai, responses, session_routes, storage_routes
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.bodies import BodyReader
 from sessionstore.server.api.services import Served, Services
@@ -32,7 +32,7 @@ _IO_THREADS = 16
 _HEADERS = [
     (
         b"content-security-policy",
-        b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+        b"default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     ),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
@@ -72,7 +72,14 @@ def metrics(services: Served) -> Response:
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-ROUTERS = (router, openai.router, responses.router, anthropic.router, session_routes.router)
+ROUTERS = (
+    router,
+    openai.router,
+    responses.router,
+    anthropic.router,
+    session_routes.router,
+    storage_routes.router,
+)
 
 
 def _error_response(scope: Scope, error: Exception) -> Response:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from sessionstore import Removed, Store
-from sessionstore.chat import turn
+from sessionstore.chat import preloading, turn
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Event
 from sessionstore.chat.requests import Reply, Request
@@ -44,6 +44,7 @@ class Dispatcher:
         self._threads = ThreadPoolExecutor(MAX_TURNS, "sessionstore-turn")
         self._running: dict[RunningTurn, asyncio.Task[None]] = {}
         self._session_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._last_opened: dict[str, str] = {}
         self._closing = False
         metrics.queue.set_function(lambda: len(self._running))
 
@@ -65,13 +66,27 @@ class Dispatcher:
     def session_lock(self, user: str, name: str) -> asyncio.Lock:
         return self._session_locks.setdefault((user, name), asyncio.Lock())
 
-    def stop(self, user: str, name: str) -> None:
+    async def stop(self, user: str, name: str) -> None:
+        """It returns once the reply so far is saved."""
+        async with self._stopped(user, name):
+            pass
+
+    def _stopped(self, user: str, name: str) -> asyncio.Lock:
         self._cancel(lambda running: running.session == (user, name))
+        return self.session_lock(user, name)
+
+    async def preload(self, user: str, name: str) -> None:
+        """A user loads one session at a time. Of those that they open meanwhile, only the last is loaded."""
+        self._last_opened[user] = name
+        async with self.session_lock(user, ""):
+            if self._last_opened.get(user) == name:
+                del self._last_opened[user]
+                async with self.session_lock(user, name):
+                    await asyncio.to_thread(preloading.preload, self._backend, user, name)
 
     async def erase(self, store: Store, user: str, name: str) -> Removed:
         """Stop the session's turn, and delete the session with all that the turn has saved."""
-        self.stop(user, name)
-        async with self.session_lock(user, name):
+        async with self._stopped(user, name):
             removed = await asyncio.to_thread(store.delete, name, user=user)
         await self.forget_deleted()
         return removed

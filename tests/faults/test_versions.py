@@ -60,6 +60,7 @@ def test_a_released_format_opens_whole(tmp_path, fixture):
             for tokens, geometry, user in wanted
         )
         assert load(store, ids(40), user="cy").length == 10
+        assert [found.excerpt for found in store.search("hello", user="ada")] == ["héllo"]
         assert (store.limits().max_sessions, store.limits().quotas) == (20, {"bob": 10**6})
         assert save(store, ids(45), "trip", user="ada").new_tokens == 5
 

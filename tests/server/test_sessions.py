@@ -18,9 +18,13 @@ DIGITS = "3141592653" * 10_000  # A token each, with either tokenizer.
 def test_nobody_reaches_anothers_sessions_or_state(server, keys, store):
     server.say("diary", "a secret " * 20, key=keys["ada"])
     before = store.session("diary", user="ada")
-    for method, action in [("GET", ""), ("PATCH", ""), ("DELETE", ""), ("POST", "/fork")]:
+    for method, action in [("GET", ""), ("PATCH", ""), ("DELETE", ""), ("POST", "/fork"), ("POST", "/load")]:
         server.call(method, f"/v1/sessions/diary{action}", {"name": "mine"}, key=keys["bob"], status=404)
+    server.call("GET", f"/v1/sessions/-?id={before.id}", key=keys["bob"], status=404)
+    assert server.call("GET", f"/v1/sessions/-?id={before.id}", key=keys["ada"])["name"] == "diary"
     assert server.call("GET", "/v1/sessions", key=keys["bob"])["data"] == []
+    found = [server.call("GET", "/v1/sessions?q=SECRET", key=keys[user])["data"] for user in ("ada", "bob")]
+    assert [[each["spans"][0] for each in data] for data in found] == [[[2, 8]], []]
     same, other = (
         server.say("diary", "a secret " * 20, key=keys["bob"]),
         server.say("diary", "unlike it", key=keys["cy"]),
@@ -54,6 +58,33 @@ def test_named_sessions_are_those_of_the_commands(server, store, endless):
     assert [found["name"] for found in report("ls", "--store", store.path)] == ["branch"]
     with Server("--store", store.path, "--model", endless, "--no-save") as unsaved:
         assert unsaved.call("GET", "/v1/sessions", status=400)["error"]["code"] == "saving_off"
+
+
+def test_a_session_that_is_opened_is_in_memory_before_its_turn(server, store):
+    server.say("s", DIGITS[:300])
+    store.fork("s", "same")
+    server.restart()
+    written = store.stats().tokens_written
+    server.call("POST", "/v1/sessions/s/load", status=204)
+    assert store.stats().tokens_written == written
+    warm = server.say("s", "More")
+    assert warm["cache"]["source"] == "memory" and cached(warm) > 300
+    server.restart()
+    assert text_of(server.say("same", "More")) == text_of(warm)
+
+
+def test_the_parts_of_the_storage_add_up(server, store):
+    save(store, ids(40), shared=True)
+    save(store, ids(100), "trunk")
+    save(store, ids(150), "branch")
+    save(store, ids(100) + ids(30, 900), "branch")
+    save(store, ids(20, 500))
+    save(store, ids(20, 600), "resp_api_1")
+    save(store, ids(99, 700), "hers", user="ada")
+    found = server.call("GET", "/v1/storage")
+    assert sum(part["bytes"] for part in found["parts"]) == found["bytes"]
+    kinds = {part.get("name", part["kind"]) for part in found["parts"]}
+    assert kinds == {"branch", "common", "former_branches", "anonymous", "responses"}
 
 
 def test_rm_from_another_process_clears_the_servers_memory(server, store):

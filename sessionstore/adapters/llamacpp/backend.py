@@ -49,6 +49,10 @@ class LlamaBackend:
         return self.probed.files is not None
 
     @property
+    def takes_pictures(self) -> bool:
+        return "vision" in self.probed.facts.modalities
+
+    @property
     def sampling_defaults(self) -> Mapping[str, Any]:
         return self.probed.facts.sampling
 

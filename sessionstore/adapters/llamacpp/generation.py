@@ -163,7 +163,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
     def _relay(self, slot: LlamaSlot) -> None:
         path = "/v1/chat/completions"
         if not isinstance(self.prompt, ChatPrompt):  # Beside a projector, OpenAI's route takes no ids.
-            path = _NATIVE_ROUTE if self._probed.facts.takes_media else "/v1/completions"
+            path = _NATIVE_ROUTE if self._probed.facts.modalities else "/v1/completions"
         with contextlib.closing(self._chunks(path, self._body(), slot)) as stream:
             for chunk in stream:
                 if timings := chunk.get("timings"):

@@ -47,7 +47,8 @@ class Facts:
     end_token: str
     sampling: dict[str, Any]
     """Its defaults, which it takes from the GGUF file and from its flags."""
-    takes_media: bool
+    modalities: tuple[str, ...]
+    """What it takes beside text, such as "vision"."""
     projector: Path | None
     """The file of its vision weights, if its flags are known."""
     file_stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
@@ -106,7 +107,7 @@ def facts_of(endpoint: Endpoint) -> Facts:
             tuple((lora["path"], lora["scale"]) for lora in endpoint.call("/lora-adapters") if lora["scale"]),
             props.get("eos_token", ""),
             {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()},
-            any(props.get("modalities", {}).values()),
+            tuple(kind for kind, is_taken in props.get("modalities", {}).items() if is_taken),
             _projector(endpoint),
         )
     except (KeyError, TypeError):

@@ -133,6 +133,7 @@ async def models(http: HttpRequest, services: Served) -> dict[str, Any]:
     backend = services.backend
     model = {"id": backend.name, "object": "model", "created": 0, "owned_by": "sessionstore"}
     model |= {"max_model_len": backend.context, "sampling_defaults": backend.sampling_defaults}
+    model["takes_pictures"] = backend.takes_pictures
     # Anthropic's clients ask at the same path.
     model |= {"type": "model", "display_name": backend.name, "created_at": "1970-01-01T00:00:00Z"}
     return {"object": "list", "data": [model], "has_more": False}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 
-from sessionstore import InvalidInput
+from sessionstore import InvalidInput, Store
 from sessionstore.chat import requests
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.sampling import Sampling
@@ -13,6 +13,7 @@ from sessionstore.server.api.access import Gate
 from sessionstore.server.api.bodies import BodyReader
 from sessionstore.server.api.replies import Dialect, TurnResponse
 from sessionstore.server.dispatcher import Dispatcher
+from sessionstore.server.errors import Refusal
 from sessionstore.server.metrics import Metrics
 
 _USUAL_TOP_LOGPROBS, _MOST_LOGPROBS = 20, 200_000  # A whole answer is held in memory.
@@ -56,3 +57,12 @@ async def _user(request: Request, services: Served) -> str:
 
 
 User = Annotated[str, Depends(_user)]
+
+
+async def _store(services: Served, _: User) -> Store:
+    if services.backend.store is None:
+        raise Refusal(400, "saving_off", "this server runs with --no-save, so it keeps no sessions")
+    return services.backend.store
+
+
+Kept = Annotated[Store, Depends(_store)]

@@ -1,4 +1,4 @@
-"""A user's own named sessions, the same that `chat` and `ls` show, and their storage."""
+"""A user's own named sessions, the same that `chat` and `ls` show."""
 
 import asyncio
 import json
@@ -11,15 +11,18 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field
 
-from sessionstore import InvalidInput, Session, SessionSummary, Store, StoreFull
-from sessionstore.chat import thinking
+from sessionstore import InvalidInput, Session, SessionNotFound, SessionSummary, Store, StoreFull
+from sessionstore.catalogue import sessions
+from sessionstore.chat import requests, thinking, turn
+from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message, Text, ToolResult
 from sessionstore.chat.requests import SessionOptions, Unsupported
 from sessionstore.common import checks
 from sessionstore.common.units import parse_count
+from sessionstore.server import markdown
 from sessionstore.server.api import openai
 from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
-from sessionstore.server.api.services import Served, User
+from sessionstore.server.api.services import Kept, Served, User
 from sessionstore.server.api.stored_responses import RESPONSE_PREFIX
 from sessionstore.server.errors import Refusal
 from sessionstore.transcript import without_positions
@@ -27,8 +30,10 @@ from sessionstore.transcript import without_positions
 router = APIRouter(prefix="/v1")
 
 MAX_PAGE = 1000
+_USUAL_FOUND = 50
 
 _LISTED = (
+    "id",
     "name",
     "model",
     "length",
@@ -48,7 +53,8 @@ class Result(Body):
 
 
 class NewMessage(openai.Options):
-    content: str | None = None
+    content: str | list[dict[str, Any]] | None = None
+    """A user's may be a list of parts, as in a chat completion."""
     results: Annotated[list[Result], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
     """Of parallel calls, which must all be answered before the next reply."""
     role: Literal["user", "tool"] = "user"
@@ -67,24 +73,30 @@ class Change(Body):
 class Fork(Body):
     name: str
     keep: Count | None = None
+    room_for: str | None = None
+    """The next message. With it, the fork has only as many of the latest turns as leave half of the context free."""
 
 
-async def _store(services: Served, _: User) -> Store:
-    if services.backend.store is None:
-        raise Refusal(400, "saving_off", "this server runs with --no-save, so it keeps no sessions")
-    return services.backend.store
+class Markdown(Body):
+    text: str
 
 
-async def _name(session: str, name: str | None = None) -> str:
-    """`?name=` is for the names that a URL's path cannot hold: . and .."""
-    if name is not None and session != "-":
-        raise InvalidInput("name the session once: in the path, or as /v1/sessions/-?name=")
+def _name(store: Kept, user: User, session: str, name: str | None = None, id: str | None = None) -> str:
+    """`?name=` is for the names that a URL's path cannot hold, and `?id=` for a URL that must not tell the name."""
+    if [session != "-", name is not None, id is not None].count(True) > 1:
+        raise InvalidInput("name the session once: in the path, or as /v1/sessions/-?name= or ?id=")
+    if id is not None:
+        with store.folder.reading() as db:
+            for row in sessions.select(
+                db, "id = ? AND user = ?", (checks.integer(parse_count(id), "id"), user)
+            ):
+                return row.name
+        raise SessionNotFound(f"user {user!r} has no session with this id")
     return checks.name(
         unquote(session, errors="surrogateescape") if name is None else name, "a session's name"
     )
 
 
-Kept = Annotated[Store, Depends(_store)]
 Name = Annotated[str, Depends(_name)]
 
 
@@ -92,26 +104,47 @@ def _summary(session: SessionSummary) -> dict[str, Any]:
     return {field: getattr(session, field) for field in _LISTED}
 
 
-def _whole(session: Session) -> dict[str, Any]:
-    return _summary(session) | {"messages": list(map(_with_thinking_apart, session.messages))}
+def _whole(session: Session, *, html: bool = False) -> dict[str, Any]:
+    return _summary(session) | {"messages": [_shown(message, html=html) for message in session.messages]}
 
 
-def _with_thinking_apart(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] != "assistant" or not isinstance(message.get("content"), str):
-        return message
-    thought, answer = thinking.split(message)
-    return message | {"content": answer} | ({"reasoning_content": thought} if thought else {})
+def _shown(message: dict[str, Any], *, html: bool) -> dict[str, Any]:
+    """With its thinking apart. A stored message may have any key, but only this server's `html` is safe to insert."""
+    if message["role"] == "assistant" and isinstance(message.get("content"), str):
+        thought, answer = thinking.split(message)
+        message = message | {"content": answer} | ({"reasoning_content": thought} if thought else {})
+        return message | ({"html": markdown.render(answer)} if html else {})
+    return message | ({"html": None} if html else {})
+
+
+@router.post("/markdown")
+def render_markdown(_: User, body: Json) -> dict[str, str]:
+    """For the page, while a reply is not stored yet."""
+    return {"html": markdown.render(checked(body, Markdown).text)}
 
 
 @router.get("/sessions")
-def list_sessions(store: Kept, user: User, limit: str | None = None, after: str | None = None) -> Response:
-    """Without a limit it gives them all, but still holds only one page in memory."""
+def list_sessions(
+    store: Kept, user: User, limit: str | None = None, after: str | None = None, q: str | None = None
+) -> Response:
+    """Without a limit or a query it gives them all, but still holds only one page in memory."""
     if not re.fullmatch(r"\d{1,18}\.\d{1,18}", after or "0.0"):
         raise InvalidInput("after must be the `next` of the page before")
     cursor = (int(after.partition(".")[0]), int(after.partition(".")[2])) if after else None
     head = {"object": "list", "user": user}
+    most = (
+        _USUAL_FOUND if limit is None else checks.integer(parse_count(limit), "limit", low=1, high=MAX_PAGE)
+    )
+    if q is not None:
+        if after:
+            raise InvalidInput("a search has one page; give a larger limit in place of after")
+        matching = store.search(q, user=user, limit=most + 1)
+        data = [
+            _summary(each.session) | {"message": each.message, "excerpt": each.excerpt, "spans": each.spans}
+            for each in matching[:most]
+        ]
+        return JSONResponse(head | {"data": data, "has_more": len(matching) > most, "next": None})
     if limit is not None:
-        most = checks.integer(parse_count(limit), "limit", low=1, high=MAX_PAGE)
         found = store.sessions(user=user, without_prefix=RESPONSE_PREFIX, limit=most + 1, after=cursor)
         following = f"{found[most - 1].last_use}.{found[most - 1].id}" if len(found) > most else None
         data = list(map(_summary, found[:most]))
@@ -129,8 +162,13 @@ def list_sessions(store: Kept, user: User, limit: str | None = None, after: str 
 
 
 @router.get("/sessions/{session}")
-def read_session(store: Kept, user: User, name: Name) -> dict[str, Any]:
-    return _whole(store.session(name, user=user))
+def read_session(store: Kept, user: User, name: Name, html: str = "") -> dict[str, Any]:
+    return _whole(store.session(name, user=user), html=html.strip().lower() in ("1", "true"))
+
+
+@router.post("/sessions/{session}/load", status_code=204)
+async def load_session(services: Served, user: User, name: Name) -> None:
+    await services.dispatcher.preload(user, name)
 
 
 @router.post("/sessions/{session}/messages")
@@ -148,7 +186,11 @@ async def continue_session(
     if new.sampling(services).max_tokens == 0:
         raise InvalidInput("max_tokens must be at least 1, since a message is saved together with its reply")
     messages = [Message("tool", (ToolResult(result.tool_call_id, result.content),)) for result in new.results]
-    if new.content is not None:
+    if isinstance(new.content, list):
+        if new.role == "tool":
+            raise InvalidInput("the content of a tool's result must be text")
+        messages.append(Message.from_json({"role": "user", "content": new.content}))
+    elif new.content is not None:
         part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
         messages.append(Message(new.role, (part,)))
     session = SessionOptions(name, new.system, new.keep, new.revision, new.continue_as, keeps_report=True)
@@ -157,7 +199,7 @@ async def continue_session(
 
 @router.post("/sessions/{session}/stop", status_code=204)
 async def stop_reply(services: Served, user: User, name: Name) -> None:
-    services.dispatcher.stop(user, name)
+    await services.dispatcher.stop(user, name)
 
 
 @router.patch("/sessions/{session}")
@@ -180,9 +222,21 @@ async def change_session(services: Served, store: Kept, user: User, name: Name, 
 
 
 @router.post("/sessions/{session}/fork", status_code=201)
-async def fork_session(store: Kept, user: User, name: Name, body: Json) -> dict[str, Any]:
+def fork_session(services: Served, store: Kept, user: User, name: Name, body: Json) -> dict[str, Any]:
     fork = checked(body, Fork)
-    return _whole(await asyncio.to_thread(_forked, store, user, name, fork))
+    if fork.room_for is None:
+        return _whole(_forked(store, user, name, fork))
+    source, backend = store.session(name, user=user), services.backend
+    asked = requests.Request(
+        sampling=services.sampling(),
+        user=user,
+        messages=[Message.of("user", fork.room_for)],
+        session=SessionOptions(name),
+    )
+    history = History.of(source, backend.geometry, backend.decode).changed(keep=fork.keep)
+    carried = turn.carry_over(backend, asked, history, fork.name)
+    kept = [message.to_json() for message in carried.messages]
+    return _whole(_without_ids(store, source, fork.name, kept, source.metadata | carried.metadata))
 
 
 def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
@@ -195,19 +249,28 @@ def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
     are_guessed = source.geometry.model.startswith("llama.cpp") and "llama_args" not in source.metadata
     if None not in ends and not are_guessed and ends[keep] < ends[keep + 1]:
         return store.fork(name, fork.name, length=ends[keep], user=user)
-    # No position parts these messages from the rest. The next turn makes their ids again.
-    kept = [without_positions(message) for message in source.messages[:keep]]
+    # No position parts these messages from the rest.
+    return _without_ids(
+        store, source, fork.name, list(map(without_positions, source.messages[:keep])), source.metadata
+    )
+
+
+def _without_ids(
+    store: Store, source: Session, name: str, messages: list[dict[str, Any]], metadata: dict[str, Any]
+) -> Session:
+    """A new session of the same user, whose next turn makes its ids."""
+    user = source.user
     store.save(
         source.geometry,
         [],
         None,
-        session=fork.name,
+        session=name,
         user=user,
-        messages=kept,
-        metadata=source.metadata,
+        messages=messages,
+        metadata=metadata,
         if_revision=0,
     )
-    return store.session(fork.name, user=user)
+    return store.session(name, user=user)
 
 
 @router.delete("/sessions/{session}")
@@ -219,25 +282,3 @@ async def delete_session(services: Served, store: Kept, user: User, name: Name) 
         "bytes_freed": removed.bytes_freed,
         "warning": removed.detail or None,
     }
-
-
-@router.get("/storage")
-def storage(store: Kept, user: User) -> dict[str, Any]:
-    stats = store.stats()
-    own = [part for part in stats.usage if part.user == user]
-    return {
-        "user": user,
-        "bytes": sum(part.bytes for part in own),
-        "anonymous_bytes": sum(part.anonymous_bytes for part in own),
-        "transcript_bytes": sum(part.bytes for part in stats.transcripts if part.user == user),
-        "transcript_limit": stats.limits.max_user_transcript_bytes,
-        "quota": stats.limits.quota_of(user),
-        "store_limit": stats.limits.max_bytes,
-    }
-
-
-@router.delete("/storage/anonymous")
-async def erase_anonymous_state(services: Served, store: Kept, user: User) -> dict[str, Any]:
-    removed = await asyncio.to_thread(store.delete_user, user, anonymous_only=True)
-    await services.dispatcher.forget_deleted()
-    return {"bytes_freed": removed.bytes_freed, "warning": removed.detail or None}
