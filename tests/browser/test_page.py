@@ -1,112 +1,67 @@
-"""The chat page in Chromium, which must be on the PATH."""
-
-import shutil
+"""Chatting, editing, and what happens to typed text when something goes wrong."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from sessionstore.keyring import Keyring
-from tests.support.models import REAL
-from tests.support.server import Server
-from tests.support.state import GEOMETRY
+from tests.browser.steps import begin, box, button, let_reply, press, questions, send, transcript, visit
 
-HTML = "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script> & <b>bold</b>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-expect.set_options(timeout=60_000)
+LONG = "3141592653" * 2000  # A token each, and so a prefill that takes a while.
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium", args=QUIET)
-
-
-@pytest.fixture
-def server(store, cached_kernels):
-    with Server("--store", store.path, "--model", REAL) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser, server):
-    context, strays = browser.new_context(), []
-    page = context.new_page()
-    page.on("request", lambda request: request.url.startswith(server.url) or strays.append(request.url))
-    page.on("pageerror", lambda error: strays.append(error))
-    yield page
-    context.close()
-    assert not strays
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
-
-
-def let_reply(page):
-    """A sampled reply may go on for long, so it is stopped once it has begun."""
-    expect(page.locator("article.assistant").last.locator(".body")).not_to_be_empty()
-    page.keyboard.press("Escape")
-    expect(page.get_by_role("button", name="Regenerate")).to_be_visible()
-
-
-def send(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
-    expect(page.locator("article.user").last).to_contain_text(text[:30])
+def test_a_chat_and_a_link_outlast_an_outage(page, server, store):
+    transcript(store, "other", "Hi", "Another reply")
+    visit(page, server.url)
+    box(page).fill("Tell me about Turin")
+    button(page, "Send").dblclick()
     let_reply(page)
-
-
-def transcript(store, name, *texts):
-    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-    store.save(GEOMETRY, [], None, session=name, messages=messages)
-
-
-def test_sign_in_by_keyboard_and_chat_across_a_restart(page, server, store):
-    key = Keyring(store).add("ada")
-    store.quota("ada", 2**27)
-    page.goto(server.url)
-    for typed, shown in [("wrong", "This key is not valid."), (key, "New conversation")]:
-        expect(page.get_by_label("Your key")).to_be_focused()
-        page.keyboard.type(typed)
-        page.keyboard.press("Enter")
-        expect(page.get_by_text(shown).first).to_be_visible()
-    expect(page.get_by_label("Message", exact=True)).to_be_focused()
-    send(page, "Tell me about Turin")
     expect(page.locator(".cache")).to_contain_text("0 tokens reused")
-    history = store.session("Tell me about Turin", user="ada").cached_tokens
-
     server.stop()
     page.keyboard.type("And its river?")
     page.keyboard.press("Enter")
     expect(page.locator("#notice")).to_contain_text("does not answer")
-    expect(page.get_by_label("Message", exact=True)).to_have_value("And its river?")
+    expect(box(page)).to_have_value("And its river?")
+    page.get_by_role("link", name="other").click()
     server.start()
-    send(page, "And its river?")
+    expect(page.locator("article.assistant")).to_contain_text("Another reply")
+    expect(box(page)).to_have_value("")
+    with page.expect_response("**/load?*"):
+        page.go_back()
     page.reload()
-    expect(page.locator(".cache").last).to_contain_text(f"{history} tokens reused from disk")
-    press(page, "Storage")
-    expect(page.get_by_role("dialog")).to_contain_text("of your quota of 128.0 MiB")
-    page.keyboard.press("Escape")
-    press(page, "Sign out")
-    expect(page.get_by_label("Your key")).to_be_visible()
+    expect(box(page)).to_have_value("And its river?")
+    send(page, "And its river?")
+    expect(page.locator(".cache").last).to_contain_text("tokens reused from memory")
+    expect(page.get_by_text("This reply was stopped.")).to_have_count(2)
 
 
 def test_regenerate_edit_branch_rename_and_delete(page, server, store):
-    page.goto(server.url)
+    visit(page, server.url)
     send(page, "One")
     send(page, "Two")
     press(page, "Regenerate")
     let_reply(page)
-    expect(page.locator(".cache").last).to_contain_text("· 1 computed")
-    for text, how in [("Three", "Send as a branch"), ("Four", "Replace from here")]:
-        press(page, "Edit")
-        page.get_by_label("Edited message").fill(text)
-        press(page, how)
-        expect(page.locator("article.user").last).to_contain_text(text)
-        let_reply(page)
-    asked = {s.name: [m["content"] for m in store.session(s.name).messages[::2]] for s in store.sessions()}
-    assert asked == {"One": ["One", "Two"], "One (2)": ["One", "Four"]}
+    press(page, "Edit")
+    page.get_by_label("Edited message").fill("Three")
+    press(page, "Send as a branch")
+    let_reply(page)
+    assert questions(store) == {"One": ["One", "Two"], "One (2)": ["One", "Three"]}
+
+    page.get_by_role("button", name="Edit").first.click()
+    page.get_by_label("Edited message").fill("Four")
+    press(page, "Pin")
+    expect(button(page, "Unpin")).to_be_visible()
+    server.say("One (2)", "Meanwhile")
+    for is_stale in (True, False):
+        press(page, "Replace from here")
+        expect(page.get_by_role("dialog")).to_contain_text(
+            "drop the turn" if is_stale else "drop the 2 turns"
+        )
+        press(page, "Replace")
+        if is_stale:
+            expect(page.locator("#notice")).to_contain_text("changed elsewhere")
+            expect(page.get_by_label("Edited message")).to_have_value("Four")
+    let_reply(page)
+    assert questions(store)["One (2)"] == ["Four"]
+
     press(page, "Rename")
     page.keyboard.type("..")
     page.keyboard.press("Enter")
@@ -114,62 +69,67 @@ def test_regenerate_edit_branch_rename_and_delete(page, server, store):
     press(page, "Delete")
     press(page, "Erase")
     expect(page.get_by_role("link")).to_have_text(["One"])
-
-
-def test_html_stays_text_and_markdown_is_drawn(page, server, store):
-    marked = "# Head\n**a** *b* `c` snake_case_name\n\n1. one\n   - inner\n2. two\n\n"
-    marked += "```html\n<i>\n```\n|x|y|\n|-|-|\n|1|2|\n\n"
-    links = (
-        "[bad](javascript:alert(1)) ![picture](https://example.com/a.png) " + "*a " * 500 + "\n" + ">" * 500
-    )
-    transcript(store, HTML, HTML, f"<think>{HTML}</think>{marked}{HTML} {links}")
-    page.goto(server.url)
-    page.get_by_role("link", name="<img").click()
-    reply = page.locator("article.assistant")
-    for selector, text in {
-        "h2": "Head",
-        "strong": "a",
-        "em": "b",
-        "ol ul li": "inner",
-        "pre": "<i>",
-        "td:last-child": "2",
-        "a": "picture",
-    }.items():
-        expect(reply.locator(selector)).to_have_text(text)
-    send(page, HTML)
-    expect(page.locator("article.user .body")).to_have_text([HTML, HTML])
-    expect(page.locator("body :is(img, script, b)")).to_have_count(0)
-    assert page.title() == "sessionstore"
-
-
-def test_on_a_phone_in_the_dark_a_long_prefill_shows_progress(page, server, store):
-    transcript(store, "earlier", "w" * 300, "```\n" + "wide " * 50 + "\n```")
-    page.set_viewport_size({"width": 360, "height": 640})
-    page.goto(server.url)
-    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
-    page.emulate_media(color_scheme="dark")
-    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
-    press(page, "Conversations")
-    page.get_by_role("link", name="earlier").click()
-    expect(page.locator("pre")).to_be_visible()
-    assert page.evaluate("[document.documentElement, messages].every((box) => box.scrollWidth <= 360)")
-    page.get_by_label("Message", exact=True).fill("river " * 4000)
+    page.get_by_role("link").click()
+    expect(page.locator("#title")).to_have_text("One")
+    store.delete("One")
+    box(page).fill("Too late")
     press(page, "Send")
+    expect(page.locator("#notice")).to_contain_text("deleted elsewhere")
+    expect(box(page)).to_have_value("Too late")
+
+
+def test_a_message_outlasts_a_stop_and_a_reload_before_its_first_token(page, server, store):
+    visit(page, server.url)
+    begin(page, LONG)
     expect(page.get_by_text("Reading the prompt")).to_be_visible()
     press(page, "Stop")
-    expect(page.get_by_label("Message", exact=True)).to_have_value("river " * 4000)
+    expect(box(page)).to_have_value(LONG)
+    begin(page, LONG[1:])
+    expect(page.get_by_text("Reading the prompt")).to_be_visible()
+    page.reload()
+    expect(page.locator("article.user")).to_contain_text(LONG[1:])
+    let_reply(page)
+    assert list(questions(store).values()) == [[LONG[1:]]]
 
 
-def test_older_conversations_come_a_page_at_a_time_and_can_be_linked(page, server, store):
-    for number in range(60):
-        transcript(store, f"chat {number}", "Hi", f"Reply {number}")
-    page.goto(f"{server.url}/#chat%201")
-    expect(page.locator("article.assistant")).to_contain_text("Reply 1")
+@pytest.mark.parametrize("flags", [["--context", 512]])
+def test_a_full_conversation_is_carried_over_with_one_click(page, server, store):
+    transcript(store, "full", LONG[:400], "Yes", "The latest question", "The latest reply")
+    visit(page, f"{server.url}/#full")
+    box(page).fill("And now?")
+    press(page, "Send")
+    expect(page.locator("#notice")).to_contain_text("is full")
+    press(page, "Continue in a new conversation")
+    expect(page.get_by_text("This reply was cut off")).to_be_visible()
+    expect(box(page)).to_have_value("")
+    assert questions(store)["full (2)"] == ["The latest question", "And now?"]
+    press(page, "Continue in a new conversation")
+    expect(page.locator("#title")).to_have_text("full (3)")
+    expect(button(page, "Regenerate")).to_be_visible()
+    assert questions(store)["full (3)"][-1] == "And now?"
+
+
+def test_links_older_conversations_and_names_that_exist(page, server, store):
+    for name in ["100%", "a+b & c", *(f"chat {number}" for number in range(58))]:
+        transcript(store, name, "Hi", f"Reply to {name}")
+    for link, name in [("chat%201", "chat 1"), ("100%", "100%"), ("a+b & c", "a+b & c")]:
+        page.goto(f"{server.url}/#{link}")
+        expect(page.locator("article.assistant")).to_contain_text(f"Reply to {name}")
+    page.goto(f"{server.url}/#/999")
+    expect(page.locator("#notice")).to_contain_text("no such conversation")
     expect(page.get_by_role("link")).to_have_count(50)
     press(page, "Show older")
     expect(page.get_by_role("link")).to_have_count(60)
-    expect(page.get_by_role("button", name="Show older")).to_be_hidden()
-    press(page, "New conversation")
-    page.reload()
+    expect(button(page, "Show older")).to_be_hidden()
+
+    def take_the_name(route):
+        transcript(store, "chat 0 (2)", "Hi", "From another tab")
+        route.continue_()
+
+    page.route("**/messages?*", take_the_name, times=1)
     send(page, "chat 0")
-    assert len(store.session("chat 0").messages) == len(store.session("chat 0 (2)").messages) == 2
+    assert [questions(store)[f"chat 0{ending}"] for ending in ("", " (2)", " (3)")] == [
+        ["Hi"],
+        ["Hi"],
+        ["chat 0"],
+    ]

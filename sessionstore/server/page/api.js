@@ -1,33 +1,34 @@
 // The server's routes. Paths are relative, so the page also works under a proxy's prefix.
 
-const KEY = "sessionstore-key";
-
-export const key = () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY);
-
-export function setKey(value, remember) {
-  sessionStorage.removeItem(KEY);
-  localStorage.removeItem(KEY);
-  if (value) (remember ? localStorage : sessionStorage).setItem(KEY, value);
-}
+import { key } from "./identity.js";
 
 const failure = (message, code) => Object.assign(new Error(message), { code });
 const lost = () => failure("The server does not answer. Finished turns are saved; try again when it is back.", "lost");
 
-async function send(method, path, body) {
+async function send(method, path, body, withKey = key) {
   const headers = { "Content-Type": "application/json" };
-  if (key()) headers.Authorization = `Bearer ${encodeURI(key())}`;
+  if (withKey) headers.Authorization = `Bearer ${encodeURI(withKey)}`;
   const response = await fetch(path, { method, headers, body: body && JSON.stringify(body) }).catch(() => null);
   if (response?.ok) return response;
   const error = (await response?.json().catch(() => null))?.error;
   throw error ? failure(error.message, error.code) : lost();
 }
 
-export async function call(method, path, body) {
-  const response = await send(method, path, body);
-  return response.status === 204 ? null : response.json();
+export async function call(...request) {
+  const response = await send(...request);
+  return response.status === 204 ? null : response.json().catch(() => Promise.reject(lost()));
 }
 
-export const sessionPath = (name, action = "") => `v1/sessions/-${action}?name=${encodeURIComponent(name)}`;
+// A session is known by its id, which a rename leaves alone, or by its name until it is first saved.
+export function sessionPath({ id, name }, action = "") {
+  return `v1/sessions/-${action}?${id ? `id=${id}` : `name=${encodeURIComponent(name)}`}`;
+}
+
+// Resolves to null if there is no such session.
+export function readSession(which) {
+  const isMissing = (error) => ["session_not_found", "invalid_value"].includes(error.code);
+  return call("GET", `${sessionPath(which)}&html=true`).catch((error) => (isMissing(error) ? null : Promise.reject(error)));
+}
 
 export async function* stream(path, body) {
   const response = await send("POST", path, { ...body, stream: true, return_progress: true });

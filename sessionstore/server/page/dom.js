@@ -1,4 +1,4 @@
-// Elements are built from nodes and text. No string is ever parsed as HTML.
+// Small helpers for building the page from nodes and text.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -9,6 +9,20 @@ export function element(tag, properties = {}, ...children) {
 }
 
 export const button = (label, onclick) => element("button", { type: "button", onclick }, label);
+
+// A page that is served over plain HTTP has no `navigator.clipboard`, so this copies a selection.
+export function copyButton(label, text) {
+  const view = button(label, () => {
+    const area = element("textarea", { value: text(), className: "unseen", readOnly: true });
+    document.body.append(area);
+    area.select();
+    view.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+    area.remove();
+    view.focus({ preventScroll: true });
+    setTimeout(() => (view.textContent = label), 1500);
+  });
+  return view;
+}
 
 export const count = (number) => number.toLocaleString("en");
 

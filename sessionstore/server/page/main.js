@@ -1,213 +1,114 @@
-// The page's state, and what each control does to it.
+// Start the page, follow its links, and connect its controls.
 
-import { call, key, sessionPath, setKey, stream } from "./api.js";
-import { ask, byId, element } from "./dom.js";
-import { editorView, messageView, waitingView } from "./messages.js";
+import { call, readSession } from "./api.js";
+import { attach, changeDraft, erase, open, rename, sendDraft, stop, togglePin } from "./conversation.js";
+import { byId } from "./dom.js";
+import { key, signIn } from "./identity.js";
+import { guarded, notify, report } from "./notice.js";
+import { list } from "./sidebar.js";
 import { showStorage } from "./storage.js";
+import { sampling } from "./turns.js";
 
-const NAME_LENGTH = 40;
-const PAGE = 50;
-const USUAL_SAMPLING = { temperature: 0.6, top_p: 0.9 };
-const blank = () => ({ name: null, messages: [], revision: 0 });
+const RETRY_MS = 2000;
+const SEARCH_PAUSE_MS = 200;
+let hasStarted = false;
+let latestLink = 0;
+let searchTimer;
 
-let sessions = [];
-let nextPage = null;
-let sampling = USUAL_SAMPLING;
-let current = blank();
-let reply = null; // while one is made: { name, history, message, progress }
-
-// Every control goes through this, so that no failure is silent.
-const guarded = (action) => async (event) => {
-  if (event?.type === "submit") event.preventDefault();
-  byId("notice").textContent = "";
-  try {
-    await action();
-  } catch (error) {
-    if (error.code === "invalid_api_key") showSignIn(key() ? "This key is not valid." : "");
-    else byId(byId("sign-in").hidden ? "notice" : "sign-in-error").textContent = error.message;
-  }
-};
-
-function showSignIn(why) {
-  setKey(null);
-  [byId("app").hidden, byId("sign-in").hidden] = [true, false];
-  byId("sign-in-error").textContent = why;
-  byId("key").focus();
+function showMenu(isOpen) {
+  document.body.classList.toggle("menu-open", isOpen);
+  byId("menu").ariaExpanded = isOpen;
 }
 
-function showMenu(open) {
-  document.body.classList.toggle("menu-open", open);
-  byId("menu").ariaExpanded = open;
+// The page's own links hold an id, so that a browser's history keeps no title. One with a name works too.
+function linkedSession() {
+  const text = location.hash.slice(1);
+  if (/^\/[1-9]\d*$/.test(text)) return { id: text.slice(1) };
+  return text ? { name: new URLSearchParams(`name=${text.replace(/[&+]/g, encodeURIComponent)}`).get("name") } : null;
 }
 
-const isReplyingHere = () => reply !== null && reply.name === current.name;
-const replyView = () => (Object.values(reply.message).some(Boolean) ? messageView({ role: "assistant", ...reply.message }) : waitingView(reply.progress));
-
-function actionsOf(message, index) {
-  if (reply) return {};
-  if (message.role === "user") return { Edit: () => edit(index) };
-  const question = current.messages[index - 1];
-  if (message.role !== "assistant" || question?.role !== "user") return {};
-  const isLast = index === current.messages.length - 1;
-  return { ...(isLast && { Regenerate: guarded(() => send(question.content, index - 1)) }), Branch: guarded(() => branch(index + 1)) };
+async function start() {
+  const [{ data: [model] }] = await Promise.all([call("GET", "v1/models"), list()]);
+  Object.assign(sampling, model.sampling_defaults);
+  [byId("attach").hidden, byId("sign-out").hidden] = [!model.takes_pictures, !key];
+  hasStarted = true;
 }
 
-function draw() {
-  const links = sessions.map(({ name }) =>
-    element("li", {}, element("a", { href: `#${encodeURIComponent(name)}`, ariaCurrent: name === current.name ? "page" : null }, name)),
-  );
-  byId("conversations").replaceChildren(...links);
-  byId("more").hidden = nextPage === null;
-  byId("title").textContent = current.name ?? "New conversation";
-  byId("actions").hidden = !current.revision || isReplyingHere();
-  byId("pin").textContent = current.pinned ? "Unpin" : "Pin";
-  [byId("send").hidden, byId("stop").hidden] = [reply !== null, reply === null];
-  const messages = isReplyingHere() ? reply.history : current.messages;
-  const views = messages.map((message, index) => messageView(message, actionsOf(message, index)));
-  byId("messages").replaceChildren(...views, ...(isReplyingHere() ? [replyView()] : []));
-  byId("messages").ariaBusy = isReplyingHere();
-  byId("messages").scrollTop = byId("messages").scrollHeight;
-}
-
-function drawReply() {
-  if (!isReplyingHere()) return;
-  const log = byId("messages");
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  log.lastChild.replaceWith(replyView());
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
-}
-
-const stored = (name) => call("GET", sessionPath(name)).catch((error) => (error.code === "session_not_found" ? null : Promise.reject(error)));
-
-// The list shows the latest conversations, and the older ones a page at a time.
-async function list(after) {
-  const page = await call("GET", `v1/sessions?limit=${PAGE}${after ? `&after=${after}` : ""}`);
-  [sessions, nextPage] = [[...(after ? sessions : []), ...page.data], page.next];
-  byId("user").textContent = page.user;
-}
-
-async function open(name, { isListed = false } = {}) {
-  if (!isListed) await list();
-  current = (name && (await stored(name))) || { ...blank(), name: name === reply?.name ? name : null };
-  history.replaceState(null, "", current.name === null ? location.pathname : `#${encodeURIComponent(name)}`);
-  draw();
-}
-
-async function freeName(text) {
-  const stem = [...text.toWellFormed().replace(/[\s\p{Cc}]+/gu, " ").trim()].slice(0, NAME_LENGTH).join("").trim() || "Conversation";
-  for (let number = 1; ; number++) {
-    const name = number === 1 ? stem : `${stem} (${number})`;
-    const isListed = sessions.some((session) => session.name === name);
-    if (!isListed && (nextPage === null || !(await stored(name)))) return name;
-  }
-}
-
-async function send(content, keep) {
-  reply = { name: current.name, history: [...current.messages.slice(0, keep), { role: "user", content }], message: {} };
-  draw();
-  byId("draft").focus();
-  let isAnswered = false;
-  try {
-    const asked = current;
-    const name = (reply.name = asked.name ??= await freeName(content));
-    draw();
-    const request = { content, keep, revision: asked.revision, ...sampling };
-    for await (const chunk of stream(sessionPath(name, "/messages"), request)) {
-      for (const field of ["reasoning_content", "content"]) {
-        reply.message[field] = (reply.message[field] ?? "") + (chunk.choices[0].delta[field] ?? "");
-      }
-      reply.progress = chunk.prompt_progress ?? reply.progress;
-      if (chunk.cache?.warning) byId("notice").textContent = `Not all state was saved: ${chunk.cache.warning}`;
-      drawReply();
-    }
-    isAnswered = Object.values(reply.message).some(Boolean);
-  } catch (error) {
-    if (error.code === "context_length_exceeded") error.message += ". Branch from an earlier reply, or start a new conversation.";
-    throw error;
-  } finally {
-    if (!isAnswered) byId("draft").value ||= content; // nothing typed is lost
-    reply = null;
-    await open(current.name).catch(draw);
-  }
-}
-
-async function branch(keep) {
-  const name = await freeName(current.name.replace(/ \(\d+\)$/, ""));
-  await call("POST", sessionPath(current.name, "/fork"), { name, keep });
-  await open(name);
-  byId("draft").focus();
-}
-
-function edit(index) {
-  const editor = editorView(current.messages[index].content, {
-    replace: (text) => guarded(() => send(text, index))(),
-    branch: (text) => guarded(() => branch(index).then(() => send(text)))(),
-    cancel: () => (draw(), byId("draft").focus()),
-  });
-  byId("messages").children[index].replaceWith(editor);
-  editor.querySelector("textarea").focus();
-}
-
-async function enter() {
-  try {
-    await list();
-    sampling = { ...USUAL_SAMPLING, ...(await call("GET", "v1/models")).data[0].sampling_defaults };
-  } catch (error) {
-    byId("app").hidden = !byId("sign-in").hidden;
-    throw error;
-  }
-  [byId("app").hidden, byId("sign-in").hidden, byId("sign-out").hidden] = [false, true, !key()];
-  await openLinked();
-}
-
-async function openLinked() {
+// During an outage it keeps trying, until another link is followed.
+async function followLink(foundMessage = null) {
+  const [link, which] = [++latestLink, linkedSession()];
   showMenu(false);
-  await open(decodeURIComponent(location.hash.slice(1)), { isListed: true });
-  byId("draft").focus();
+  try {
+    if (!hasStarted) await start();
+    const session = which && (await readSession(which));
+    if (link !== latestLink) return;
+    byId("app").hidden = false;
+    notify(which && !session ? "There is no such conversation." : "");
+    open(session);
+    byId("messages").children[foundMessage]?.scrollIntoView({ block: "center" });
+    byId("draft").focus();
+  } catch (error) {
+    byId("app").hidden = false;
+    report(error);
+    if (error.code === "lost") setTimeout(() => link === latestLink && followLink(foundMessage), RETRY_MS);
+  }
+}
+
+function goTo(url, foundMessage) {
+  if (new URL(url, location).href !== location.href) history.pushState(null, "", url);
+  followLink(foundMessage);
 }
 
 const clicks = {
-  async new() {
-    history.pushState(null, "", location.pathname);
-    await openLinked();
-  },
-  more: () => list(nextPage).then(draw),
-  menu: () => showMenu(!document.body.classList.contains("menu-open")),
-  stop: () => call("POST", sessionPath(reply.name, "/stop")),
-  pin: () => call("PATCH", sessionPath(current.name), { pinned: !current.pinned }).then(({ name }) => open(name)),
-  async rename() {
-    const name = await ask("A new name for this conversation", "Rename", current.name);
-    if (name) await call("PATCH", sessionPath(current.name), { name }).then(() => open(name));
-  },
-  async delete() {
-    if (await ask(`Erase “${current.name}” for good?`, "Erase")) await call("DELETE", sessionPath(current.name)).then(() => open(null));
-  },
+  new: () => goTo(location.pathname),
+  more: () => list({ older: true }),
+  attach: () => byId("picture").click(),
+  stop,
+  pin: togglePin,
+  rename,
+  delete: erase,
   "show-storage": showStorage,
-  "sign-out"() {
-    setKey(null);
-    location.replace(location.pathname);
-  },
+  "sign-out": () => signIn(null),
 };
 for (const [id, action] of Object.entries(clicks)) byId(id).onclick = guarded(action);
+byId("menu").onclick = () => showMenu(!document.body.classList.contains("menu-open"));
 
-byId("sign-in").onsubmit = guarded(async () => {
-  setKey(byId("key").value.trim(), byId("remember").checked);
+byId("conversations").onclick = (event) => {
+  const link = event.target.closest("a");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  goTo(link.hash, link.foundMessage);
+};
+byId("search").oninput = () => {
+  clearTimeout(searchTimer);
+  searchTimer = setTimeout(guarded(list), SEARCH_PAUSE_MS);
+};
+
+byId("sign-in").onsubmit = async (event) => {
+  event.preventDefault();
+  const typed = byId("key").value.trim();
   byId("key").value = "";
-  await enter();
-});
-byId("composer").onsubmit = guarded(async () => {
-  const content = byId("draft").value;
-  if (reply || !content.trim()) return;
-  byId("draft").value = "";
-  await send(content);
-});
+  try {
+    await call("GET", "v1/sessions?limit=1", undefined, typed);
+    signIn(typed, byId("remember").checked);
+  } catch (error) {
+    byId("sign-in-error").textContent = error.code === "invalid_api_key" ? "This key is not valid." : error.message;
+  }
+};
+
+byId("composer").onsubmit = guarded(sendDraft);
+byId("draft").oninput = () => changeDraft({ text: byId("draft").value });
 byId("draft").onkeydown = (event) => {
-  if (event.key === "Escape" && reply) byId("stop").click();
+  if (event.key === "Escape") guarded(stop)();
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     byId("composer").requestSubmit();
   }
 };
-byId("conversations").onclick = () => showMenu(false);
-window.onhashchange = guarded(openLinked);
-guarded(enter)();
+byId("draft").onpaste = ({ clipboardData: { files } }) => {
+  if (files.length && !byId("attach").hidden) guarded(() => attach(files))();
+};
+byId("picture").onchange = guarded(() => attach(byId("picture").files).finally(() => (byId("picture").value = "")));
+
+addEventListener("hashchange", () => followLink());
+followLink();

@@ -1,33 +1,40 @@
-// Draw one's usage against the quota.
+// Draw what one's saved state takes of the disk, in parts that add up.
 
 import { call } from "./api.js";
-import { button, byId, count, element, size } from "./dom.js";
+import { button, byId, element, size } from "./dom.js";
+import { report } from "./notice.js";
 
-function bar(label, bytes, most, note) {
+const PARTS = {
+  other_sessions: "Smaller conversations",
+  common: "Openings that several conversations share",
+  former_branches: "Earlier versions of edited conversations",
+  responses: "Responses that other apps have stored",
+  anonymous: "Prompts of other apps",
+};
+
+function bar(label, bytes, most, note = size(bytes)) {
   const meter = element("progress", { value: bytes, max: Math.max(most, 1) });
-  return element("label", { className: "usage" }, element("span", {}, label), element("span", { className: "quiet" }, note), meter);
+  return element("label", { className: "usage" }, element("span", { dir: "auto" }, label), element("span", { className: "quiet" }, note), meter);
+}
+
+function total({ bytes, quota, store_limit: storeLimit }) {
+  const limit = quota === null ? (storeLimit === null ? ", with no limit" : ` of the ${size(storeLimit)} that everyone shares`) : ` of your quota of ${size(quota)}`;
+  return bar("Your saved state", bytes, quota ?? storeLimit ?? bytes, size(bytes) + limit);
 }
 
 export async function showStorage() {
-  const [usage, { data: sessions, has_more: hasOlder }] = await Promise.all([call("GET", "v1/storage"), call("GET", "v1/sessions?limit=100")]);
-  const limit = usage.quota ?? usage.store_limit;
-  const whose = usage.quota === null ? "the store's" : "your quota of";
-  const largest = Math.max(usage.anonymous_bytes, ...sessions.map((session) => session.cached_bytes));
-  const eraseAnonymous = () => call("DELETE", "v1/storage/anonymous").then(showStorage);
-  const parts = [
-    bar("In all", usage.bytes, limit ?? usage.bytes, size(usage.bytes) + (limit === null ? ", with no limit" : ` of ${whose} ${size(limit)}`)),
-    element("p", { className: "quiet" }, "When it is full, the state used longest ago goes. Messages always stay. Branches share their common part."),
-    ...sessions
-      .sort((one, other) => other.cached_bytes - one.cached_bytes)
-      .map(({ name, pinned, cached_bytes: bytes, cached_tokens: tokens }) =>
-        bar(name, bytes, largest, `${count(tokens)} tokens, ${size(bytes)}${pinned ? ", pinned" : ""}`),
-      ),
+  const usage = await call("GET", "v1/storage");
+  const eraseAnonymous = () => call("DELETE", "v1/storage/anonymous").then(showStorage).catch(report);
+  const explanation =
+    "Saved state lets a conversation resume at once. When there is no more room, the state that was used longest ago goes. " +
+    `Your messages always stay, and take another ${size(usage.transcript_bytes)}.`;
+  const views = [
+    total(usage),
+    element("p", { className: "quiet" }, explanation),
+    usage.parts.length && element("h3", {}, "It consists of"),
+    ...usage.parts.map(({ kind, name, bytes }) => bar(name ?? PARTS[kind], bytes, usage.bytes)),
+    usage.anonymous_bytes && button("Erase the prompts of other apps", eraseAnonymous),
   ];
-  if (hasOlder) parts.push(element("p", { className: "quiet" }, `These are the ${sessions.length} latest conversations.`));
-  if (usage.anonymous_bytes) {
-    parts.push(bar("From other apps", usage.anonymous_bytes, largest, size(usage.anonymous_bytes)));
-    parts.push(button("Erase the state from other apps", eraseAnonymous));
-  }
-  byId("storage-body").replaceChildren(...parts);
+  byId("storage-body").replaceChildren(...views.filter(Boolean));
   if (!byId("storage").open) byId("storage").showModal();
 }

@@ -1,0 +1,243 @@
+// The open conversation, and what each of its controls does.
+
+import { call, readSession, sessionPath } from "./api.js";
+import { partsOf, pictureOf } from "./content.js";
+import { ask, button, byId, element } from "./dom.js";
+import { drawLog, followEnd } from "./log.js";
+import { editorView, growingView, messageView, pictureView } from "./messages.js";
+import { guarded, notify } from "./notice.js";
+import { linkTo, list, markCurrent } from "./sidebar.js";
+import { freeName, giveBack, holds, Turn } from "./turns.js";
+import { addToDraft, forgetUnsent, setUnsent, unsent } from "./unsent.js";
+
+const CARRY_OVER = "Continue in a new conversation";
+const NO_DRAFT = { text: "", pictures: [] };
+const blank = () => ({ id: null, name: null, messages: [], revision: 0 });
+
+let current = blank();
+const turns = new Map(); // Those under way, by the conversation's id, or by the conversation itself until it has one.
+const keyOf = (session) => session.id ?? session;
+const turnHere = () => turns.get(keyOf(current));
+
+// Drawing
+
+function draw() {
+  const { draft } = unsent(current.id);
+  byId("title").textContent = current.name ?? "New conversation";
+  byId("actions").hidden = !current.id || Boolean(turnHere());
+  byId("pin").textContent = current.pinned ? "Unpin" : "Pin";
+  [byId("send").disabled, byId("stop").hidden] = [Boolean(turnHere()), !turnHere()];
+  if (byId("draft").value !== draft.text) byId("draft").value = draft.text;
+  byId("attached").replaceChildren(...draft.pictures.map(attachedView));
+  markCurrent(current.id);
+  drawMessages();
+}
+
+function attachedView(url, at) {
+  const remove = () => (changeDraft({ pictures: unsent(current.id).draft.pictures.toSpliced(at, 1) }), draw());
+  return element("span", {}, pictureView(url), Object.assign(button("×", remove), { ariaLabel: "Remove the picture" }));
+}
+
+function drawMessages() {
+  const [turn, { edit }] = [turnHere(), unsent(current.id)];
+  const messages = turn?.history ?? current.messages;
+  const firstReply = messages.findIndex(({ role }) => role === "assistant");
+  const items = messages.map((message, index) => {
+    const isLast = index === messages.length - 1;
+    message.identity ??= JSON.stringify([current.id, index, message]);
+    return { identity: message.identity + isLast, make: () => messageView(message, actionsOf(messages, index), index === firstReply) };
+  });
+  if (turn) items.push({ identity: turn, make: growingView, update: (view) => view.update(turn) });
+  else if (edit) items[Math.min(edit.index, items.length)] = { identity: `editor ${current.id}`, make: () => editorView(edit.text, editing) };
+  byId("messages").ariaBusy = Boolean(turn);
+  byId("messages").classList.toggle("locked", Boolean(turn || edit));
+  drawLog(items);
+}
+
+function actionsOf(messages, index) {
+  const [message, question] = [messages[index], messages[index - 1]];
+  if (message.role === "user") return { Edit: guarded(() => beginEdit({ index, ...partsOf(message.content) })) };
+  if (question?.role !== "user") return {};
+  const again = { index: index - 1, ...partsOf(question.content), from: null };
+  const isLast = index === messages.length - 1;
+  return {
+    ...(isLast && message.finish_reason === "length" && { [CARRY_OVER]: guarded(() => sendInFork(again, { carries: true })) }),
+    ...(isLast && { Regenerate: guarded(() => send(again)) }),
+    Branch: guarded(async () => enter(await fork({ keep: index + 1 }))),
+  };
+}
+
+// Opening
+
+function show(session) {
+  if (keyOf(session) !== keyOf(current)) followEnd();
+  current = session;
+  history.replaceState(null, "", session.id ? linkTo(session.id) : location.pathname);
+  draw();
+}
+
+async function enter(session) {
+  history.pushState(null, "", linkTo(session.id));
+  show(session);
+  byId("draft").focus();
+  await list();
+}
+
+// A session of null is a new conversation.
+export function open(session) {
+  show(session ?? blank());
+  if (session) call("POST", sessionPath(session, "/load")).catch(() => null); // If it fails, the next turn loads.
+  const { sent } = unsent(current.id);
+  if (sent && ![...turns.values()].some((turn) => turn.sent === sent)) guarded(() => resume(sent))();
+}
+
+// The page was left during a turn. The server has stopped that turn by now, or does so here.
+async function resume(sent) {
+  const before = current;
+  const which = { id: before.id, name: sent.name };
+  if (sent.name) await call("POST", sessionPath(which, "/stop"));
+  const stored = sent.name && (await readSession(which));
+  if (current !== before) return;
+  if (holds(stored, sent)) {
+    setUnsent(before.id, { sent: null });
+    return take(before, stored);
+  }
+  if (!turnHere() && (!before.id || stored?.revision === sent.revision)) return send(sent);
+  giveBack(before.id, sent);
+  draw();
+}
+
+// Show what is now stored of a conversation, if it is still the open one.
+function take(before, stored) {
+  if (keyOf(before) !== keyOf(current)) return;
+  if (!stored) return draw();
+  if (!before.id) {
+    addToDraft(stored.id, unsent(null).draft);
+    forgetUnsent(null);
+  }
+  current = stored;
+  show(stored);
+}
+
+// Sending
+
+export const changeDraft = (changes) => setUnsent(current.id, { draft: { ...unsent(current.id).draft, ...changes } });
+
+export async function attach(files) {
+  const [{ id }, pictures] = [current, await Promise.all([...files].map(pictureOf))];
+  addToDraft(id, { text: "", pictures });
+  draw();
+}
+
+const isEmpty = ({ text, pictures }) => !text.trim() && !pictures.length;
+const drafted = () => ({ ...unsent(current.id).draft, index: current.messages.length, from: "draft" });
+const edited = () => ({ ...unsent(current.id).edit, from: "edit" });
+
+function takeOut({ from }) {
+  if (from) setUnsent(current.id, from === "draft" ? { draft: NO_DRAFT } : { edit: null });
+}
+
+export async function sendDraft() {
+  const message = drafted();
+  if (turnHere() || isEmpty(message)) return;
+  takeOut(message);
+  await send(message);
+}
+
+async function send(message) {
+  const before = current;
+  const turn = new Turn(before, message, () => turnHere() === turn && drawMessages());
+  turns.set(keyOf(before), turn);
+  followEnd();
+  draw();
+  byId("draft").focus();
+  const after = await turn.run();
+  turns.delete(keyOf(before));
+  take(before, after);
+  list().catch(() => null);
+  if (turn.warning) notify(`Not all state was saved: ${turn.warning}`);
+  if (turn.error) explain(turn.error, before, message);
+}
+
+function explain(error, session, message) {
+  const isHere = session.id !== null && session.id === current.id;
+  if (isHere && error.code === "context_length_exceeded") {
+    const typed = { draft: drafted, edit: edited }[message.from] ?? (() => message);
+    notify("This conversation is full. Its latest turns can come along to a new one.", CARRY_OVER, () => sendInFork(typed(), { carries: true }));
+  } else if (isHere && error.code === "session_conflict") {
+    notify("This conversation was changed elsewhere, and is now up to date. Your text is kept, so you can send it again.");
+  } else if (isHere && error.code === "session_not_found") {
+    const { draft, edit } = unsent(session.id);
+    for (const typed of [draft, edit].filter(Boolean)) addToDraft(null, typed);
+    forgetUnsent(session.id);
+    open(null);
+    notify("That conversation was deleted elsewhere. Your text is kept here.");
+  } else throw error;
+}
+
+async function fork(settings) {
+  const name = await freeName(current.name.replace(/ \(\d+\)$/, ""));
+  return readSession(await call("POST", sessionPath(current, "/fork"), { name, ...settings }));
+}
+
+async function sendInFork(message, { carries = false } = {}) {
+  if (isEmpty(message)) return;
+  const before = current;
+  const keep = Math.min(message.index, before.messages.length);
+  const forked = await fork({ keep, room_for: carries ? message.text : null });
+  if (keyOf(current) !== keyOf(before)) return;
+  takeOut(message);
+  enter(forked).catch(() => null);
+  await send({ ...message, index: forked.messages.length });
+}
+
+export const stop = () => turnHere()?.stop();
+
+// Editing
+
+function beginEdit(edit) {
+  setUnsent(current.id, { edit });
+  draw();
+  byId("messages").querySelector("textarea").focus();
+}
+
+const editing = {
+  change: (text) => setUnsent(current.id, { edit: { ...unsent(current.id).edit, text } }),
+  branch: guarded(() => sendInFork(edited())),
+  replace: guarded(async () => {
+    const message = edited();
+    const later = current.messages.slice(message.index + 1).filter(({ role }) => role === "user").length;
+    const question = `Replace this message, and drop the ${later === 1 ? "turn" : `${later} turns`} after it?`;
+    if (isEmpty(message) || (later && !(await ask(question, "Replace")))) return;
+    takeOut(message);
+    await send({ ...message, index: Math.min(message.index, current.messages.length) });
+  }),
+  cancel() {
+    takeOut(edited());
+    draw();
+    byId("draft").focus();
+  },
+};
+
+async function change(fields) {
+  const before = current;
+  await call("PATCH", sessionPath(before), fields);
+  take(before, await readSession(before));
+  await list();
+}
+
+export const togglePin = () => change({ pinned: !current.pinned });
+
+export async function rename() {
+  const name = await ask("A new name for this conversation", "Rename", current.name);
+  if (name) await change({ name });
+}
+
+export async function erase() {
+  const doomed = current;
+  if (!(await ask(`Erase “${doomed.name}” for good?`, "Erase"))) return;
+  await call("DELETE", sessionPath(doomed));
+  forgetUnsent(doomed.id);
+  open(null);
+  await list();
+}

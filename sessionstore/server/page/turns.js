@@ -1,0 +1,102 @@
+// Send a message and gather its reply. Whatever happens, the message ends up stored or back where it was typed.
+
+import { call, readSession, sessionPath, stream } from "./api.js";
+import { contentOf, partsOf } from "./content.js";
+import { addToDraft, setUnsent } from "./unsent.js";
+
+const NAME_LENGTH = 40;
+const RENDER_PAUSE_MS = 150;
+const RENDER_SHARE = 10; // The server waits this many times as long as it renders, since the model needs its cores.
+
+export const sampling = { temperature: 0.6, top_p: 0.9 };
+
+export async function freeName(text) {
+  const plain = text.toWellFormed().replace(/[\s\p{Cc}]+/gu, " ").replace(/^\s*resp_api_/, "resp api ");
+  const stem = [...plain.trim()].slice(0, NAME_LENGTH).join("").trim() || "Conversation";
+  for (let number = 1; ; number++) {
+    const name = number === 1 ? stem : `${stem} (${number})`;
+    if (!(await readSession({ name }))) return name;
+  }
+}
+
+export function holds(session, { revision, index, text }) {
+  const message = session?.messages[index];
+  return message?.role === "user" && session.revision !== revision && partsOf(message.content).text === text;
+}
+
+export function giveBack(id, { from, index, text, pictures }) {
+  setUnsent(id, { sent: null });
+  if (from === "draft") addToDraft(id, { text, pictures });
+  if (from === "edit") setUnsent(id, { edit: { index, text, pictures } });
+}
+
+export class Turn {
+  content = "";
+  reasoning_content = "";
+  html = "";
+  progress = null;
+  warning = null;
+  error = null;
+  #isRendering = false;
+  #hasEnded = false;
+
+  // `message` is { index, text, pictures, from }, and takes the place of the session's messages from that index on.
+  constructor(session, message, onChange) {
+    Object.assign(this, { session, onChange });
+    this.sent = { ...message, name: session.name, revision: session.revision };
+    this.history = [...session.messages.slice(0, message.index), { role: "user", content: contentOf(message) }];
+  }
+
+  // Resolves to the session as it is stored afterwards, or to null if that is not known.
+  async run() {
+    const { id } = this.session;
+    setUnsent(id, { sent: this.sent });
+    await this.#ask().catch((error) => (this.error = error));
+    this.#hasEnded = true;
+    const after = this.sent.name && (await readSession({ id, name: this.sent.name }).catch(() => null));
+    const hasReply = !this.error && (this.content || this.reasoning_content);
+    if (hasReply || (this.error?.code !== "session_conflict" && holds(after, this.sent))) setUnsent(id, { sent: null });
+    else giveBack(id, this.sent);
+    return after;
+  }
+
+  stop() {
+    return this.sent.name && call("POST", sessionPath({ name: this.sent.name }, "/stop"));
+  }
+
+  async #ask() {
+    const { id, revision } = this.session;
+    if (!id) this.sent.name = await freeName(this.sent.text);
+    setUnsent(id, { sent: this.sent });
+    const request = { content: contentOf(this.sent), keep: this.sent.index, revision, ...sampling };
+    try {
+      for await (const chunk of stream(sessionPath({ id, name: this.sent.name }, "/messages"), request)) this.#take(chunk);
+    } catch (error) {
+      const lostItsName = !id && error.code === "session_conflict" && !this.content && (await readSession(this.sent));
+      if (!lostItsName) throw error;
+      await this.#ask();
+    }
+  }
+
+  #take({ choices: [{ delta }], prompt_progress: progress, cache }) {
+    this.content += delta.content ?? "";
+    this.reasoning_content += delta.reasoning_content ?? "";
+    this.progress = progress ?? this.progress;
+    this.warning = cache?.warning;
+    if (delta.content && !this.#isRendering) this.#render();
+    else if (!delta.content) this.onChange();
+  }
+
+  async #render() {
+    this.#isRendering = true;
+    for (let text = ""; text !== this.content && !this.#hasEnded; ) {
+      const began = performance.now();
+      text = this.content;
+      this.html = (await call("POST", "v1/markdown", { text }).catch(() => this)).html;
+      this.onChange();
+      const pause = Math.min(1000, Math.max(RENDER_PAUSE_MS, RENDER_SHARE * (performance.now() - began)));
+      await new Promise((resolve) => setTimeout(resolve, pause));
+    }
+    this.#isRendering = false;
+  }
+}

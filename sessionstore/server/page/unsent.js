@@ -1,0 +1,38 @@
+// What was typed in each conversation and is not on the server yet. It outlasts a reload, but not a sign-out.
+//
+// draft: { text, pictures }, in the message box
+// edit:  { index, text, pictures }, in the editor
+// sent:  { name, revision, index, text, pictures, from }, on its way; `from` is "draft", "edit" or null
+
+import { isLeaving } from "./identity.js";
+
+const ITEM = "sessionstore-unsent";
+const all = JSON.parse(sessionStorage.getItem(ITEM) ?? "{}");
+
+// A new conversation has the id null.
+export const unsent = (id) => ({ draft: { text: "", pictures: [] }, edit: null, sent: null, ...all[id] });
+
+export function setUnsent(id, changes) {
+  all[id] = { ...all[id], ...changes };
+  write();
+}
+
+export function forgetUnsent(id) {
+  delete all[id];
+  write();
+}
+
+export function addToDraft(id, { text, pictures }) {
+  const { draft } = unsent(id);
+  setUnsent(id, { draft: { text: [text, draft.text].filter(Boolean).join("\n\n"), pictures: [...pictures, ...draft.pictures] } });
+}
+
+function write() {
+  if (isLeaving) return;
+  try {
+    sessionStorage.setItem(ITEM, JSON.stringify(all));
+  } catch {
+    // The browser allows a few megabytes, and the words matter more than the pictures.
+    sessionStorage.setItem(ITEM, JSON.stringify(all, (name, value) => (name === "pictures" ? [] : value)));
+  }
+}
