@@ -3,18 +3,23 @@ BIN := .venv/bin
 
 .PHONY: setup chat serve test lint docs bench soak
 
-setup: .venv/installed
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	touch $@
+.venv/runs: pyproject.toml
+	@echo "Installing sessionstore and what it needs to run into .venv. This happens once, and takes about SIZE."
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) .
+	@touch $@
 
-chat: setup
-	$(BIN)/sessionstore chat $(ARGS)
+.venv/checks: .venv/runs
+	@echo "Adding the tools for the tests and the checks to .venv."
+	@$(INSTALL) '.[dev]'
+	@touch $@
 
-serve: setup
-	$(BIN)/sessionstore serve $(ARGS)
+setup: .venv/checks
+
+chat serve: .venv/runs
+	@$(BIN)/sessionstore $@ $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not thorough' $(ARGS)
@@ -30,6 +35,7 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m tests.cli.test_surface
+	$(BIN)/python -m tests.test_reference
 
 .venv-bench/installed: pyproject.toml benchmarks/peers.sh
 	PYTHON=$(PYTHON) sh benchmarks/peers.sh .venv-bench

@@ -32,6 +32,7 @@ SUITES = {
     "hybrid": "hybrid",
     "hybrid-server": "hybrid_server",
     "agents": "agents",
+    "remote": "remote",
 }
 DOCS = Path(__file__).parents[1] / "docs"
 RESULTS = DOCS / "benchmarks" / "results.json"

@@ -10,3 +10,6 @@ pip install --quiet --editable '.[dev,transformers]' torch==2.13.0 matplotlib cm
 sh tests/support/build_llama_server.sh "$bin"
 # The same llama.cpp again, as a library.
 CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" pip install --quiet "$bin"/llama_cpp_python-*.tar.gz
+
+micromamba create --yes --quiet --prefix "$bin/../seaweed" --channel conda-forge seaweedfs
+ln -sf "$bin/../seaweed/bin/weed" "$bin"

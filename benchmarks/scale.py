@@ -1,11 +1,12 @@
 """How costs grow with the store."""
 
+import functools
 import itertools
 from unittest import mock
 
 from benchmarks.measure import command, in_process, in_turn, random_ids, random_state, seconds
 from sessionstore import UNLIMITED, Geometry, Store
-from tests.support.models import tiny_copy
+from tests.support.models import prose, tiny_copy
 from tests.support.server import Server
 
 TINY = Geometry.gqa("tiny", layers=1, kv_heads=1, head_dim=4)
@@ -17,21 +18,58 @@ def ids_of(number):
     return [1, 2, 3, 4, 5 + number, *random_ids(35, number)]
 
 
+@functools.cache
+def text():
+    return prose()
+
+
+def messages_of(number):
+    """A question and a reply of ordinary English."""
+    at = 397 * number % (len(text()) - 400)
+    return [
+        {"role": "user", "content": f"{text()[at : at + 80]} ticket{number}"},
+        {"role": "assistant", "content": text()[at + 80 : at + 400]},
+    ]
+
+
 def filled(folder, sessions):
-    with (
-        Store(folder, max_bytes=UNLIMITED) as store,
-        mock.patch("os.fsync"),
-    ):  # only the filling skips payloads' syncs
+    # Only the filling skips the syncs.
+    with Store(folder, max_bytes=UNLIMITED) as store, mock.patch("os.fsync"):
         for number in range(sessions):
-            store.save(
-                TINY, ids_of(number), STATE, session=str(number), messages=[{"role": "user", "content": "Hi"}]
-            )
+            store.save(TINY, ids_of(number), STATE, session=str(number), messages=messages_of(number))
     return folder
+
+
+def search(results, few, many):
+    rows, slowest = [], 0
+    with Store(few) as small, Store(many) as large:
+        for query in ("ticket77", "the", "the value of a function is not", "nowhere"):
+            found = in_turn(
+                5,
+                {
+                    store: lambda store=store, query=query: seconds(store.search, query)
+                    for store in (small, large)
+                },
+            )
+            rows.append([f"`{query}`", *found.values()])
+            slowest = max(slowest, found[large].median)
+        doomed = {store: iter(range(99, 0, -1)) for store in (small, large)}
+        found = in_turn(
+            5,
+            {store: lambda store=store: seconds(store.delete, str(next(doomed[store]))) for store in doomed},
+        )
+    results.at_most("the slowest search at 100,000 sessions", slowest, 1, " s")
+    results.table(
+        "Search",
+        "All sessions are one user's, and each has 400 characters of Python's manual. A search gives the latest 50.",
+        ["query", "100 sessions", "100,000 sessions"],
+        [*rows, ["a delete, which cleans the index", *found.values()]],
+    )
 
 
 def run(results, work):
     few, some, many = (filled(work / str(count), count) for count in (100, 10_000, 100_000))
-    fresh, known = itertools.count(10**6), itertools.cycle(range(100))
+    fresh, known = itertools.count(10**6), itertools.cycle(range(90))
     rows = []
 
     def add_row(label, found, bound):
@@ -41,8 +79,11 @@ def run(results, work):
 
     def save(store):
         number = next(fresh)
-        return seconds(store.save, TINY, ids_of(number), STATE, session=str(number))
+        return seconds(
+            store.save, TINY, ids_of(number), STATE, session=str(number), messages=messages_of(number)
+        )
 
+    search(results, few, many)
     listing = in_turn(
         9,
         {

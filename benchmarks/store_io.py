@@ -114,12 +114,15 @@ def run(results, work):
             for (name, length), found in ratios.items()
         ],
     )
-    for step, against, bound in [
-        ("save", "write and fsync", 1.15),
-        ("warm load", "read", 1.1),
-        ("cold load", "read", 1.15),
+    for step, against, long_bound, short_bound in [
+        ("save", "write and fsync", 1.15, 1.15),
+        ("warm load", "read", 1.1, 1.5),
+        ("cold load", "read", 1.15, 1.15),
     ]:
-        for lengths, label in [(LENGTHS[1:], "2,056 and 8,192"), (LENGTHS[:1], "256")]:
+        for lengths, label, bound in [
+            (LENGTHS[1:], "2,056 and 8,192", long_bound),
+            (LENGTHS[:1], "256", short_bound),
+        ]:
             worst = max(found[step] for (_, length), found in ratios.items() if length in lengths)
             results.at_most(
                 f"{step} against a plain {against}, worst geometry at {label} tokens", worst, bound

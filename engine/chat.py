@@ -14,7 +14,7 @@ from sessionstore.results import DEFAULT_USER
 
 
 class Chat:
-    """Resumes `session` if it exists. `system` and `thinking` change what it remembers, unless they are None."""
+    """A named conversation on the bundled engine."""
 
     def __init__(
         self,
@@ -25,6 +25,14 @@ class Chat:
         system: str | None = None,
         thinking: bool | None = None,
     ) -> None:
+        """Resume the session if it exists.
+
+        Args:
+            engine: The loaded model.
+            session: The session's name.
+            system: A new system prompt. `None` keeps the one that the session has.
+            thinking: Whether the model thinks first. `None` keeps the session's setting.
+        """
         self.engine = engine
         self.session = checks.name(session, "a session's name")
         self.user = checks.name(user, "a user's name")
@@ -47,19 +55,38 @@ class Chat:
             self._history = stored
 
     def say(self, text: str, *, watcher: Watcher | None = None, **sampling: Any) -> Result:
-        """Add a message, make the reply, and save both. Other options are the fields of `Sampling`.
+        """Add a message, make the reply, and save both.
 
-        Raises ContextFull if there is no room for the reply, and SessionConflict if someone else
-        changed the session meanwhile.
+        Args:
+            text: The message.
+            watcher: It follows the reply, and can cancel it.
+            sampling: The fields of `Sampling`.
+
+        Returns:
+            The reply, and what was reused for it.
+
+        Raises:
+            ContextFull: There is no room for the reply.
+            SessionConflict: Someone else has changed the session meanwhile.
         """
         reply = self.engine.run_watched(self._request(text, sampling), watcher or Watcher())
         self._history = reply.history
         return reply.result
 
     def carry_over(self, session: str, text: str, **sampling: Any) -> "Chat":
-        """A new session with the system prompt, and as many of the latest turns as leave `text` half the context.
+        """Start a session with the system prompt, and as many of the latest turns as leave half of the context
+        free.
 
-        This one stays as it is. The new one is saved with its first turn.
+        Args:
+            session: The name of the new session.
+            text: The message that will come next.
+            sampling: The fields of `Sampling` for its reply.
+
+        Returns:
+            The new chat, which is saved with its first turn. This one stays as it is.
+
+        Raises:
+            ContextFull: The message alone does not fit.
         """
         history = turn.carry_over(self.engine, self._request(text, sampling), self._history, session)
         successor = Chat(self.engine, session, user=self.user)

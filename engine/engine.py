@@ -89,11 +89,18 @@ class Engine:
         kv_type: str = "float32",
         threads: int | None = None,
     ) -> Self:
-        """From a Hugging Face name or a folder. With `store=None`, nothing is written.
+        """Load a model. Its first load also compiles the kernels and packs the weights.
 
-        `context` defaults to what the model allows and memory holds, and `threads` to the big cores.
-        `weights` may be "int8" or "int4", and `kv_type` "float16" or "int8". Each saves memory and changes the
-        numbers a little, and a hit still equals a miss.
+        Args:
+            model: A model's name on Hugging Face, or its folder.
+            store: Where state is kept. With `None`, no file is written.
+            context: The most tokens of a conversation. By default it is what the model allows and memory holds.
+            weights: "original", "int8" or "int4".
+            kv_type: The type of the state: "float32", "float16" or "int8".
+            threads: By default, one for each big core.
+
+        Raises:
+            ModelError: The model cannot be found or read, or the engine does not run its kind.
         """
         saves = store is not None
         loaded = Model(
@@ -134,10 +141,12 @@ class Engine:
 
     @property
     def geometry(self) -> Geometry:
+        """The geometry of this model's state."""
         return self.model.geometry
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, which has `encode` and `decode`."""
         if self._tokenizer is None:
             raise ModelError(
                 f"{self.model.checkpoint.folder} has no tokenizer.json, so the model takes only ids"
@@ -173,7 +182,20 @@ class Engine:
         watcher: Watcher | None = None,
         **sampling: Any,
     ) -> Result:
-        """Continue `token_ids`, and save the state. Other options are the fields of `Sampling`."""
+        """Continue some token ids, and save their state.
+
+        Args:
+            token_ids: The prompt.
+            session: The session that is moved to the prompt and the reply.
+            watcher: It follows the reply, and can cancel it.
+            sampling: The fields of `Sampling`.
+
+        Returns:
+            The reply, and what was reused for it.
+
+        Raises:
+            ContextFull: The prompt does not fit the context.
+        """
         request = Request(
             sampling=Sampling(**sampling),
             user=user,

@@ -17,6 +17,8 @@ _MULTIPLIERS = np.cumprod(np.full(_RUN, 0x9E3779B97F4A7C15, np.uint64))
 
 @dataclass(frozen=True, eq=False)
 class Divergence:
+    """The place where a prompt leaves a stored one."""
+
     geometry: Geometry
     user: str
     before: NDArray[np.int32] = field(repr=False)
@@ -48,6 +50,7 @@ class Divergence:
 
     @property
     def position(self) -> int:
+        """How many tokens the two have in common."""
         return len(self.before)
 
     @cached_property

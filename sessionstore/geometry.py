@@ -69,6 +69,13 @@ class Plane:
     dtype: str
 
     def __init__(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> None:
+        """Describe a plane.
+
+        Args:
+            name: Its key in the dictionaries of state.
+            shape: The shape of one token's row.
+            dtype: The type of its values, such as "float16", "bfloat16" or "int8".
+        """
         if checks.name(name, "a plane's name").startswith("__"):
             raise InvalidInput(f"plane names that start with __ are reserved: {name!r}")
         if not isinstance(shape, Sequence) or len(shape) > MAX_ROW_AXES:
@@ -80,16 +87,13 @@ class Plane:
 
     @cached_property
     def row_bytes(self) -> int:
+        """The size of one token's row."""
         return math.prod(self.shape) * DTYPES[self.dtype][1]
 
 
 @dataclass(frozen=True, init=False)
 class Geometry:
     """A model's identity and the planes of its state. State serves only an equal geometry.
-
-    `model` must change whenever the same tokens would give other state. `label` is for listings only.
-    `checkpointed` says that some of the state is valid at one position only, as a recurrent layer's is.
-    Such a model resumes only where a checkpoint was saved, and may have no planes.
 
     >>> Geometry.gqa(model="demo", layers=28, kv_heads=8, head_dim=128).bytes_per_token
     229376
@@ -105,6 +109,15 @@ class Geometry:
     def __init__(
         self, model: str, planes: Iterable[Plane], *, label: str | None = None, checkpointed: bool = False
     ) -> None:
+        """Describe any kind of state.
+
+        Args:
+            model: The identity, which must change whenever the same tokens would give other state.
+            planes: The per-token arrays. A checkpointed geometry may have none.
+            label: A short name for listings, which is no part of the identity.
+            checkpointed: Whether some of the state is valid at one position only, as a recurrent layer's is. Such a
+                model resumes only where a checkpoint was saved.
+        """
         checks.name(model, "the model's identity", max_chars=MAX_IDENTITY_CHARS)
         if not isinstance(checkpointed, bool):
             raise InvalidInput(f"checkpointed must be True or False, not {checkpointed!r:.40}")
@@ -135,7 +148,16 @@ class Geometry:
         dtype: DTypeLike = "float32",
         label: str | None = None,
     ) -> Self:
-        """Grouped-query attention: planes `k.N` and `v.N` of shape (kv_heads, head_dim) for each layer."""
+        """Describe grouped-query attention, with the planes `k.N` and `v.N` for each layer N.
+
+        Args:
+            model: The identity, which must change whenever the same tokens would give other state.
+            layers: The number of layers.
+            kv_heads: The number of key-value heads.
+            head_dim: The width of a head.
+            dtype: The type of the values.
+            label: A short name for listings, which is no part of the identity.
+        """
         shape = (checks.integer(kv_heads, "kv_heads", low=1), checks.integer(head_dim, "head_dim", low=1))
         planes = [Plane(f"{part}.{layer}", shape, dtype) for layer in _layers(layers) for part in "kv"]
         return cls(model, planes, label=label)
@@ -153,9 +175,17 @@ class Geometry:
         dtype: DTypeLike = "float32",
         label: str | None = None,
     ) -> Self:
-        """Latent attention: `latent.N` and `rope.N` for each layer, then `index.N` for those with an index.
+        """Describe latent attention, with `latent.N` and `rope.N` for each layer N, and then any `index.N`.
 
-        With `index_dim` alone, every layer has an index.
+        Args:
+            model: The identity, which must change whenever the same tokens would give other state.
+            layers: The number of layers.
+            kv_lora: The width of the latent.
+            qk_rope: The width of the RoPE part.
+            index_dim: The width of a sparse attention's index, if there is one.
+            index_layers: The layers that have an index. By default all do.
+            dtype: The type of the values.
+            label: A short name for listings, which is no part of the identity.
         """
         widths = {
             "latent": checks.integer(kv_lora, "kv_lora", low=1),
@@ -174,7 +204,12 @@ class Geometry:
 
     @classmethod
     def from_json(cls, text: str, *, label: str | None = None) -> Self:
-        """The inverse of `to_json`."""
+        """Read a geometry back.
+
+        Args:
+            text: What `to_json` gave.
+            label: A short name for listings, which is no part of the identity.
+        """
         try:
             fields = json.loads(text)
             planes = [Plane(plane["name"], plane["shape"], plane["dtype"]) for plane in fields["planes"]]
@@ -183,21 +218,30 @@ class Geometry:
             raise InvalidInput(f"not the description of a geometry: {error}") from None
 
     def to_json(self) -> str:
-        """What the fingerprint covers: the identity and the planes, without the label."""
+        """Write the identity and the planes as canonical JSON."""
         planes = [{"name": plane.name, "dtype": plane.dtype, "shape": plane.shape} for plane in self.planes]
         kind = {"checkpointed": True} if self.checkpointed else {}
         return json.dumps({"model": self.model, "planes": planes, **kind}, separators=(",", ":"))
 
     @cached_property
     def fingerprint(self) -> str:
+        """The SHA-256 that keys all state of this geometry."""
         return hashlib.sha256(b"sessionstore geometry 1\n" + self.to_json().encode()).hexdigest()
 
     @cached_property
     def bytes_per_token(self) -> int:
+        """The size of one token's rows in all planes."""
         return sum(plane.row_bytes for plane in self.planes)
 
     def allocate(self, tokens: int) -> State:
-        """Zeroed arrays for `tokens` positions."""
+        """Make arrays for state.
+
+        Args:
+            tokens: How many rows each array has.
+
+        Returns:
+            An array for each plane, by name.
+        """
         tokens = checks.integer(tokens, "the number of tokens", high=MAX_TOKENS)
         return {
             plane.name: np.zeros((tokens, *plane.shape), numpy_dtype(plane.dtype)) for plane in self.planes

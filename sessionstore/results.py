@@ -49,8 +49,10 @@ def no_checkpoint(matched: int, length: int) -> str:
 
 @dataclass(frozen=True)
 class Hit:
+    """What `load` has found."""
+
     length: int
-    """Absolute: the rows from `start` up to here are filled and verified."""
+    """The position up to which the rows are filled and verified, counted from 0 whatever `start` was."""
     state: State = field(repr=False, compare=False)
     reason: Reason
     detail: str
@@ -65,6 +67,8 @@ class Hit:
 
 @dataclass(frozen=True)
 class Saved:
+    """What `save` has stored."""
+
     length: int
     """How many of the tokens can now be resumed from the store."""
     new_tokens: int
@@ -77,6 +81,8 @@ class Saved:
 
 @dataclass(frozen=True)
 class SessionSummary:
+    """A session without its ids and messages."""
+
     id: int
     name: str
     user: str
@@ -100,6 +106,8 @@ class SessionSummary:
 
 @dataclass(frozen=True)
 class Session(SessionSummary):
+    """A whole session. It has the fields of `SessionSummary` too."""
+
     geometry: Geometry
     tokens: list[int] = field(repr=False)
     messages: list[Message] = field(repr=False)
@@ -131,6 +139,8 @@ class TurnStart:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """A checkpoint's file."""
+
     position: int
     path: str
     size: int
@@ -140,6 +150,8 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class SegmentInfo:
+    """A segment, and its place in the tree."""
+
     id: int
     parent: int | None
     user: str | None
@@ -160,7 +172,7 @@ class SegmentInfo:
 
 @dataclass(frozen=True)
 class Limits:
-    """None means no limit."""
+    """The store's limits, in which None means no limit."""
 
     max_bytes: int | None
     max_sessions: int | None
@@ -173,11 +185,14 @@ class Limits:
     max_daily_write_bytes: int | None = None
 
     def quota_of(self, user: str) -> int | None:
+        """Give the limit on the state of this user, or None."""
         return self.quotas.get(user, self.max_user_bytes)
 
 
 @dataclass(frozen=True)
 class Removed:
+    """The state that a delete or a prune has removed."""
+
     segments: int
     tokens: int
     bytes_freed: int
@@ -187,6 +202,8 @@ class Removed:
 
 @dataclass(frozen=True)
 class Usage:
+    """The size of one user's state for one model."""
+
     user: str | None
     """None for shared state."""
     model: str
@@ -213,6 +230,8 @@ class Transcripts:
 
 @dataclass(frozen=True)
 class Stats:
+    """The sizes and counters of the whole store."""
+
     sessions: int
     segments: int
     tokens: int
@@ -242,6 +261,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class RemoteStatus:
+    """What waits for the remote, and what it held at the last sync."""
+
     url: str
     key_file: str
     last_error: str = ""
@@ -260,6 +281,8 @@ class RemoteStatus:
 
 @dataclass(frozen=True)
 class Compacted:
+    """What `compact` has done."""
+
     merged_segments: int
     compressed_segments: int
     bytes_before: int
@@ -268,6 +291,8 @@ class Compacted:
 
 @dataclass(frozen=True)
 class Problem:
+    """One finding of `verify`."""
+
     kind: str
     subject: str
     detail: str
@@ -275,6 +300,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Report:
+    """What `verify` or `rebuild` has found."""
+
     ok: bool
     """True if the store is sound now: nothing was found, or all of it was mended."""
     problems: tuple[Problem, ...]

@@ -28,7 +28,7 @@ FAREWELL_SECONDS = 10.0
 
 
 class Remote:
-    """The bucket or folder through which a store shares its sessions and state with others."""
+    """The bucket or folder through which a store shares its sessions and state. It is `store.remote`."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._changing = folder, threading.RLock()

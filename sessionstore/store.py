@@ -70,10 +70,9 @@ MAX_OFFERED_CHECKPOINTS = 1024
 
 
 class Store:
-    """A folder of attention state. One Store serves many threads, and one folder many processes.
+    """A folder of attention state. One Store serves many threads, and one folder serves many processes.
 
-    Limits live in the folder: `None` leaves one as it is, and `UNLIMITED` clears it.
-    With `create=False`, a missing store is an error instead of being made.
+    It is a context manager. Open it again after a `fork()`.
     """
 
     def __init__(
@@ -85,6 +84,21 @@ class Store:
         max_tokens: Limit = None,
         create: bool = True,
     ) -> None:
+        """Open the store, bring it up to this version, and finish what a crash left undone.
+
+        The limits live in the folder. `None` leaves one as it is, and `UNLIMITED` clears it.
+
+        Args:
+            path: The folder, on a local disk.
+            max_bytes: The size of all state.
+            max_sessions: How many sessions and anonymous entries may have state.
+            max_tokens: How many tokens of each may have state.
+            create: Whether a missing store is made.
+
+        Raises:
+            CatalogueDamaged: The catalogue is lost or corrupt.
+            StoreError: The store is missing, is of a newer format, or cannot be read.
+        """
         limits = _limit_values(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
         self.path = _absolute(path)
         with explained("open", self.path), contextlib.ExitStack() as on_failure:
@@ -102,13 +116,17 @@ class Store:
 
     @staticmethod
     def exists(path: StrPath) -> bool:
-        """Whether there is a store at `path`, even a damaged one."""
+        """Tell whether there is a store in a folder, even a damaged one.
+
+        Args:
+            path: The folder.
+        """
         root = _absolute(path)
         with explained("open", root):
             return bool(disk.size(root / connections.FILE_NAME)) or has_lost_catalogue(root)
 
     def close(self) -> None:
-        """Nothing waits to be written to the disk. After `remote.start()`, it sends for ten seconds at most."""
+        """Close the store. Nothing waits to be written, but after `remote.start()` it sends for up to ten seconds."""
         if self.folder.pid == os.getpid():
             self.remote.close()
             self.folder.close()
@@ -124,11 +142,17 @@ class Store:
     def begin_turn(
         self, session: str | None = None, *, user: str = DEFAULT_USER, continues: bool = False
     ) -> TurnStart:
-        """Read the session, if there is one, and return it in a value for the `turn=` of this turn's saves.
+        """Mark the start of a turn, so that a delete during the turn wins over its saves.
 
-        If the session or the user is deleted meanwhile, those saves raise SessionConflict and store nothing.
-        It raises StoreFull for a session whose user has no more room for transcripts.
-        `continues` says that a prompt without a session is a later turn of some conversation.
+        Args:
+            session: The name of the session, which need not exist yet.
+            continues: Whether a prompt without a session is a later turn of some conversation.
+
+        Returns:
+            The value for the `turn` of this turn's saves. It holds the session as it is now.
+
+        Raises:
+            StoreFull: A session is named, and its user has no more room for transcripts.
         """
         checks.name(user, "a user's name")
         self.remote.catch_up()
@@ -159,12 +183,29 @@ class Store:
         turn: TurnStart | None = None,
         checkpoints: Mapping[int, Arrays] | None = None,
     ) -> Saved:
-        """Store the rows that are missing, and move `session` to `tokens`. Durable on return.
+        """Store the rows that are missing, and move a session to these tokens. All of it is on the disk on return.
 
-        Row 0 of `state` is position `start`, and rows are taken up to position `stop` (default: all
-        tokens). `state=None` records the session alone. `if_revision=0` means "must not exist yet".
-        `turn` comes from `begin_turn`. For a checkpointed geometry, `checkpoints` maps a position to the
-        arrays that hold the state after that many tokens.
+        Args:
+            state: An array for each plane, with a row for each token. `None` records the session alone.
+            session: The name of the session. Without one, the state is anonymous.
+            messages: The session's messages, as JSON objects with a `role`. `None` leaves them as they are. A
+                message's `end` is the position where it ends. The first one after the system prompt may give the
+                `start` of its own words, which tells a delete what belongs to the template.
+            metadata: A JSON object that is kept with the session. `None` leaves it as it is.
+            start: The position of row 0 of the arrays. If the rows before it are not stored, no state is written.
+            stop: The position up to which rows are taken. By default it is the number of tokens.
+            if_revision: The revision that the session must have. 0 means that it must not exist.
+            shared: Whether the rows serve every user. Where rows are stored already, the first writer's stand.
+            turn: What `begin_turn` returned.
+            checkpoints: For a checkpointed geometry, the arrays that hold the state after so many tokens, by
+                position.
+
+        Returns:
+            How far the tokens can now be resumed, and why not further if a limit was met.
+
+        Raises:
+            SessionConflict: The session has another revision, or it or its user was deleted since `turn` began.
+            StoreFull: The disk has no room, even after evicting.
         """
         ids = _request(geometry, tokens, user)
         length = token_ids.count(ids)
@@ -204,9 +245,10 @@ class Store:
     def match(
         self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER, rows_only: bool = False
     ) -> int:
-        """How many leading tokens can be resumed. Reads no payload, and does not count as use.
+        """Count the leading tokens that can be resumed. It reads no payload, and does not count as use.
 
-        With `rows_only`, how many have rows, whether or not those end in a checkpoint.
+        Args:
+            rows_only: Count the tokens that have rows, whether or not those end in a checkpoint.
         """
         ids = _request(geometry, tokens, user)
         with self.folder.reading() as db:
@@ -216,19 +258,30 @@ class Store:
     def divergence(
         self, geometry: Geometry, tokens: Tokens, position: int, *, user: str = DEFAULT_USER
     ) -> Divergence | None:
-        """The latest stored prompt that begins as these tokens do, and goes another way at `position`."""
+        """Find the latest stored prompt that begins as these tokens do, and then goes another way.
+
+        Args:
+            position: Where the two part.
+
+        Returns:
+            None if there is no such prompt. Do not show a user the ids of one that `is_shared`.
+        """
         ids = _request(geometry, tokens, user)
         position = checks.integer(position, "position", high=token_ids.count(ids))
         with self.folder.reading() as db:
             return diverging.of_prompt(db, geometry, ids, position, user)
 
     def divergences(self, *, user: str | None = None, limit: int = 100) -> list[Divergence]:
-        """The latest prompts that left a stored one, of one user or of everyone. Evicted state has none."""
+        """List the latest prompts that left a stored one. Those whose state was evicted are not known.
+
+        Args:
+            limit: The most to return.
+        """
         with self.folder.reading() as db:
             return diverging.latest(db, _optional_user(user), checks.integer(limit, "limit"))
 
     def geometries(self) -> list[Geometry]:
-        """Those that have state, for an engine that learns its planes only by running the model."""
+        """List the geometries that have state, for an engine that learns its planes only by running the model."""
         with self.folder.reading() as db:
             return geometries.with_state(db)
 
@@ -242,9 +295,19 @@ class Store:
         start: int = 0,
         fetch: bool = True,
     ) -> Hit:
-        """Read the longest stored prefix, verified. Row 0 is position `start`; `into` is filled at most.
+        """Read the longest stored prefix of these tokens, and verify it.
 
-        For a checkpointed geometry, the prefix ends at its deepest sound checkpoint.
+        For a checkpointed geometry, the prefix ends at its deepest sound checkpoint. Damage is no error, and gives
+        a shorter prefix.
+
+        Args:
+            into: Arrays to fill, which must not overlap. No more is read than they hold. By default, new ones are
+                made.
+            start: The position of row 0 of the arrays. Earlier rows are not read.
+            fetch: Whether to bring down first what the remote has, if the store has one.
+
+        Returns:
+            The length of the prefix, its state, and why it is no longer. Rows past that length are unspecified.
         """
         ids = _request(geometry, tokens, user)
         start = checks.integer(start, "start", high=token_ids.count(ids))
@@ -259,7 +322,14 @@ class Store:
     def discard(
         self, geometry: Geometry, tokens: Tokens, *, start: int = 0, user: str = DEFAULT_USER
     ) -> Removed:
-        """Drop state that an engine found bad: these tokens' rows from `start`, and all built on them."""
+        """Drop state that an engine has found bad, and all that is built on it. Shared rows go too.
+
+        Args:
+            start: The position of the first bad row.
+
+        Returns:
+            What was removed.
+        """
         ids, start = _request(geometry, tokens, user), checks.integer(start, "start")
         return self._remove(
             user,
@@ -269,6 +339,11 @@ class Store:
     # Sessions
 
     def session(self, name: str, *, user: str = DEFAULT_USER) -> Session:
+        """Read a session, with its ids and messages.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
         with self.folder.reading() as db:
             return reports.session(db, _session(db, name, user))
 
@@ -285,10 +360,17 @@ class Store:
         limit: int | None = None,
         after: tuple[int, int] | None = None,
     ) -> list[SessionSummary]:
-        """One user's sessions or everyone's. They can be filtered by the start of their name, their model, or a pin.
+        """List sessions, without their ids and messages.
 
-        `order` is "used" (the latest first), "name", "user" or "tokens". In the first order, `after` gives the next
-        page: it is the `last_use` and the `id` of the session that ended the page before.
+        Args:
+            prefix: Only those whose name begins with this.
+            without_prefix: Only those whose name does not begin with this.
+            model: Only those whose model's label holds this text.
+            pinned: Only the pinned ones.
+            order: "used" for the latest first, "name", "user", or "tokens" for the longest first.
+            reverse: Whether to turn the order round.
+            limit: The most to return.
+            after: For the next page in the order "used": the `last_use` and the `id` of the last session so far.
         """
         if order not in sessions.ORDERS or (after is not None and (order != "used" or len(after) != 2)):
             raise InvalidInput(
@@ -311,7 +393,17 @@ class Store:
             return reports.summaries(folder.catalogue, ids)
 
     def search(self, query: str, *, user: str = DEFAULT_USER, limit: int = 50) -> list[Found]:
-        """A user's sessions whose name and messages hold all the words of the query, the latest first."""
+        """Find a user's sessions by the words of their names and messages.
+
+        Case and accents do not matter, and a word of three letters or more also finds those that begin with it.
+
+        Args:
+            query: Plain text of up to 256 characters. A session must hold all of its words.
+            limit: The most to return.
+
+        Returns:
+            The latest first, each with an excerpt.
+        """
         if not isinstance(query, str) or len(query) > words.MAX_QUERY_CHARS:
             raise InvalidInput(f"a query must be text of at most {words.MAX_QUERY_CHARS} characters")
         user, limit = checks.name(user, "a user's name"), checks.integer(limit, "limit")
@@ -322,7 +414,17 @@ class Store:
         return [Found(summary, *excerpts[summary.id]) for summary in found]
 
     def truncate(self, name: str, length: int, *, user: str = DEFAULT_USER) -> Session:
-        """Keep the first `length` tokens, and the messages that end within them."""
+        """Cut a session back.
+
+        Args:
+            length: How many tokens to keep. The messages that end within them stay.
+
+        Returns:
+            The session as it is now.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
         with self.folder.writing(removes=True) as db:
             editing.truncate(db, _session(db, name, user), checks.integer(length, "length"))
             truncated = reports.session(db, _session(db, name, user))
@@ -332,7 +434,20 @@ class Store:
     def fork(
         self, name: str, new_name: str, *, length: int | None = None, user: str = DEFAULT_USER
     ) -> Session:
-        """Start a session from another, or from its first `length` tokens. No state is copied."""
+        """Start a session from another. No state is copied.
+
+        Args:
+            new_name: The name of the new session.
+            length: How many tokens it takes over. By default it takes all.
+
+        Returns:
+            The new session.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The new name is taken.
+            StoreFull: The user has no more room for transcripts.
+        """
         with self.folder.writing() as db:
             editing.fork(db, _session(db, name, user), _session_name(new_name), length)
             forked = reports.session(db, _session(db, new_name, user))
@@ -340,6 +455,15 @@ class Store:
         return forked
 
     def rename(self, name: str, new_name: str, *, user: str = DEFAULT_USER) -> None:
+        """Give a session another name.
+
+        Args:
+            new_name: The name that it gets.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The new name is taken.
+        """
         with self.folder.writing() as db:
             row = _session(db, name, user)
             if _session_name(new_name) != name:
@@ -347,7 +471,15 @@ class Store:
                 sessions.rename(db, row, new_name, user=user)
 
     def hand_over(self, name: str, new_user: str, *, user: str = DEFAULT_USER) -> None:
-        """Give a session to another user, with its state. Raises SessionConflict if they have one of that name."""
+        """Give a session to another user, with its state.
+
+        Args:
+            new_user: Who gets it.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The other user has a session of that name.
+        """
         users = checks.name(user, "a user's name"), checks.name(new_user, "a user's name")
         with self.folder.doing("change") as folder:
             handover.hand_over(folder, users[0], _session_name(name), users[1])
@@ -355,33 +487,54 @@ class Store:
     def pin(self, name: str, *, user: str = DEFAULT_USER) -> None:
         """Exempt a session's state from eviction. It still counts towards the limits.
 
-        Raises StoreFull if the user's pins would pass `max_user_pinned_bytes`.
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            StoreFull: The user's pins would pass `max_user_pinned_bytes`.
         """
         with self.folder.writing() as db:
             editing.pin(db, _session(db, name, user))
         self._keep_limits(user)
 
     def unpin(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        """Let a session's state be evicted again.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
         with self.folder.writing(removes=True) as db:
             sessions.set_pinned(db, _session(db, name, user).id, False)
         self.prune()
 
     def delete(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
-        """Erase a session's ids, messages and state, but for rows that are shared or another session's."""
+        """Erase a session's ids, messages and state. Rows that are shared, or that another session holds, stay.
+
+        Returns:
+            What was removed.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
         checks.name(user, "a user's name")
         return self._remove(
             user, lambda db, tally: erasure.erase_session(db, user, _session_name(name), tally)
         )
 
     def delete_user(self, user: str, *, anonymous_only: bool = False) -> Removed:
-        """Erase all of a user's sessions and state, or only the state that belongs to no session."""
+        """Erase all of a user's sessions and state.
+
+        Args:
+            anonymous_only: Erase only the state that belongs to no session.
+
+        Returns:
+            What was removed.
+        """
         checks.name(user, "a user's name")
         return self._remove(
             user, lambda db, tally: erasure.erase_user(db, user, tally, anonymous_only=anonymous_only)
         )
 
     def erasures(self) -> int:
-        """Grows with every delete, by any process. An engine that holds state in memory watches it."""
+        """Count the deletes of all processes. An engine that holds state in memory watches this number."""
         with self.folder.reading() as db:
             return ledger.totals(db).erasures_begun
 
@@ -398,7 +551,20 @@ class Store:
         max_user_transcript_bytes: Limit = None,
         max_daily_write_bytes: Limit = None,
     ) -> Limits:
-        """Change the limits that are given, evict until they hold, and return all of them."""
+        """Change some limits, and evict until they hold. `None` leaves one as it is, and `UNLIMITED` clears it.
+
+        Args:
+            max_bytes: The size of all state.
+            max_sessions: How many sessions and anonymous entries may have state.
+            max_tokens: How many tokens of each may have state.
+            max_user_bytes: The size of each user's own state.
+            max_user_pinned_bytes: The size of the state that each user's pins hold.
+            max_user_transcript_bytes: The size of each user's ids, messages and metadata.
+            max_daily_write_bytes: How much state is written in a day.
+
+        Returns:
+            All of the limits.
+        """
         values = _limit_values(
             max_bytes=max_bytes,
             max_sessions=max_sessions,
@@ -411,7 +577,14 @@ class Store:
         return self._set_limits(values)
 
     def quota(self, user: str, max_bytes: Limit) -> Limits:
-        """Give a user a byte limit in place of `max_user_bytes`. `UNLIMITED` takes it away again."""
+        """Give one user a limit in place of `max_user_bytes`.
+
+        Args:
+            max_bytes: The size of their own state. `UNLIMITED` takes the quota away again.
+
+        Returns:
+            All of the limits.
+        """
         checks.name(user, "a user's name")
         if values := _limit_values(max_bytes=max_bytes):
             with self.folder.writing(removes=True) as db:
@@ -428,9 +601,16 @@ class Store:
         user: str | None = None,
         dry_run: bool = False,
     ) -> Removed:
-        """Evict state down to these bounds, once, and to the store's limits. Transcripts stay.
+        """Evict state down to these bounds, once, and down to the store's limits. Transcripts stay.
 
-        `keep` counts sessions, and `older_than` is in seconds since the last use.
+        Args:
+            max_bytes: How much state may remain.
+            keep: How many sessions may keep their state.
+            older_than: Evict the state that has not been used for so many seconds.
+            dry_run: Only tell what would go.
+
+        Returns:
+            What was removed.
         """
         since = None if older_than is None else time.time() - checks.seconds(older_than, "older_than")
         bounds = retention.Bounds(
@@ -451,31 +631,51 @@ class Store:
     # Looking after it
 
     def stats(self) -> Stats:
+        """Report the store's sizes, limits, hits and evictions."""
         with self.folder.reading() as db:
             return reports.stats(db)
 
     def usage(self) -> tuple[Usage, ...]:
-        """The `usage` of `stats()` alone. Its cost does not follow the number of sessions."""
+        """Report the size of the state by user and model. It is quicker than `stats` where there are many sessions."""
         with self.folder.reading() as db:
             return views.usage(db)
 
     def segments(self, *, session: str | None = None, user: str | None = None) -> list[SegmentInfo]:
-        """The tree, parents first: all of it, what one user can see, or one session's path."""
+        """List the tree with parents first: all of it, what one user can see, or the path of one session.
+
+        Args:
+            session: The name of that session.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
         with self.folder.reading() as db:
             if session is None:
                 return views.segment_infos(db, user=_optional_user(user))
             return reports.segments_of_session(db, _session(db, session, user or DEFAULT_USER))
 
     def compact(self, *, older_than: float = 86400, progress: Progress | None = None) -> Compacted:
-        """Merge runs of small segments, and compress those unused for `older_than` seconds."""
+        """Merge runs of small segments, and compress the ones that are not in use.
+
+        Args:
+            older_than: Compress those that have not been used for so many seconds.
+
+        Returns:
+            What was done, and the sizes before and after.
+        """
         age = checks.seconds(older_than, "older_than")
         with self.folder.doing("compact") as folder:
             return compaction.compact(folder, age, progress)
 
     def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Report:
-        """Read every payload, and compare rows and files both ways. Only `repair` changes anything.
+        """Read every payload, and compare the catalogue with the files both ways.
 
-        Repairing a corrupt catalogue is a `rebuild`, for which no other Store may have the folder open.
+        Args:
+            repair: Whether to drop what is damaged and adopt sound files. A corrupt catalogue is then rebuilt, for
+                which no other Store may have the folder open.
+
+        Returns:
+            The problems, and whether the store is sound now.
         """
         try:
             with self.folder.doing("verify") as folder:
@@ -495,7 +695,18 @@ class Store:
     def rebuild(
         cls, path: StrPath, *, backup: StrPath | None = None, progress: Progress | None = None
     ) -> Report:
-        """Make a new catalogue from what can be read of the old one, of `backup`, and of the payloads."""
+        """Make a new catalogue from what can be read of the old one and of the payloads.
+
+        Args:
+            path: The store's folder.
+            backup: A file that `backup` wrote, whose sessions are added.
+
+        Returns:
+            What was salvaged, and what was lost.
+
+        Raises:
+            StoreError: There is no store, or another process has it open.
+        """
         root = _absolute(path)
         with explained("rebuild", root):
             if backup is not None:
@@ -509,7 +720,15 @@ class Store:
         return dataclasses.replace(report, problems=problems, repaired=True)
 
     def backup(self, path: StrPath, *, overwrite: bool = False) -> int:
-        """Write the sessions and settings, without state, to one file. Returns the number of sessions."""
+        """Write the sessions and settings, without state, to one file.
+
+        Args:
+            path: The file, which must lie outside the store.
+            overwrite: Whether to replace a file that exists.
+
+        Returns:
+            The number of sessions.
+        """
         with self.folder.doing(f"write {_absolute(path)} from") as folder:
             return backup.write(folder, _absolute(path), overwrite=overwrite)
 

@@ -103,6 +103,7 @@ class Reuse:
 
     @property
     def was_loaded(self) -> bool:
+        """Whether the state came from the disk or a remote."""
         return self.source in ("disk", "remote")
 
     @property
@@ -119,6 +120,8 @@ NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
 
 @dataclass(frozen=True)
 class Result:
+    """A reply, and what it took."""
+
     tokens: list[int]
     """The reply's ids, with the end token if the model gave one."""
     text: str

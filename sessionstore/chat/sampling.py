@@ -69,4 +69,5 @@ class Sampling:
 
     @property
     def stops(self) -> tuple[str, ...]:
+        """The stop strings, however they were given."""
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())

@@ -19,6 +19,8 @@ from sessionstore.results import DEFAULT_USER, Progress
 
 
 class Format(enum.StrEnum):
+    """The formats of an export."""
+
     KESTREL = "kestrel"
     COLIBRI = "colibri"
     SAFETENSORS = "safetensors"
@@ -43,6 +45,8 @@ WITHOUT_STATE = (Format.JSON, Format.MARKDOWN)
 
 @dataclass(frozen=True)
 class Exported:
+    """What `export_session` has written."""
+
     path: str
     format: Format
     length: int
@@ -64,9 +68,21 @@ def export_session(
     vocabulary: int | None = None,
     progress: Progress | None = None,
 ) -> Exported:
-    """`format` defaults to what the name's suffix says, else safetensors. A folder gets a file named for it.
+    """Write a session to a file, which appears whole or not at all.
 
-    Kestrel's `block` and Colibrì's `vocabulary` default to those that the session came with.
+    Args:
+        session: The session's name.
+        path: The file, or a folder that gets a file named for the session.
+        format: By default it is what the name's suffix says, or else safetensors.
+        overwrite: Whether to replace a file that exists.
+        block: Kestrel's block size. By default it is the one that the session came with.
+        vocabulary: The size of the vocabulary for Colibrì, with the same default.
+
+    Returns:
+        The path, the format and the sizes.
+
+    Raises:
+        SessionNotFound: The user has no session of that name.
     """
     found, target = store.session(session, user=user), Path(path)
     kind, notes = _format(format, target), found.metadata

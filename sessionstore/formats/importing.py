@@ -23,6 +23,8 @@ from sessionstore.tokens import ID_BYTES
 
 @dataclass(frozen=True)
 class Imported:
+    """What `import_session` has stored."""
+
     session: str
     format: str
     length: int
@@ -44,9 +46,20 @@ def import_session(
     tolerance: float = foreign.DEFAULT_TOLERANCE,
     progress: Progress | None = None,
 ) -> Imported:
-    """The session is named after the file unless told otherwise, and must not exist yet.
+    """Make a session from a file, whose format is told from its bytes.
 
-    With an `engine`, the file is bound to its model if their first rows agree within `tolerance`.
+    Args:
+        path: The file.
+        session: The session's name. By default it is named after the file.
+        engine: The model to which a foreign file is bound, if their first rows agree.
+        tolerance: The relative RMS error within which they must agree.
+
+    Returns:
+        The name, the format and the sizes.
+
+    Raises:
+        SessionConflict: The name is taken.
+        StoreFull: The state cannot fit the limits.
     """
     path = Path(path)
     name = checks.name(name_of(path) if session is None else session, "a session's name")

@@ -15,6 +15,8 @@ Fields = dict[str, int | str]
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect_file` has found."""
+
     fields: Fields
     expected_size: int
     size: int
@@ -24,7 +26,14 @@ class Inspection:
 
 
 def inspect_file(path: str | os.PathLike[str]) -> Inspection:
-    """Any file that `import_session` takes, or a payload of a store."""
+    """Explain a file field by field.
+
+    Args:
+        path: Any file that `import_session` takes, or a payload of a store.
+
+    Returns:
+        Its fields, and what is wrong with it.
+    """
     try:
         with detection.opened(Path(path)) as source:
             try:

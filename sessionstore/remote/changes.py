@@ -65,9 +65,7 @@ class Changes:
         )
 
 
-def merge(
-    db: Db, entries: Mapping[str, Changes], snapshots: Mapping[str, Changes], *, is_own: bool = False
-) -> None:
+def merge(db: Db, entries: Mapping[str, Changes], snapshots: Mapping[str, Changes]) -> None:
     """An entry that covers others waits for its snapshot, unless all of those have been merged."""
     merged, touched = set(remote_log.merged(db)), set[str]()
     plain = {name: changes for name, changes in entries.items() if not changes.covers and name not in merged}
@@ -89,10 +87,10 @@ def merge(
     remote_log.note_merged(db, plain)
     for changes in plain.values():  # These come last, as an object may be added and removed in one round.
         remote_state.drop(db, changes.removed)
+        remote_log.add_trash(db, changes.removed)
         remote_log.note_lost(db, changes.lost)
         touched.update(replicas.drop_heads(db, changes.removed), replicas.mark_lost(db, changes.lost))
-    arrived = {head.object for changes in (*plain.values(), *snapshots.values()) for head in changes.heads}
-    conversations.reconcile(db, touched, removes=lambda head: is_own or head.object in arrived)
+    conversations.reconcile(db, touched)
 
 
 def _add(db: Db, entry: str, changes: Changes) -> set[str]:

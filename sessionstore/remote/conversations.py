@@ -1,7 +1,7 @@
 """Keep this store's sessions equal to the latest versions on the remote: one session for each."""
 
 import base64
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from sessionstore import tokens
@@ -16,12 +16,10 @@ from sessionstore.remote.versions import Writer
 from sessionstore.transcript import Transcript
 
 
-def reconcile(
-    db: Db, conversations: Iterable[str], removes: Callable[[Head], bool] = lambda head: False
-) -> None:
+def reconcile(db: Db, conversations: Iterable[str]) -> None:
     """Carry out deletes, forget the versions that later ones replace, and note what must come down or go up.
 
-    `removes` says whether this board takes a replaced object off the remote. Any board does that for a delete.
+    Every board takes a replaced version off the remote, since its writer may have died before it could.
     """
     freed = []
     for conversation in conversations:
@@ -38,12 +36,11 @@ def reconcile(
                 held.append(replica)
         heads = []
         for head in known:
-            is_deleted = versions.is_deleted(head.version, tombstones)
-            if is_deleted or any(
+            if versions.is_deleted(head.version, tombstones) or any(
                 h.version != head.version and versions.includes(h.version, head.version) for h in known
             ):
                 replicas.drop_heads(db, [head.object])
-                remote_log.add_trash(db, [head.object] if is_deleted or removes(head) else [])
+                remote_log.add_trash(db, [head.object])
             else:
                 heads.append(head)
                 replicas.set_wanted(

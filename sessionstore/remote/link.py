@@ -119,12 +119,13 @@ class Link:
                 log.append(Changes(lost=lost))
                 self._reported.update(lost)
             pruning.empty_trash(folder, vault)  # A full remote needs the room.
+            written_before = log.last_written
             while True:
                 if not transcripts.send_some(folder, vault, log, self._writer):
                     pruning.remove_doubtful(folder, log)
                     if not uploading.send_some(folder, vault, log):
                         break
-            log.compact_if_due()
+            log.compact_if_due(has_appended=log.last_written != written_before)
             pruning.empty_trash(folder, vault)
 
     def require_all_read(self) -> None:
@@ -150,7 +151,7 @@ class Link:
             pruning.trash_orphans(folder, self._vault, self.log)
             pruning.empty_trash(folder, self._vault)
             if unreadable and (given_up := self._unreadable):
-                self.log.append(Changes(removed=given_up), lambda db: remote_log.add_trash(db, given_up))
+                self.log.append(Changes(removed=given_up))
                 self._unreadable = []
             pruning.remove_doubtful(folder, self.log)
             pruning.empty_trash(folder, self._vault)

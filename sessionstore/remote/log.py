@@ -27,6 +27,7 @@ class Log:
     def __init__(self, folder: Folder, vault: Vault, writer: Writer) -> None:
         self._folder, self._vault, self._writer = folder, vault, writer
         self._serials = itertools.count()
+        self.last_written = ""
         self._heard: dict[str, int] = {}
         """The last entry of each other writer, with the latest to be heard from at the end."""
 
@@ -67,16 +68,14 @@ class Log:
         """All that it names is on the remote by now. `then` runs in the commit that notes it as sent."""
         self._append(self._next_name(), entry, then)
 
-    def compact_if_due(self) -> None:
+    def compact_if_due(self, *, has_appended: bool) -> None:
         """Any board may replace all that it has merged with one snapshot, so a board that has died leaves no log."""
-        merged = self._merged()
-        if len(merged) <= MOST_ENTRIES and not any(merged.values()):
+        if not self._is_due(self._merged(), has_appended=has_appended):
             return
         self.receive()
         name = self._next_name()
         with self._folder.catalogue.write() as db:
-            merged = remote_log.merged(db)
-            if len(merged) <= MOST_ENTRIES and not any(merged.values()):
+            if not self._is_due(remote_log.merged(db), has_appended=has_appended):
                 return
             remote_log.add_trash(db, [snapshot_of(name)], may_be_named=True)
         with self._folder.catalogue.read() as db:
@@ -84,6 +83,10 @@ class Log:
         self._vault.write({snapshot_of(name): packed(snapshot.to_json())})
         replaced = [*covers, *(snapshot_of(entry) for entry in covers if entry.startswith(LOG))]
         self._append(name, Changes(covers=covers), lambda db: self._replace(db, name, replaced))
+
+    def _is_due(self, merged: dict[str, bool], *, has_appended: bool) -> bool:
+        """The boards that only listen leave it to those that write, or all would send a snapshot at once."""
+        return any(merged.values()) or (len(merged) > MOST_ENTRIES and has_appended)
 
     def _replace(self, db: Db, name: str, replaced: list[str]) -> None:
         remote_log.forget_trash(db, [snapshot_of(name)])
@@ -94,8 +97,9 @@ class Log:
 
     def _append(self, name: str, entry: Changes, then: Callable[[Db], object]) -> None:
         self._vault.write({name: packed(entry.to_json())})
+        self.last_written = name
         with self._folder.catalogue.write() as db:
-            changes.merge(db, {name: entry}, {}, is_own=True)
+            changes.merge(db, {name: entry}, {})
             then(db)
 
     def _merged(self) -> dict[str, bool]:

@@ -36,7 +36,6 @@ def remove_doubtful(folder: Folder, log: Log) -> None:
 
     def settle(db: Db) -> None:
         remote_state.set_fate(db, affected & needed, Fate.STAYS)
-        remote_log.add_trash(db, removed)
         for row in sessions.with_ids(db, list(resent)):
             path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id))
             remote_state.note_unsent(db, [segment.id for segment in path.segments[-1:]])

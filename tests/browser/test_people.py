@@ -6,7 +6,7 @@ from sessionstore.keyring import Keyring
 from tests.browser.steps import box, press, sign_in, transcript
 from tests.support.state import ids, save
 
-EVERYTHING = """() => [document.documentElement.outerHTML, location.href, JSON.stringify([localStorage, sessionStorage]),
+EVERYTHING = """[document.documentElement.outerHTML, location.href, JSON.stringify([localStorage, sessionStorage]),
     ...[...document.querySelectorAll("input, textarea")].map((field) => field.value)].join()"""
 
 

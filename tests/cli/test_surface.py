@@ -14,8 +14,10 @@ from sessionstore.server.app import ROUTERS
 
 ROOT = Path(__file__).parents[2]
 PINNED, REFERENCE = ROOT / "tests/fixtures/surface.txt", ROOT / "docs/commands.md"
-# These two also have attributes for the server, which are not public.
+# These also have attributes for the other parts of the package, which are not public.
 ONLY = {
+    "Divergence": ["position", "cost"],
+    "Remote": ["connect", "disconnect", "sync", "status", "prune", "start", "fetch"],
     "Engine": ["load", "generate", "geometry", "tokenizer"],
     "Chat": ["__init__", "say", "carry_over", "reload"],
 }

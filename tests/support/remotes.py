@@ -68,8 +68,11 @@ class Objects:
     def contents(self, folder=None):
         return {name: self[name] for name in self.names(folder)}
 
+    def download(self, name):
+        return self._store.get(name).bytes()
+
     def __getitem__(self, name):
-        return bytes(self._store.get(name).bytes())
+        return bytes(self.download(name))
 
     def __setitem__(self, name, data):
         self._store.put(name, data)

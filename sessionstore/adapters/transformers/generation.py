@@ -27,7 +27,17 @@ def generate(
     user: str = DEFAULT_USER,
     **options: Any,
 ) -> Any:
-    """Return what `model.generate(input_ids, **options)` returns, feeding only the tokens that the store lacks."""
+    """Call `model.generate`, feeding only the tokens that the store lacks, and save the state.
+
+    Args:
+        model: A transformers model.
+        input_ids: One sequence.
+        session: The session that is moved to the prompt and the reply.
+        options: They go to `model.generate`.
+
+    Returns:
+        What `model.generate` returns.
+    """
     ids = refusals.one_sequence(model, input_ids)
     prompt = inputs.Inputs(model, ids, options)
     options = {name: value for name, value in options.items() if name not in inputs.NAMES}

@@ -19,10 +19,12 @@ _digests: WeakKeyDictionary[Any, tuple[object, str]] = WeakKeyDictionary()
 
 
 def identity_of(model: Any, *, refresh: bool = False) -> str:
-    """All weights are read once, and again when a tensor is replaced or changed in place.
+    """Digest a model's weights, config and adapters. The weights are read again only when a tensor changes.
 
-    torch does not record a write through `.data`. One that changes a whole tensor shows in a sample;
-    after one that changes single values, pass `refresh=True`.
+    Args:
+        model: A transformers model.
+        refresh: Read them anyway. That is needed after changing single values through `.data`, which torch does not
+            record.
     """
     tensors = [*model.named_parameters(), *model.named_buffers()]
     if any(tensor.is_meta for _, tensor in tensors):

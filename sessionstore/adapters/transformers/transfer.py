@@ -21,9 +21,14 @@ class Restored(NamedTuple):
 
 
 def restore(model: Any, input_ids: Any, *, store: Store, user: str = DEFAULT_USER) -> Any:
-    """A DynamicCache with the longest stored prefix. Feed the ids from `cache.get_seq_length()` on.
+    """Load the longest stored prefix, but never the last token, whose pass gives the logits.
 
-    It never holds the last token, whose pass gives the logits.
+    Args:
+        model: A transformers model.
+        input_ids: One sequence of text.
+
+    Returns:
+        A DynamicCache. Feed the ids from `cache.get_seq_length()` on.
     """
     return restore_ids(model, refusals.text_only(model, input_ids), store, user).cache
 
@@ -39,9 +44,18 @@ def save(
     messages: Sequence[Message] | None = None,
     turn: TurnStart | None = None,
 ) -> Saved:
-    """Store the rows of `cache` that are new, and its recurrent state as a checkpoint.
+    """Store the new rows of a cache, and its recurrent state as a checkpoint.
 
-    `input_ids` are all ids from position 0, and may run past it.
+    Args:
+        model: A transformers model.
+        input_ids: All ids from position 0. They may run past the cache.
+        cache: What this model made of these ids.
+        session: As for `Store.save`.
+        messages: As for `Store.save`.
+        turn: As for `Store.save`.
+
+    Returns:
+        How far the ids can now be resumed.
     """
     ids = refusals.text_only(model, input_ids)
     return save_ids(model, ids, cache, store, user, {}, session=session, messages=messages, turn=turn)

@@ -203,6 +203,7 @@ function beginEdit(edit) {
 
 const editing = {
   change: (text) => setUnsent(current.id, { edit: { ...unsent(current.id).edit, text } }),
+  isUnchanged: () => edited().text === partsOf(current.messages[edited().index]?.content).text,
   branch: guarded(() => sendInFork(edited())),
   replace: guarded(async () => {
     const message = edited();

@@ -99,7 +99,6 @@ byId("sign-in").onsubmit = async (event) => {
 byId("composer").onsubmit = guarded(sendDraft);
 byId("draft").oninput = () => changeDraft({ text: byId("draft").value });
 byId("draft").onkeydown = (event) => {
-  if (event.key === "Escape") guarded(stop)();
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     byId("composer").requestSubmit();
@@ -110,5 +109,6 @@ byId("draft").onpaste = ({ clipboardData: { files } }) => {
 };
 byId("picture").onchange = guarded(() => attach(byId("picture").files).finally(() => (byId("picture").value = "")));
 
+addEventListener("keydown", (event) => event.key === "Escape" && !event.target.closest("dialog, #search") && byId("stop").click());
 addEventListener("hashchange", () => followLink());
 followLink();

@@ -92,10 +92,10 @@ export function growingView() {
   return element("article", { className: "assistant", ariaLabel: "Reply", update }, waiting, thinking, said);
 }
 
-export function editorView(text, { change, replace, branch, cancel }) {
+export function editorView(text, { change, replace, branch, cancel, isUnchanged }) {
   const area = element("textarea", { value: text, ariaLabel: "Edited message", dir: "auto", oninput: () => change(area.value) });
   const buttons = [button("Send as a branch", branch), button("Replace from here", replace), button("Cancel", cancel)];
   buttons[0].className = "primary";
-  area.onkeydown = (event) => event.key === "Escape" && area.value === text && cancel();
+  area.onkeydown = (event) => event.key === "Escape" && isUnchanged() && cancel();
   return element("article", { className: "editor" }, area, element("div", { className: "buttons" }, ...buttons));
 }
