@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
 .venv/runs: pyproject.toml
-	@echo "Installing sessionstore and what it needs to run into .venv. This happens once, and takes about SIZE."
+	@echo "Installing sessionstore and what it needs to run into .venv. This happens once, and takes about 470 MB."
 	@$(PYTHON) -m venv .venv
 	@$(INSTALL) .
 	@touch $@

@@ -79,12 +79,14 @@ def test_the_parts_of_the_storage_add_up(server, store):
     save(store, ids(150), "branch")
     save(store, ids(100) + ids(30, 900), "branch")
     save(store, ids(20, 500))
+    save(store, ids(90) + ids(5, 800), "twig")
+    store.delete("trunk")
     save(store, ids(20, 600), "resp_api_1")
     save(store, ids(99, 700), "hers", user="ada")
     found = server.call("GET", "/v1/storage")
     assert sum(part["bytes"] for part in found["parts"]) == found["bytes"]
     kinds = {part.get("name", part["kind"]) for part in found["parts"]}
-    assert kinds == {"branch", "common", "former_branches", "anonymous", "responses"}
+    assert kinds == {"branch", "twig", "common", "former_branches", "anonymous", "responses"}
 
 
 def test_rm_from_another_process_clears_the_servers_memory(server, store):

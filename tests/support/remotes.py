@@ -12,7 +12,7 @@ import httpx
 from obstore.store import from_url
 
 BUCKET = "boards"
-_PORTS = ("s3", "master", "filer", "volume", "admin")
+_PORTS = ("s3", "master", "filer", "volume")
 
 
 def free_ports(count):
@@ -24,12 +24,20 @@ def free_ports(count):
 
 @contextlib.contextmanager
 def seaweed(folder):
-    """Gives the variables that a client needs. `weed` must be on the PATH."""
+    """Gives the variables that a client needs. `weed` must be on the PATH. It makes a bucket at its first object."""
     flags = [f"-{name}.port{kind}" for name in _PORTS for kind in ("", ".grpc")]
     ports = dict(zip(flags, free_ports(len(flags)), strict=True))
     endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
     variables = {"AWS_ACCESS_KEY_ID": "board", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_ENDPOINT": endpoint}
-    command = ["weed", "mini", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-webdav=false", "-admin.ui=false"]
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        "-dir=.",
+        "-ip=127.0.0.1",
+        "-master.volumeSizeLimitMB=1024",
+        "-volume.max=64",
+    ]
     command += ["-s3.port.iceberg=0", *(f"{flag}={port}" for flag, port in ports.items())]
     with open(folder / "log", "w") as log:
         process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
@@ -40,10 +48,6 @@ def seaweed(folder):
                 httpx.get(endpoint, trust_env=False)
                 break
             time.sleep(0.1)
-        shell = ["weed", "shell", f"-master=127.0.0.1:{ports['-master.port']}.{ports['-master.port.grpc']}"]
-        subprocess.run(
-            shell, input=f"s3.bucket.create -name {BUCKET}", text=True, check=True, capture_output=True
-        )
         yield variables
     finally:
         process.kill()

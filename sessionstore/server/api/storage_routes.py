@@ -33,18 +33,24 @@ def storage(store: Kept, user: User) -> dict[str, Any]:
 
 
 def _parts(store: Store, user: str, total: int, anonymous: int) -> list[dict[str, Any]]:
-    """They add up to the total, since each segment counts once, however many sessions hold it."""
-    holders: dict[int | None, set[str]] = defaultdict(set)
+    """They add up to the total, since each row counts once, however many sessions hold it."""
+    # For each segment: up to which position its children need it, and for which sessions.
+    needs: dict[int | None, list[tuple[int, set[str]]]] = defaultdict(list)
     alone, kinds = Counter[str](), Counter[str]()
     for segment in reversed(store.segments(user=user)):  # Children come before their parents.
-        held = holders.pop(segment.id, set()) | {name for _, name in segment.sessions}
-        names = [name for name in held if not name.startswith(RESPONSE_PREFIX)]
-        holders[segment.parent].update(names[:2] or list(held)[:1])
         size = segment.size + sum(each.size for each in segment.checkpoints) if segment.user == user else 0
-        if len(names) == 1:
-            alone[names[0]] += size
-        elif held:
-            kinds["common" if names else "responses"] += size
+        ending = (segment.start + segment.length, {name for _, name in segment.sessions})
+        ordered = sorted([ending, *needs.pop(segment.id, ())], key=lambda need: -need[0])
+        edges = [size * (stop - segment.start) // segment.length for stop, _ in ordered]
+        holders: set[str] = set()
+        for (_, more), top, bottom in zip(ordered, edges, [*edges[1:], 0], strict=True):
+            names = [name for name in holders | more if not name.startswith(RESPONSE_PREFIX)]
+            holders = set(names[:2] or list(holders | more)[:1])  # Any more would tell nothing new.
+            if len(names) == 1:
+                alone[names[0]] += top - bottom
+            elif holders:
+                kinds["common" if names else "responses"] += top - bottom
+        needs[segment.parent].append((segment.start, holders))
     largest = dict(alone.most_common(_MOST_NAMED))
     kinds["other_sessions"] = alone.total() - sum(largest.values())
     kinds["former_branches"] = total - anonymous - kinds.total() - sum(largest.values())
