@@ -80,7 +80,6 @@ def test_the_parts_of_the_storage_add_up(server, store):
     save(store, ids(100) + ids(30, 900), "branch")
     save(store, ids(20, 500))
     save(store, ids(90) + ids(5, 800), "twig")
-    store.delete("trunk")
     save(store, ids(20, 600), "resp_api_1")
     save(store, ids(99, 700), "hers", user="ada")
     found = server.call("GET", "/v1/storage")
