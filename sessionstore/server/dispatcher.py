@@ -44,7 +44,7 @@ class Dispatcher:
         self._threads = ThreadPoolExecutor(MAX_TURNS, "sessionstore-turn")
         self._running: dict[RunningTurn, asyncio.Task[None]] = {}
         self._session_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
-        self._last_opened: dict[str, str] = {}
+        self._to_preload: dict[str, str] = {}
         self._closing = False
         metrics.queue.set_function(lambda: len(self._running))
 
@@ -77,12 +77,17 @@ class Dispatcher:
 
     async def preload(self, user: str, name: str) -> None:
         """A user loads one session at a time. Of those that they open meanwhile, only the last is loaded."""
-        self._last_opened[user] = name
-        async with self.session_lock(user, ""):
-            if self._last_opened.get(user) == name:
-                del self._last_opened[user]
-                async with self.session_lock(user, name):
-                    await asyncio.to_thread(preloading.preload, self._backend, user, name)
+        is_loading, self._to_preload[user] = user in self._to_preload, name
+        if is_loading:
+            return
+        try:
+            while wanted := self._to_preload[user]:
+                self._to_preload[user] = ""
+                if not (lock := self.session_lock(user, wanted)).locked():
+                    async with lock:
+                        await asyncio.to_thread(preloading.preload, self._backend, user, wanted)
+        finally:
+            del self._to_preload[user]
 
     async def erase(self, store: Store, user: str, name: str) -> Removed:
         """Stop the session's turn, and delete the session with all that the turn has saved."""

@@ -3,6 +3,7 @@
 Models write code and formulas outside backticks too, so the rules that would swallow their characters are off.
 """
 
+import functools
 import html
 import re
 
@@ -35,8 +36,27 @@ def _keep_literal_marks(state: StateInline, silent: bool) -> bool:
     return True
 
 
-_PARSER = _Parser("js-default", {"breaks": True}).disable(["escape", "entity", "reference", "image"])
-_PARSER.inline.ruler.before("emphasis", "literal_marks", _keep_literal_marks)
+@functools.cache
+def _parser(*, tables: bool) -> MarkdownIt:
+    parser = _Parser("js-default", {"breaks": True}).disable(["escape", "entity", "reference", "image"])
+    parser.inline.ruler.before("emphasis", "literal_marks", _keep_literal_marks)
+    return parser if tables else parser.disable("table")
+
+
+def _cells_fit(text: str) -> bool:
+    """A table drops the cells that its header has no column for, as after the bar of P(A|B)."""
+    columns = 0
+    for line in text.splitlines():
+        cells = line.strip(" \t>|").replace("\\|", "")
+        if not line.strip():
+            columns = 0
+        elif not columns and "|" in line and "-" in cells and not cells.strip("-:| "):
+            columns = cells.count("|") + 1
+        elif columns and cells.count("|") >= columns:
+            return False
+    return True
+
+
 _CLEANER = nh3.Cleaner(
     attributes={"a": {"href", "title"}, "ol": {"start"}},
     url_schemes=_SCHEMES,
@@ -48,4 +68,4 @@ def render(text: str) -> str:
     text = text.encode(errors="replace").decode()
     if len(text) > MAX_CHARS or _TOO_DEEP.search(text):
         return f"<p>{html.escape(text)}</p>".replace("\n", "<br>")
-    return _CLEANER.clean(_PARSER.render(text))
+    return _CLEANER.clean(_parser(tables=_cells_fit(text)).render(text))

@@ -1,5 +1,7 @@
 """Chatting, editing, and what happens to typed text when something goes wrong."""
 
+import signal
+
 import pytest
 from playwright.sync_api import expect
 
@@ -30,7 +32,14 @@ def test_a_chat_and_a_link_outlast_an_outage(page, server, store):
     expect(box(page)).to_have_value("And its river?")
     send(page, "And its river?")
     expect(page.locator(".cache").last).to_contain_text("tokens reused from memory")
-    expect(page.get_by_text("This reply was stopped.")).to_have_count(2)
+
+    begin(page, "Third")
+    expect(page.locator("[aria-busy=true] article.assistant:last-child .body")).not_to_be_empty()
+    server.stop(signal.SIGTERM)
+    expect(page.locator("#notice")).to_contain_text("connection was lost")
+    server.start()
+    expect(page.get_by_text("This reply was stopped.")).to_have_count(3)
+    expect(box(page)).to_have_value("")
 
 
 def test_regenerate_edit_branch_rename_and_delete(page, server, store):
@@ -74,7 +83,7 @@ def test_regenerate_edit_branch_rename_and_delete(page, server, store):
     store.delete("One")
     box(page).fill("Too late")
     press(page, "Send")
-    expect(page.locator("#notice")).to_contain_text("deleted elsewhere")
+    expect(page.locator("#notice")).to_contain_text("no such conversation")
     expect(box(page)).to_have_value("Too late")
 
 

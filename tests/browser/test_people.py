@@ -30,6 +30,12 @@ def test_every_tab_follows_a_sign_out_and_nothing_of_the_last_person_stays(page,
         box(tab).fill("a secret draft")
         tab.get_by_label("Search").fill("secret")
 
+    third = page.context.new_page()
+    third.goto(server.url)
+    sign_in(third, keys["ada"])
+    page.reload()
+    expect(box(page)).to_have_value("a secret draft")
+
     press(page, "Sign out")
     for tab in tabs:
         expect(tab.get_by_label("Your key")).to_be_visible()

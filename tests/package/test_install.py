@@ -72,7 +72,10 @@ def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "platforms",
-    [["manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"], ["macosx_14_0_arm64"]],
+    [
+        ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 29))],
+        ["macosx_14_0_arm64"],
+    ],
     ids=["aarch64", "macOS"],
 )
 def test_every_dependency_has_a_binary_wheel(platforms, place):

@@ -15,13 +15,14 @@ from sessionstore.server.markdown import MAX_CHARS, render
         "handlers[name](event), a[0][1], [ ] and [x]",
         "[1]: https://example.com",
         "[bad](javascript:alert(1)) <script>alert(1)</script> <b>x</b> &amp; &lt;",
+        "| a | b |\n|---|---|\n| P(A|B) | z |",
         ">" * 500 + " deep",
         "*a* " * (MAX_CHARS // 4) + "long",
     ],
     ids=lambda text: text[:12],
 )
 def test_every_character_stays(text):
-    assert html.unescape(re.fullmatch(r"<p>([^<]*)</p>\n?", render(text))[1]) == text
+    assert html.unescape(re.fullmatch(r"<p>([^<]*)</p>\n?", render(text).replace("<br>", ""))[1]) == text
 
 
 def test_markdown_is_drawn():

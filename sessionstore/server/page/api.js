@@ -2,6 +2,9 @@
 
 import { key } from "./identity.js";
 
+export const RETRY_MS = 2000;
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 const failure = (message, code) => Object.assign(new Error(message), { code });
 const lost = () => failure("The server does not answer. Finished turns are saved; try again when it is back.", "lost");
 

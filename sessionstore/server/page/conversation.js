@@ -7,8 +7,8 @@ import { drawLog, followEnd } from "./log.js";
 import { editorView, growingView, messageView, pictureView } from "./messages.js";
 import { guarded, notify } from "./notice.js";
 import { linkTo, list, markCurrent } from "./sidebar.js";
-import { freeName, giveBack, holds, Turn } from "./turns.js";
-import { addToDraft, forgetUnsent, setUnsent, unsent } from "./unsent.js";
+import { freeName, holds, storedAfter, Turn } from "./turns.js";
+import { addToDraft, forgetUnsent, giveBack, moveUnsent, setOnItsWay, setUnsent, unsent } from "./unsent.js";
 
 const CARRY_OVER = "Continue in a new conversation";
 const NO_DRAFT = { text: "", pictures: [] };
@@ -26,7 +26,7 @@ function draw() {
   byId("title").textContent = current.name ?? "New conversation";
   byId("actions").hidden = !current.id || Boolean(turnHere());
   byId("pin").textContent = current.pinned ? "Unpin" : "Pin";
-  [byId("send").disabled, byId("stop").hidden] = [Boolean(turnHere()), !turnHere()];
+  [byId("send").ariaDisabled, byId("stop").hidden] = [Boolean(turnHere()), !turnHere()];
   if (byId("draft").value !== draft.text) byId("draft").value = draft.text;
   byId("attached").replaceChildren(...draft.pictures.map(attachedView));
   markCurrent(current.id);
@@ -87,34 +87,32 @@ async function enter(session) {
 export function open(session) {
   show(session ?? blank());
   if (session) call("POST", sessionPath(session, "/load")).catch(() => null); // If it fails, the next turn loads.
-  const { sent } = unsent(current.id);
-  if (sent && ![...turns.values()].some((turn) => turn.sent === sent)) guarded(() => resume(sent))();
 }
 
-// The page was left during a turn. The server has stopped that turn by now, or does so here.
-async function resume(sent) {
-  const before = current;
-  const which = { id: before.id, name: sent.name };
-  if (sent.name) await call("POST", sessionPath(which, "/stop"));
-  const stored = sent.name && (await readSession(which));
-  if (current !== before) return;
-  if (holds(stored, sent)) {
-    setUnsent(before.id, { sent: null });
-    return take(before, stored);
-  }
-  if (!turnHere() && (!before.id || stored?.revision === sent.revision)) return send(sent);
-  giveBack(before.id, sent);
+// What was typed in a conversation that has gone comes along to a new one.
+export function openInsteadOf(id) {
+  if (id) moveUnsent(id, null);
+  open(null);
+  notify("There is no such conversation any more. Anything that you typed in it is kept here.");
+}
+
+// The page was loaded during this turn. Without a reload, this may be a copy of a tab in which it still goes on.
+export async function resume(sent) {
+  const [before, isReload] = [current, performance.getEntriesByType("navigation")[0].type === "reload"];
+  const stored = await storedAfter(sent, { stops: isReload });
+  const isHere = current === before && before.id === sent.id && !turnHere();
+  setOnItsWay(sent, false);
+  if (holds(stored, sent)) return isHere && take(before, stored);
+  if (isHere && isReload && (!sent.id || stored?.revision === sent.revision)) return send(sent);
+  giveBack(sent);
+  if (sent.id && !stored) moveUnsent(sent.id, null);
   draw();
 }
 
 // Show what is now stored of a conversation, if it is still the open one.
 function take(before, stored) {
-  if (keyOf(before) !== keyOf(current)) return;
-  if (!stored) return draw();
-  if (!before.id) {
-    addToDraft(stored.id, unsent(null).draft);
-    forgetUnsent(null);
-  }
+  if (!stored || keyOf(before) !== keyOf(current)) return draw();
+  if (!before.id) moveUnsent(null, stored.id);
   current = stored;
   show(stored);
 }
@@ -146,7 +144,10 @@ export async function sendDraft() {
 
 async function send(message) {
   const before = current;
-  const turn = new Turn(before, message, () => turnHere() === turn && drawMessages());
+  const turn = new Turn(before, message, () => {
+    if (turn.isInDoubt) notify("The connection was lost. This page goes on when the server is back.");
+    if (turnHere() === turn) drawMessages();
+  });
   turns.set(keyOf(before), turn);
   followEnd();
   draw();
@@ -156,7 +157,9 @@ async function send(message) {
   take(before, after);
   list().catch(() => null);
   if (turn.warning) notify(`Not all state was saved: ${turn.warning}`);
-  if (turn.error) explain(turn.error, before, message);
+  if (before.id && after === null) openInsteadOf(before.id);
+  else if (turn.isInDoubt) notify();
+  else if (turn.error) explain(turn.error, before, message);
 }
 
 function explain(error, session, message) {
@@ -166,12 +169,6 @@ function explain(error, session, message) {
     notify("This conversation is full. Its latest turns can come along to a new one.", CARRY_OVER, () => sendInFork(typed(), { carries: true }));
   } else if (isHere && error.code === "session_conflict") {
     notify("This conversation was changed elsewhere, and is now up to date. Your text is kept, so you can send it again.");
-  } else if (isHere && error.code === "session_not_found") {
-    const { draft, edit } = unsent(session.id);
-    for (const typed of [draft, edit].filter(Boolean)) addToDraft(null, typed);
-    forgetUnsent(session.id);
-    open(null);
-    notify("That conversation was deleted elsewhere. Your text is kept here.");
   } else throw error;
 }
 
@@ -184,7 +181,9 @@ async function sendInFork(message, { carries = false } = {}) {
   if (isEmpty(message)) return;
   const before = current;
   const keep = Math.min(message.index, before.messages.length);
-  const forked = await fork({ keep, room_for: carries ? message.text : null });
+  const main = document.querySelector("main");
+  main.inert = true; // What is typed meanwhile would not be sent.
+  const forked = await fork({ keep, room_for: carries ? message.text : null }).finally(() => (main.inert = false));
   if (keyOf(current) !== keyOf(before)) return;
   takeOut(message);
   enter(forked).catch(() => null);

@@ -33,6 +33,6 @@ export function signIn(newKey, remember = false) {
   follow(change);
 }
 
-tabs.onmessage = (event) => follow(event.data);
+tabs.onmessage = ({ data }) => (key && data.newKey === key ? sessionStorage.setItem(VISIT, data.visit) : follow(data));
 addEventListener("pagehide", () => (isLeaving = true));
 addEventListener("pageshow", (event) => event.persisted && location.reload());

@@ -1,15 +1,15 @@
 // Start the page, follow its links, and connect its controls.
 
-import { call, readSession } from "./api.js";
-import { attach, changeDraft, erase, open, rename, sendDraft, stop, togglePin } from "./conversation.js";
+import { call, readSession, RETRY_MS } from "./api.js";
+import { attach, changeDraft, erase, open, openInsteadOf, rename, resume, sendDraft, stop, togglePin } from "./conversation.js";
 import { byId } from "./dom.js";
 import { key, signIn } from "./identity.js";
 import { guarded, notify, report } from "./notice.js";
 import { list } from "./sidebar.js";
 import { showStorage } from "./storage.js";
 import { sampling } from "./turns.js";
+import { sentBeforeLoad } from "./unsent.js";
 
-const RETRY_MS = 2000;
 const SEARCH_PAUSE_MS = 200;
 let hasStarted = false;
 let latestLink = 0;
@@ -43,8 +43,10 @@ async function followLink(foundMessage = null) {
     const session = which && (await readSession(which));
     if (link !== latestLink) return;
     byId("app").hidden = false;
-    notify(which && !session ? "There is no such conversation." : "");
-    open(session);
+    notify();
+    if (which && !session) openInsteadOf(which.id);
+    else open(session);
+    for (const sent of sentBeforeLoad.splice(0)) resume(sent).catch(report);
     byId("messages").children[foundMessage]?.scrollIntoView({ block: "center" });
     byId("draft").focus();
   } catch (error) {
@@ -97,6 +99,7 @@ byId("sign-in").onsubmit = async (event) => {
 };
 
 byId("composer").onsubmit = guarded(sendDraft);
+byId("send").onmousedown = (event) => event.preventDefault(); // The message box keeps the focus.
 byId("draft").oninput = () => changeDraft({ text: byId("draft").value });
 byId("draft").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {

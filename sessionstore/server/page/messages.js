@@ -34,7 +34,7 @@ function blocksOf(html) {
 function cacheView(cache, isFirstReply) {
   const reused = `${count(cache.cached_tokens)} tokens reused${cache.cached_tokens ? ` from ${cache.source}` : ""}`;
   const wait = cache.first_token_ms;
-  const first = wait === null ? "" : ` · first token in ${wait < 1000 ? `${Math.round(wait)} ms` : `${(wait / 1000).toFixed(1)} s`}`;
+  const first = !Number.isFinite(wait) ? "" : ` · first token in ${wait < 1000 ? `${Math.round(wait)} ms` : `${(wait / 1000).toFixed(1)} s`}`;
   const line = `${reused} · ${count(cache.computed_tokens)} computed${first}`;
   const isNew = isFirstReply && ["not_stored", "diverged"].includes(cache.reason);
   if (cache.healthy !== false || isNew) return element("span", { className: "cache quiet" }, line);
@@ -64,7 +64,7 @@ export function messageView(message, actions, isFirstReply) {
     element(
       "footer",
       {},
-      Number.isInteger(cache?.computed_tokens) && cacheView(cache, isFirstReply),
+      [cache?.computed_tokens, cache?.cached_tokens].every(Number.isInteger) && cacheView(cache, isFirstReply),
       role === "assistant" && text && copyButton("Copy", () => text),
       ...buttons,
     ),

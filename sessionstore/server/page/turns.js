@@ -1,8 +1,8 @@
 // Send a message and gather its reply. Whatever happens, the message ends up stored or back where it was typed.
 
-import { call, readSession, sessionPath, stream } from "./api.js";
+import { call, pause, readSession, RETRY_MS, sessionPath, stream } from "./api.js";
 import { contentOf, partsOf } from "./content.js";
-import { addToDraft, setUnsent } from "./unsent.js";
+import { giveBack, setOnItsWay } from "./unsent.js";
 
 const NAME_LENGTH = 40;
 const RENDER_PAUSE_MS = 150;
@@ -24,10 +24,18 @@ export function holds(session, { revision, index, text }) {
   return message?.role === "user" && session.revision !== revision && partsOf(message.content).text === text;
 }
 
-export function giveBack(id, { from, index, text, pictures }) {
-  setUnsent(id, { sent: null });
-  if (from === "draft") addToDraft(id, { text, pictures });
-  if (from === "edit") setUnsent(id, { edit: { index, text, pictures } });
+// Only the server knows what became of a turn that lost its connection, so this asks until it answers.
+export async function storedAfter(sent, { stops }) {
+  while (sent.name) {
+    try {
+      if (stops) await call("POST", sessionPath({ name: sent.name }, "/stop"));
+      return await readSession(sent);
+    } catch (error) {
+      if (error.code !== "lost") throw error;
+      await pause(RETRY_MS);
+    }
+  }
+  return null;
 }
 
 export class Turn {
@@ -37,26 +45,30 @@ export class Turn {
   progress = null;
   warning = null;
   error = null;
+  isInDoubt = false;
+  #wasAccepted = false;
   #isRendering = false;
   #hasEnded = false;
 
   // `message` is { index, text, pictures, from }, and takes the place of the session's messages from that index on.
   constructor(session, message, onChange) {
     Object.assign(this, { session, onChange });
-    this.sent = { ...message, name: session.name, revision: session.revision };
+    this.sent = { ...message, id: session.id, name: session.name, revision: session.revision };
     this.history = [...session.messages.slice(0, message.index), { role: "user", content: contentOf(message) }];
   }
 
-  // Resolves to the session as it is stored afterwards, or to null if that is not known.
+  // Resolves to the session as it is stored afterwards, to null if there is none, or to undefined if that is not known.
   async run() {
-    const { id } = this.session;
-    setUnsent(id, { sent: this.sent });
+    const { sent } = this;
+    setOnItsWay(sent, true);
     await this.#ask().catch((error) => (this.error = error));
     this.#hasEnded = true;
-    const after = this.sent.name && (await readSession({ id, name: this.sent.name }).catch(() => null));
+    this.isInDoubt = this.#wasAccepted && ["lost", "shutting_down"].includes(this.error?.code);
+    this.onChange();
+    const after = await (this.isInDoubt || !sent.name ? storedAfter(sent, { stops: true }) : readSession(sent)).catch(() => undefined);
     const hasReply = !this.error && (this.content || this.reasoning_content);
-    if (hasReply || (this.error?.code !== "session_conflict" && holds(after, this.sent))) setUnsent(id, { sent: null });
-    else giveBack(id, this.sent);
+    setOnItsWay(sent, false);
+    if (!hasReply && (this.error?.code === "session_conflict" || !holds(after, sent))) giveBack(sent);
     return after;
   }
 
@@ -67,7 +79,7 @@ export class Turn {
   async #ask() {
     const { id, revision } = this.session;
     if (!id) this.sent.name = await freeName(this.sent.text);
-    setUnsent(id, { sent: this.sent });
+    setOnItsWay(this.sent, true);
     const request = { content: contentOf(this.sent), keep: this.sent.index, revision, ...sampling };
     try {
       for await (const chunk of stream(sessionPath({ id, name: this.sent.name }, "/messages"), request)) this.#take(chunk);
@@ -79,6 +91,7 @@ export class Turn {
   }
 
   #take({ choices: [{ delta }], prompt_progress: progress, cache }) {
+    this.#wasAccepted = true;
     this.content += delta.content ?? "";
     this.reasoning_content += delta.reasoning_content ?? "";
     this.progress = progress ?? this.progress;
@@ -94,8 +107,7 @@ export class Turn {
       text = this.content;
       this.html = (await call("POST", "v1/markdown", { text }).catch(() => this)).html;
       this.onChange();
-      const pause = Math.min(1000, Math.max(RENDER_PAUSE_MS, RENDER_SHARE * (performance.now() - began)));
-      await new Promise((resolve) => setTimeout(resolve, pause));
+      await pause(Math.min(1000, Math.max(RENDER_PAUSE_MS, RENDER_SHARE * (performance.now() - began))));
     }
     this.#isRendering = false;
   }
