@@ -26,6 +26,8 @@ _BYTES_AND_ENTRIES = (
 def corruption(db: Db) -> str | None:
     """SQLite's first complaint about the file."""
     try:
+        # FTS5's check trusts its cached list of segments, which only a query renews after another connection's commit.
+        db.execute("SELECT rowid FROM search LIMIT 1").fetchall()
         if (verdict := db.execute("PRAGMA integrity_check(1)").fetchall()[0][0]) != "ok":
             return " ".join(str(verdict).split())
         if broken := db.execute("PRAGMA foreign_key_check").fetchall():

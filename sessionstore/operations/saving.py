@@ -150,7 +150,7 @@ def _commit(
     if added:  # The entries have moved by now, so the session's earlier end holds nothing.
         thinning.thin(db, path)
         if added[0] <= plan.path.length:
-            thinning.thin_below(db, path.up_to(added[0]).segments[-1])
+            thinning.thin_below(db, path.up_to(added[0]).segments[-1], spared_clock=now.clock)
 
     new_tokens, size = sum(file.rows for file in used), sum(file.size for file in used)
     reused = min(path.length, request.stop) - new_tokens if request.rows else 0

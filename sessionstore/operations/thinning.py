@@ -27,13 +27,13 @@ def worth_writing(db: Db, path: Path, owner: str, offered: Collection[int]) -> l
     return sorted(new - _surplus(db, path, owner, stored, new))
 
 
-def thin(db: Db, path: Path) -> None:
+def thin(db: Db, path: Path, *, spared_clock: int | None = None) -> None:
     """Dead ends count as the path's own, or a client that rewrites each reply would leave one behind at every turn."""
     remover, owner = Remover(db, "thinned", Tally()), path.segments[-1].owner
     stored = path.checkpoints(db)
     sound = [checkpoint for checkpoint in stored if not checkpoint.damaged]
     useless = [checkpoint for checkpoint in stored if checkpoint.damaged]
-    useless += checkpoints.dead_ends_saved_with(db, stored)
+    useless += [each for each in checkpoints.dead_ends_saved_with(db, stored) if each.clock != spared_clock]
     surplus = _surplus(db, path, owner, sound, set())
     going = useless[: max(0, len(sound) + len(useless) - MAX_CHECKPOINTS)]
     for checkpoint in (*going, *(checkpoint for checkpoint in sound if checkpoint.position in surplus)):
@@ -41,11 +41,14 @@ def thin(db: Db, path: Path) -> None:
             remover.checkpoint(checkpoint)
 
 
-def thin_below(db: Db, segment: segments.Segment) -> None:
-    """A checkpoint that is added in the middle of the tree lengthens every path through it."""
+def thin_below(db: Db, segment: segments.Segment, *, spared_clock: int | None = None) -> None:
+    """A checkpoint that is added in the middle of the tree lengthens every path through it.
+
+    The end of the save at `spared_clock` looks like a dead end from those paths, but has had no chance to go on yet.
+    """
     before = prefix.ending_in(db, segment.id).up_to(segment.start).checkpoints(db)
     for end in checkpoints.ends_with_more_than(db, MAX_CHECKPOINTS - len(before), segment.id):
-        thin(db, prefix.ending_in(db, end))
+        thin(db, prefix.ending_in(db, end), spared_clock=spared_clock)
 
 
 def _surplus(db: Db, path: Path, owner: str, stored: list[Checkpoint], new: set[int]) -> set[int]:

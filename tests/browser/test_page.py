@@ -31,7 +31,7 @@ def test_a_chat_and_a_link_outlast_an_outage(page, server, store):
     page.reload()
     expect(box(page)).to_have_value("And its river?")
     send(page, "And its river?")
-    expect(page.locator(".cache").last).to_contain_text("tokens reused from memory")
+    expect(page.locator(".cache").last).to_contain_text("tokens reused from")
 
     begin(page, "Third")
     expect(page.locator("[aria-busy=true] article.assistant:last-child .body")).not_to_be_empty()

@@ -107,7 +107,8 @@ def test_the_other_x86_kernels_that_run_here_give_the_same_bits(monkeypatch):
     for cpu in (cpus.AVX2, cpus.AVX_VNNI, cpus.AVX512, cpus.AVX512_VNNI):
         if all(here.has(feature[1:]) for feature in cpu.features.split(",")):
             # A named CPU would bring other instructions with it.
-            monkeypatch.setattr(target, "host", lambda cpu=cpu: cpu._replace(cpu="x86-64-v3"))
+            generic = cpu._replace(cpu="x86-64-v4" if cpu.has("avx512f") else "x86-64-v3")
+            monkeypatch.setattr(target, "host", lambda generic=generic: generic)
             assert bits.digests(300) == expected, cpu
 
 

@@ -47,7 +47,7 @@ def test_eight_processes_share_a_folder_from_its_first_open_while_some_are_kille
     finally:
         for worker in workers:
             worker.kill()
-    assert [errors.decode() for _, errors in results if errors] == []
+    assert not (told := "".join(errors.decode() for _, errors in results)), told
     assert [worker.returncode for worker in alive] == [0] * 8
 
     acknowledged = dict(line.split() for lines, _ in results for line in lines.decode().splitlines())

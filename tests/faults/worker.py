@@ -52,7 +52,7 @@ def work(store, name, stop):
             elif action < 0.98:
                 store.compact(older_than=chance.choice([0, 1000]))
             else:
-                assert store.verify().problems == ()
+                assert (problems := store.verify().problems) == (), problems
         except (SessionNotFound, SessionConflict):
             pass
 

@@ -224,3 +224,9 @@ def test_a_pin_holds_a_shared_checkpoint_beside_the_users_own_rows(store, pin_fi
     assert store.match(HYBRID, ids, user="ada") == 300
     store.delete("trip", user="ada")
     assert store.stats().bytes == 0
+
+
+def test_a_save_that_fills_another_path_keeps_its_own_last_checkpoint(store):
+    save(store, ids(400), None, RECURRENT, at=range(250, 400, 10))
+    branch = ids(200) + ids(6, 900)
+    assert save(store, branch, None, RECURRENT, at=[200]).length == len(branch)

@@ -129,3 +129,12 @@ def test_the_command(store):
         ("bees", [[2, 6]])
     ]
     assert "no conversation of user 'default'" in run("search", "keep", *where[:2]).stderr
+
+
+def test_an_index_that_another_process_has_changed_is_not_taken_for_corrupt(store):
+    with Store(store.path) as other:
+        for number in range(40):
+            save(store, [], "s", messages=said(f"word{number}"))
+            assert names(store, "word") == ["s"]
+            other.delete("s")
+            assert store.verify().problems == ()

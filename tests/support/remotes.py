@@ -8,8 +8,8 @@ import threading
 import time
 from urllib.parse import urlsplit
 
-import httpx
-from obstore.store import from_url
+from obstore.exceptions import BaseError
+from obstore.store import S3Store, from_url
 
 BUCKET = "boards"
 _PORTS = ("s3", "master", "filer", "volume")
@@ -42,10 +42,18 @@ def seaweed(folder):
     with open(folder / "log", "w") as log:
         process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
     try:
-        for _ in range(600):
+        settings = {name.lower(): value for name, value in variables.items()}
+        client = S3Store(
+            BUCKET,
+            **settings,
+            client_options={"allow_http": True, "timeout": "1s"},
+            retry_config={"max_retries": 0},
+        )
+        for attempt in range(600):  # For some 15 seconds after it first answers, writes may hang.
             assert process.poll() is None, (folder / "log").read_text()
-            with contextlib.suppress(httpx.TransportError):
-                httpx.get(endpoint, trust_env=False)
+            with contextlib.suppress(BaseError, OSError):
+                for number in range(20):
+                    client.put(f"ready/{attempt}-{number}", b"ready" * 1000, mode="create")
                 break
             time.sleep(0.1)
         yield variables
