@@ -10,21 +10,61 @@ DISKS = {"SD card": 40, "eMMC": 250, "NVMe": 1500}
 OPENING = """\
 # Benchmarks
 
+{headlines}
+
+![First token against history length](benchmarks/first-token.png)
+
+## Where we lose
+
+{losses}
+
+{causes}
+## Method
+
 `make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
-[results.json](benchmarks/results.json). It needs Linux, a C++ compiler, 16 GiB of memory and 30 GB of disk.
-`make bench ARGS="engine scale"` runs only some of the suites, whose names are below.
-`sessionstore bench` measures your own disk and model in a minute.
+[results.json](benchmarks/results.json). It takes about two hours, and needs Linux, a C++ compiler, micromamba, 16 GiB of
+memory and 30 GB of disk. `make bench ARGS="engine scale"` runs only some of the suites. `sessionstore bench` measures
+your own disk and model in a minute.
 
 Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and
 every ratio comes from one run. No board was measured.
 
 {machines}
+
+## The targets that are met
+
+{wins}
+
+![Saving one turn](benchmarks/turn.png)
 """
 
-COSTS = """\
-A plain file skips work that the store does. A load looks the ids up, records the use, and checksums every byte; a save
-also syncs its folder and commits. The fixed part of that outweighs reading a short state from the page cache.
-A state of one file is read on one thread. A cold load opens many files, and read-ahead starts anew in each.
+# Each is a question, and the name of the target that answers it.
+HEADLINES = {
+    "How much sooner does a conversation of 8,100 tokens answer after a restart? (SmolLM2-360M)": (
+        "SmolLM2-360M: first token with 8,100 stored against a full prefill"
+    ),
+    "How much of an agent's reusable prompt is reused, over 30 steps and two kills?": (
+        "an agent, chat completions, the bundled engine: tokens reused of those that could be"
+    ),
+    "How much sooner than llama.cpp does the engine answer after a restore? (SmolLM2-1.7B, 4 bits)": (
+        "int4 against Q4_0: first token after a restore, speed"
+    ),
+    "How many times its final state does a chat of 100 turns write to the disk?": (
+        "bytes written over 100 turns, catalogue included, against the final state"
+    ),
+    "How much sooner does a second board answer at 8,100 tokens, with the remote on loopback?": (
+        "a second board, loopback: first token at 8K against cold"
+    ),
+}
+
+CAUSES = """\
+A plain file skips work that the store does. A load looks the ids up, records the use and checksums every byte, and a save
+also syncs its folder and commits. The fixed part of that outweighs reading a short state from the page cache. A cold
+load opens many files, and read-ahead starts anew in each. A fetch from a remote also decrypts, writes and syncs what a
+plain GET only receives, which shows when the link is quicker than the disk.
+
+A decode step reads all of the weights and the state once, so any engine is held near the speed of the memory. Decoding
+several conversations together shares the weights among them, but each still has its own state to read.
 """
 
 
@@ -39,6 +79,11 @@ def cell(value):
 
 def table(columns, rows):
     return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def figure(goal):
+    digits = 2 if goal["unit"] == "%" or goal["value"] <= 20 else 0
+    return f"{goal['value']:,.{digits}f}{goal['unit']}"
 
 
 def boards(figures, geometries):
@@ -66,21 +111,22 @@ def page(suites, geometries):
     for name, suite in suites.items():
         machines.setdefault(suite["machine"], []).append(f"`{name}`")
     named = (f"Suites {', '.join(names)}. {machine}" for machine, names in machines.items())
-    parts = [OPENING.format(machines="\n\n".join(named))]
-    targets = [
-        [
-            goal["measure"],
-            f"{goal['value']:,.{1 if goal['unit'] == '%' else 0 if goal['value'] > 20 else 2}f}{goal['unit']}",
-            goal["target"],
-            "met" if goal["met"] else "**missed**",
-        ]
-        for suite in suites.values()
-        for goal in suite["targets"]
+    targets = {goal["measure"]: goal for suite in suites.values() for goal in suite["targets"]}
+    answers = [[question, figure(targets[name])] for question, name in HEADLINES.items() if name in targets]
+
+    def listed(*, met):
+        rows = [[name, figure(goal), goal["target"]] for name, goal in targets.items() if goal["met"] == met]
+        return table(["measure", "measured", "target"], rows)
+
+    parts = [
+        OPENING.format(
+            headlines=table(["question", "measured"], answers),
+            losses=listed(met=False),
+            causes=CAUSES,
+            machines="\n\n".join(named),
+            wins=listed(met=True),
+        )
     ]
-    parts += [
-        "![First token against history length](benchmarks/first-token.png)\n![Saving one turn](benchmarks/turn.png)\n"
-    ]
-    parts += [f"## Targets\n\n{table(['measure', 'measured', 'target', 'outcome'], targets)}\n", COSTS]
     tables = [found for suite in suites.values() for found in suite["tables"]]
     if "engine" in suites:
         tables.append(boards(suites["engine"]["figures"]["first token"]["SmolLM2-135M"][2], geometries))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from sessionstore.engine.kernels.layout import BLOCK, CACHE_LINE, PANEL
+from sessionstore.engine.kernels.layout import BLOCK, CACHE_LINE, LANES, PANEL
 from sessionstore.engine.kernels.source.job import size_of, word
 from sessionstore.engine.kernels.source.language import (
     CODES,
@@ -77,7 +77,16 @@ def _copy_codes(builder: Builder, source: Value, scale: Value, target: Value) ->
 
 
 def _transposed(builder: Builder, rows: list[Value]) -> Iterator[tuple[int, Value]]:
-    """The columns of a square, each with its number."""
+    """The columns of a square, each with its number. Wider vectors hold several squares side by side."""
+    lanes = rows[0].type.count
+
+    def in_each_square(picked: list[int]) -> list[int]:
+        return [
+            lane // _SQUARE * lanes + lane % _SQUARE + at
+            for at in range(0, lanes, _SQUARE)
+            for lane in picked
+        ]
+
     # Each round mixes pairs of rows: single values, then twos, then fours. All are cheap shuffles.
     for distance, low, shift in [
         (1, [0, 8, 1, 9, 4, 12, 5, 13], 2),
@@ -86,8 +95,8 @@ def _transposed(builder: Builder, rows: list[Value]) -> Iterator[tuple[int, Valu
     ]:
         for first in (at for at in range(_SQUARE) if not at & distance):
             pair = rows[first], rows[first + distance]
-            rows[first] = shuffle(builder, *pair, low)
-            rows[first + distance] = shuffle(builder, *pair, [lane + shift for lane in low])
+            rows[first] = shuffle(builder, *pair, in_each_square(low))
+            rows[first + distance] = shuffle(builder, *pair, in_each_square([lane + shift for lane in low]))
     return zip((0, 2, 1, 3, 4, 6, 5, 7), rows, strict=True)
 
 
@@ -101,16 +110,17 @@ def _transpose_values(builder: Builder, kind: Value, target: Value, offset: Valu
     for_each_case(builder, kind, KINDS, emit)
 
 
-@instruction(NOTHING, INT, INT, *[INT] * 2 * _SQUARE)
+@instruction(NOTHING, INT, INT, *[INT] * 2 * LANES)
 def _transpose_codes(builder: Builder, target: Value, block: Value, *sources: Value) -> None:
-    """One block of eight rows, from their codes and their scales. Codes move four at a time, as words."""
-    words, floats = ir.VectorType(I32, _SQUARE), ir.VectorType(F32, _SQUARE)
-    halves = ir.VectorType(ir.HalfType(), _SQUARE)(ir.Undefined)
-    for lane, source in enumerate(sources[_SQUARE:]):
+    """One block of LANES rows, from their codes and their scales. Codes move four at a time, as words."""
+    words, floats = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
+    halves = ir.VectorType(ir.HalfType(), LANES)(ir.Undefined)
+    for lane, source in enumerate(sources[LANES:]):
         half = read(builder, ir.HalfType(), source, builder.mul(block, block.type(2)))
         halves = builder.insert_element(halves, half, I32(lane))
     scales, offset = builder.fpext(halves, floats), builder.mul(block, block.type(BLOCK))
-    rows = [read(builder, words, source, offset) for source in sources[:_SQUARE]]
+    single = [read(builder, ir.VectorType(I32, _SQUARE), source, offset) for source in sources[:LANES]]
+    rows = [shuffle(builder, single[at], single[at + _SQUARE], list(range(LANES))) for at in range(_SQUARE)]
     for column, fours in _transposed(builder, rows):
         for byte in range(4):
             codes = builder.ashr(builder.shl(fours, filled(words, 24 - 8 * byte)), filled(words, 24))
@@ -165,15 +175,18 @@ def _fetched(ahead: int, size: int) -> int:
 def from_rows(rows: Rows, first: int, panel: int, ahead: int) -> None:
     """PANEL rows from `first` become the panel's columns. As many bytes are fetched from `ahead`, if it is set."""
     size, whole = size_of(rows.kind), rows.width - rows.width % _SQUARE
+    if rows.kind == CODES:
+        for at in range(first, first + PANEL, LANES):
+            codes = _eight(rows, at, rows.data, rows.step) + _eight(rows, at + _SQUARE, rows.data, rows.step)
+            scales = _eight(rows, at, rows.scales, rows.scales_step)
+            with_scales = codes + scales + _eight(rows, at + _SQUARE, rows.scales, rows.scales_step)
+            for block in range(rows.width // BLOCK):
+                ahead = _fetched(ahead, LANES * BLOCK)
+                _transpose_codes(panel + 4 * (at - first) + block * BLOCK * LINE, block, *with_scales)
+        return
     for column in range(0, PANEL, _SQUARE):
         at, target = first + column, panel + 4 * column
         sources = _eight(rows, at, rows.data, rows.step)
-        if rows.kind == CODES:
-            with_scales = sources + _eight(rows, at, rows.scales, rows.scales_step)
-            for block in range(rows.width // BLOCK):
-                ahead = _fetched(ahead, _SQUARE * BLOCK)
-                _transpose_codes(target + block * BLOCK * LINE, block, *with_scales)
-            continue
         for k in range(0, whole, _SQUARE):
             ahead = _fetched(ahead, _SQUARE * _SQUARE * size)
             _transpose_values(rows.kind, target + k * LINE, k * size, *sources)
@@ -186,13 +199,17 @@ def from_rows(rows: Rows, first: int, panel: int, ahead: int) -> None:
 def from_columns(rows: Rows, first: int, last: int, panels: int) -> None:
     """Columns `first` to `last` become consecutive panels, whose depth is the rows."""
     size = size_of(rows.kind)
+    if rows.kind == CODES:
+        for column in range(first, last, PANEL):
+            for index in range(rows.length):
+                scale = rows.scales + rows.scales_step * _position(rows, index) + 2 * (column // BLOCK)
+                _copy_codes(_row(rows, index) + column, scale, panels + index * LINE)
+            panels += rows.length * LINE
+        return
     for index in range(rows.length):
         source, target = _row(rows, index), panels + index * LINE
-        scales = rows.scales + rows.scales_step * _position(rows, index)
         for column in range(first, last, PANEL):
-            if rows.kind == CODES:
-                _copy_codes(source + column, scales + 2 * (column // BLOCK), target)
-            elif column + PANEL <= rows.width:
+            if column + PANEL <= rows.width:
                 _copy_line(rows.kind, source + column * size, target)
             else:
                 for lane in range(PANEL):
