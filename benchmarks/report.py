@@ -22,9 +22,9 @@ OPENING = """\
 ## Method
 
 `make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
-[results.json](benchmarks/results.json). It takes about two hours, and needs Linux, a C++ compiler, micromamba, 16 GiB of
-memory and 30 GB of disk. `make bench ARGS="engine scale"` runs only some of the suites. `sessionstore bench` measures
-your own disk and model in a minute.
+[results.json](benchmarks/results.json). It takes about two hours, and needs Linux, a C++ compiler, micromamba,
+16 GiB of memory and 30 GB of disk. `make bench ARGS="engine scale"` runs only some of the suites. `sessionstore bench`
+measures your own disk and model in a minute.
 
 Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and
 every ratio comes from one run. No board was measured.
@@ -58,10 +58,10 @@ HEADLINES = {
 }
 
 CAUSES = """\
-A plain file skips work that the store does. A load looks the ids up, records the use and checksums every byte, and a save
-also syncs its folder and commits. The fixed part of that outweighs reading a short state from the page cache. A cold
-load opens many files, and read-ahead starts anew in each. A fetch from a remote also decrypts, writes and syncs what a
-plain GET only receives, which shows when the link is quicker than the disk.
+A plain file skips work that the store does. A load looks the ids up, records the use and checksums every byte, and a
+save also syncs its folder and commits. The fixed part of that outweighs reading a short state from the page cache. A
+cold load opens many files, and read-ahead starts anew in each. A fetch from a remote also decrypts, writes and syncs
+what a plain GET only receives, which shows when the link is quicker than the disk.
 
 A decode step reads all of the weights and the state once, so any engine is held near the speed of the memory. Decoding
 several conversations together shares the weights among them, but each still has its own state to read.

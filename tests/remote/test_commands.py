@@ -49,6 +49,7 @@ def test_a_chat_goes_on_at_another_board(two, tiny, tmp_path):
         assert len(store.session("s").messages) == 6
 
 
+@pytest.mark.thorough
 def test_two_servers_in_turn_keep_a_conversation_warm(two, tiny):
     with Server(*two[0], "--model", tiny) as a, Server(*two[1], "--model", tiny) as b:
         b.say("s", "Hello")

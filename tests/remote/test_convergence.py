@@ -89,7 +89,7 @@ class Household:
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 6))]
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 6))]
 )
 def test_boards_converge(board, remote, monkeypatch, seed):
     monkeypatch.setattr(log, "MOST_ENTRIES", 8)

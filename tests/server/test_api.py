@@ -211,6 +211,7 @@ def test_a_body_of_too_many_values_is_refused_unparsed_but_commas_in_text_are_no
     server.chat("Hi", metadata={"note": ',[{"\\' * 200_000})
 
 
+@pytest.mark.thorough
 def test_silent_and_stalled_clients_lock_nobody_out(endless, store):
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

@@ -4,6 +4,8 @@ import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from sessionstore.engine import Engine
 from sessionstore.server import dispatcher
 from tests.support.server import Server, cached, first_progress, piece_of, text_of
@@ -41,6 +43,7 @@ def test_interleaved_users_and_a_sigkill_get_the_replies_of_a_server_with_no_sto
                 histories[who].append({"role": "assistant", "content": text_of(answer)})
 
 
+@pytest.mark.thorough
 def test_replies_that_outgrow_the_memory_take_turns_and_stay_the_same(endless, store):
     prompts, budget = [LONG[at : at + 100] for at in range(4)], memory_for(endless, 800)
     expected = [Engine.load(endless).generate(prompt, max_tokens=600).text for prompt in prompts]

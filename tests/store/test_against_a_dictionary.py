@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -202,3 +203,5 @@ TestMachine.settings = TestHybrid.settings = settings(
     max_examples=50, stateful_step_count=40, phases=[Phase.generate]
 )
 TestRecurrent.settings = settings(TestMachine.settings, max_examples=15)
+pytest.mark.thorough(TestHybrid)
+pytest.mark.thorough(TestRecurrent)
