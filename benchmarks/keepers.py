@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from sessionstore import UNLIMITED, Store
 from sessionstore.adapters.llamacpp import slotfile
+from sessionstore.adapters.llamacpp.wordlist import Wordlist
 
 
 class Keeper:
@@ -104,7 +105,13 @@ def filled_llama(model, ids, path):
     llama.eval(ids[:2])
     save_slot(llama, path)
     layout = slotfile.read(path.read_bytes()).layout
-    slotfile.lay_out(data := bytearray(b"\1" * layout.size(len(ids))), layout, ids, 0)
+    data = bytearray()
+
+    def allocate(size):
+        data.extend(b"\1" * size)
+        return data
+
+    slotfile.lay_out(allocate, layout, Wordlist(ids, layout.is_packed), 0)
     path.write_bytes(data)
     load_slot(llama, path)
     path.unlink()
