@@ -65,6 +65,9 @@ what a plain GET only receives, which shows when the link is quicker than the di
 
 A decode step reads all of the weights and the state once, so any engine is held near the speed of the memory. Decoding
 several conversations together shares the weights among them, but each still has its own state to read.
+
+In front of llama-server, a restore builds a slot file in fresh memory and checks it, where a restore by hand finds its
+file in the page cache. Ours is also timed on processes that have just started, and the one by hand is not.
 """
 
 

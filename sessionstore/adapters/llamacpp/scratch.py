@@ -13,15 +13,18 @@ _NAME = re.compile(r"sessionstore-(\d+)-[0-9a-f]+\.slot")
 
 
 class Scratch:
-    def __init__(self, descriptor: int, name: str) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, name: str, *, is_in_memory: bool) -> None:
+        self._descriptor, self._is_in_memory = descriptor, is_in_memory
         self.name = name
 
     def map_new(self, size: int) -> mmap.mmap:
+        """Memory is left to the threads that fill it, which get its pages sooner than one call here would."""
         os.ftruncate(self._descriptor, size)
-        if hasattr(os, "posix_fallocate"):  # Otherwise a full disk would cause a SIGBUS later.
+        if not self._is_in_memory and hasattr(
+            os, "posix_fallocate"
+        ):  # A full disk would cause a SIGBUS later.
             os.posix_fallocate(self._descriptor, 0, size)
-        return mmap.mmap(self._descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+        return mmap.mmap(self._descriptor, size, mmap.MAP_SHARED)
 
     def map_written(self) -> mmap.mmap | bytes:
         return (
@@ -46,7 +49,7 @@ def scratch_file(folder: Path, size: int, *, in_memory: bool) -> Iterator[Scratc
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             cleanup.callback(os.close, descriptor)
             os.fchmod(descriptor, 0o660 if folder.stat().st_mode & 0o2000 else 0o600)
-        yield Scratch(descriptor, path.name)
+        yield Scratch(descriptor, path.name, is_in_memory=path.is_symlink())
 
 
 def remove_leftovers(folder: Path) -> None:
