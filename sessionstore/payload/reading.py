@@ -14,12 +14,9 @@ from sessionstore import disk, tokens
 from sessionstore.geometry import numpy_dtype
 from sessionstore.payload import compression, layout
 from sessionstore.payload.layout import Damage, File, Header, Place
-from sessionstore.payload.rows import Rows
+from sessionstore.payload.rows import BATCH_BYTES, Rows
 
 Contents = TypeVar("Contents")
-
-# A batch and the pages that it came from must both fit a core's cache, where the checksum then reads it.
-_BATCH_BYTES = 2**18
 
 # These say something about this process, and nothing about the file.
 _NOT_THE_FILES_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
@@ -133,12 +130,12 @@ class Stream:
     def read_into(self, view: memoryview) -> None:
         self._batch.append(view)
         self._waiting += len(view)
-        if self._waiting >= _BATCH_BYTES:
+        if self._waiting >= BATCH_BYTES:
             self.flush()
 
     def read_all_into(self, views: disk.Buffers) -> None:
         self.flush()
-        step = math.ceil(len(views) / math.ceil(sum(map(len, views)) / _BATCH_BYTES))
+        step = math.ceil(len(views) / math.ceil(sum(map(len, views)) / BATCH_BYTES))
         for first in range(0, len(views), step):
             self._batch = views[first : first + step]
             self.flush()
@@ -149,8 +146,8 @@ class Stream:
         self.read_into(scratch.data)
 
     def skip(self, size: int) -> None:
-        for done in range(0, size, _BATCH_BYTES):
-            self.read_into(self._borrow(min(_BATCH_BYTES, size - done)).data)
+        for done in range(0, size, BATCH_BYTES):
+            self.read_into(self._borrow(min(BATCH_BYTES, size - done)).data)
 
     def take(self, size: int) -> bytes:
         self.flush()
@@ -176,6 +173,6 @@ class Stream:
 
     def _borrow(self, size: int) -> NDArray[np.uint8]:
         """Scratch that nothing else in this batch uses."""
-        if len(self._scratch) < _BATCH_BYTES + size:
-            self._scratch = np.empty(_BATCH_BYTES + max(size, _BATCH_BYTES), np.uint8)
+        if len(self._scratch) < BATCH_BYTES + size:
+            self._scratch = np.empty(BATCH_BYTES + max(size, BATCH_BYTES), np.uint8)
         return self._scratch[self._waiting : self._waiting + size]
