@@ -73,7 +73,7 @@ def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
 @pytest.mark.parametrize(
     "platforms",
     [
-        ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 29))],
+        ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 32))],
         ["macosx_14_0_arm64"],
     ],
     ids=["aarch64", "macOS"],
