@@ -57,53 +57,30 @@ def fetch(
     ids: bytes,
     user: str,
     tokens_a_second: float,
+    tries: int = _MOST_DAMAGED,
 ) -> int:
     """Returns how many more tokens can be resumed."""
-
-    def resumable() -> int:
-        with folder.catalogue.read() as db:
-            return prefix.resumable(db, prefix.walk(db, geometries.find(db, geometry), user, ids), user, ids)
-
-    had = resumable()
-    # Without a damaged object, an earlier checkpoint or another copy may serve.
-    for _ in range(_MOST_DAMAGED):
-        if not (damaged := _fetch_once(folder, vault, pace, geometry, ids, user, tokens_a_second)):
-            break
-        log.warning("the remote's state from token %d is missing or damaged", damaged.start)
-        with folder.catalogue.write() as db:
-            remote_state.set_fate(db, [damaged.object], Fate.GOES)
-    return max(0, resumable() - had)
-
-
-def _fetch_once(
-    folder: Folder,
-    vault: Vault,
-    pace: Pace,
-    geometry: Geometry,
-    ids: bytes,
-    user: str,
-    tokens_a_second: float,
-) -> Record | None:
-    """Returns the damaged object that ended it, if one did."""
     with folder.catalogue.read() as db:
         id_, totals = geometries.find(db, geometry), ledger.totals(db)
         path = prefix.walk(db, id_, user, ids).sound()
         had = prefix.resumable(db, path, user, ids)
         wanted = _wanted(db, id_, geometry, ids, user, path.length, had)
     if not wanted:
-        return None
+        return 0
     needed = sum(record.size for record, _ in wanted) / max(1, wanted[-1].reach - had) * tokens_a_second
     if not pace.allows(needed):
-        return None
+        return 0
     turn = TurnStart(None, None, True, totals.erasures_begun, totals.clock)
     request = SaveRequest(geometry, ids, None, 0, user, user, turn=turn, if_erasures=totals.erasures_begun)
     download = _Download(vault, [record for record, _ in wanted], needed)
+    damaged = None
     try:
         for record, sealed in download:
             data = sealed and vault.key.open(record.object, sealed, objects.place_of(record, geometry, ids))
             if not data:
                 vault.require_ours(PATIENCE_SECONDS)
-                return record
+                damaged = record
+                break
             if not _save(folder, request, record, data):
                 break
     except SessionConflict:  # Something was deleted meanwhile, and this may be its state.
@@ -116,7 +93,15 @@ def _fetch_once(
         pace.note(download.bytes_a_second)
     finally:
         download.cancel()
-    return None
+    with folder.catalogue.read() as db:
+        gained = max(0, prefix.resumable(db, prefix.walk(db, id_, user, ids), user, ids) - had)
+    if damaged:
+        log.warning("the remote's state from token %d is missing or damaged", damaged.start)
+        with folder.catalogue.write() as db:
+            remote_state.set_fate(db, [damaged.object], Fate.GOES)
+        if tries > 1:  # Without that object, an earlier checkpoint or another copy may serve.
+            gained += fetch(folder, vault, pace, geometry, ids, user, tokens_a_second, tries - 1)
+    return gained
 
 
 def _wanted(
