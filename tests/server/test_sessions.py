@@ -58,6 +58,7 @@ def test_named_sessions_are_those_of_the_commands(server, store, endless):
     assert [found["name"] for found in report("ls", "--store", store.path)] == ["branch"]
     with Server("--store", store.path, "--model", endless, "--no-save") as unsaved:
         assert unsaved.call("GET", "/v1/sessions", status=400)["error"]["code"] == "saving_off"
+        unsaved.call("POST", "/v1/sessions/s/stop", status=204)
 
 
 def test_a_session_that_is_opened_is_in_memory_before_its_turn(server, store):

@@ -59,10 +59,10 @@ async def _user(request: Request, services: Served) -> str:
 User = Annotated[str, Depends(_user)]
 
 
-async def _store(services: Served, _: User) -> Store:
+async def kept_store(services: Served, _: User) -> Store:
     if services.backend.store is None:
         raise Refusal(400, "saving_off", "this server runs with --no-save, so it keeps no sessions")
     return services.backend.store
 
 
-Kept = Annotated[Store, Depends(_store)]
+Kept = Annotated[Store, Depends(kept_store)]

@@ -22,7 +22,7 @@ from sessionstore.common.units import parse_count
 from sessionstore.server import markdown
 from sessionstore.server.api import openai
 from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
-from sessionstore.server.api.services import Kept, Served, User
+from sessionstore.server.api.services import Kept, Served, User, kept_store
 from sessionstore.server.api.stored_responses import RESPONSE_PREFIX
 from sessionstore.server.errors import Refusal
 from sessionstore.transcript import without_positions
@@ -81,20 +81,25 @@ class Markdown(Body):
     text: str
 
 
-def _name(store: Kept, user: User, session: str, name: str | None = None, id: str | None = None) -> str:
+async def _name(
+    services: Served, user: User, session: str, name: str | None = None, id: str | None = None
+) -> str:
     """`?name=` is for the names that a URL's path cannot hold, and `?id=` for a URL that must not tell the name."""
     if [session != "-", name is not None, id is not None].count(True) > 1:
         raise InvalidInput("name the session once: in the path, or as /v1/sessions/-?name= or ?id=")
     if id is not None:
-        with store.folder.reading() as db:
-            for row in sessions.select(
-                db, "id = ? AND user = ?", (checks.integer(parse_count(id), "id"), user)
-            ):
-                return row.name
-        raise SessionNotFound(f"user {user!r} has no session with this id")
+        wanted = checks.integer(parse_count(id), "id")
+        return await asyncio.to_thread(_name_by_id, await kept_store(services, user), user, wanted)
     return checks.name(
         unquote(session, errors="surrogateescape") if name is None else name, "a session's name"
     )
+
+
+def _name_by_id(store: Store, user: str, id_: int) -> str:
+    with store.folder.reading() as db:
+        for row in sessions.select(db, "id = ? AND user = ?", (id_, user)):
+            return row.name
+    raise SessionNotFound(f"user {user!r} has no session with this id")
 
 
 Name = Annotated[str, Depends(_name)]
@@ -167,7 +172,7 @@ def read_session(store: Kept, user: User, name: Name, html: str = "") -> dict[st
 
 
 @router.post("/sessions/{session}/load", status_code=204)
-async def load_session(services: Served, user: User, name: Name) -> None:
+async def load_session(services: Served, _: Kept, user: User, name: Name) -> None:
     await services.dispatcher.preload(user, name)
 
 
