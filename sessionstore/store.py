@@ -733,9 +733,8 @@ class Store:
             return backup.write(folder, _absolute(path), overwrite=overwrite)
 
     def _remove(self, user: str, remove: Callable[[Db, Tally], None]) -> Removed:
-        tally = Tally()
-        with self.folder.writing(removes=True) as db:
-            remove(db, tally)
+        with self.folder.doing("change", removes=True) as folder:
+            tally = erasure.commit(folder, remove)
         with self.folder.doing("finish erasing from") as folder:
             detail = removal.finish(folder)
             with removal.best_effort():  # A pin that has gone may have held shared rows over a limit.

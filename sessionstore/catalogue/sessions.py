@@ -51,6 +51,12 @@ def require(db: Db, user: str, name: str) -> Row:
     raise SessionNotFound(f"user {user!r} has no session {name!r}; `sessionstore ls` lists the sessions")
 
 
+def require_by_id(db: Db, user: str, id_: int) -> Row:
+    for row in select(db, "id = ? AND user = ?", (id_, user)):
+        return row
+    raise SessionNotFound(f"user {user!r} has no session with this id")
+
+
 def require_free(db: Db, user: str, name: str) -> None:
     if find(db, user, name):
         raise SessionConflict(f"user {user!r} already has a session {name!r}; choose another name")

@@ -11,8 +11,16 @@ import apsw
 from sessionstore import disk
 from sessionstore.catalogue.connections import WAIT_SECONDS
 from sessionstore.errors import CatalogueDamaged, StoreError, StoreFull
+from sessionstore.folder import reserve
 
 DISK_ERRORS = (OSError, apsw.Error)
+
+
+def is_for_lack_of_room(error: Exception, root: Path) -> bool:
+    """SQLite reports a plain I/O error when it is the index of its WAL that cannot grow."""
+    if getattr(error, "extendedresult", 0) == apsw.SQLITE_IOERR_SHMSIZE:
+        return reserve.is_disk_full(root)
+    return isinstance(error, apsw.FullError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextlib.contextmanager
@@ -26,7 +34,7 @@ def explained(action: str, root: Path) -> Iterator[None]:
         ) from error
     except DISK_ERRORS as error:
         failed = f"cannot {action} the store at {root}"
-        if isinstance(error, apsw.FullError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+        if is_for_lack_of_room(error, root):
             raise StoreFull(
                 f"{failed}: the disk is full; free some space or run `sessionstore prune`"
             ) from error

@@ -41,6 +41,11 @@ def take_back(root: Path) -> None:
             set_aside(root)
 
 
+def steps_that_fit(root: Path) -> int:
+    """How many evictions one transaction has room for. The reserve is sized for one."""
+    return max(1, disk.space(root)[0] // FILE_BYTES)
+
+
 def is_disk_full(root: Path) -> bool:
     free, total = disk.space(root)
     return bool(total) and free < FILE_BYTES

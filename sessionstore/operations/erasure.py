@@ -1,12 +1,18 @@
 """Decide what a delete takes: a session's text and ids, and the state that holds its words, sparing others'."""
 
+from collections.abc import Callable
+
 from sessionstore import tokens
 from sessionstore.catalogue import entries, geometries, ledger, remote_state, replicas, segments, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED, Segment
 from sessionstore.errors import SessionConflict
-from sessionstore.operations import prefix
+from sessionstore.folder import reserve
+from sessionstore.folder.failures import DISK_ERRORS, is_for_lack_of_room
+from sessionstore.folder.opened import Folder
+from sessionstore.operations import prefix, retention
 from sessionstore.operations.removal import Remover, Tally
+from sessionstore.operations.retention import Protected
 from sessionstore.results import TurnStart
 from sessionstore.transcript import positions
 
@@ -14,6 +20,26 @@ _SESSIONS_PER_PAGE = 1000
 _LONGEST_TEMPLATE_OPENING = 32
 _COMMON_FIRST_TOKENS = 8
 OF_A_DELETED_CONVERSATION = "conversation IN (SELECT conversation FROM tombstones)"
+
+
+def commit(folder: Folder, erase: Callable[[Db, Tally], None]) -> Tally:
+    """Each erased word changes a page of the search index, so on a full disk the reserve may be too little.
+
+    Then the oldest state makes room, twice as much at each attempt.
+    """
+    room = reserve.FILE_BYTES
+    while True:
+        tally = Tally()
+        try:
+            with folder.catalogue.write() as db:
+                erase(db, tally)
+            return tally
+        except DISK_ERRORS as error:
+            if not is_for_lack_of_room(error, folder.root) or not retention.free_disk(
+                folder, room, Protected()
+            ):
+                raise
+            room *= 2
 
 
 def erase_session(db: Db, user: str, name: str, tally: Tally) -> None:

@@ -14,6 +14,7 @@ from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.ledger import Moment
 from sessionstore.catalogue.segments import ROOT, SHARED, Segment
 from sessionstore.common.units import format_size
+from sessionstore.folder import reserve
 from sessionstore.folder.opened import Folder
 from sessionstore.operations import prefix, removal
 from sessionstore.operations.prefix import EMPTY, Path
@@ -21,7 +22,7 @@ from sessionstore.operations.removal import Remover, Tally
 from sessionstore.payload import layout
 from sessionstore.results import Removed
 
-# Other writers wait for no more than this many evictions, and the WAL that they need fits the reserve.
+# Other writers wait for no more than this many evictions.
 _STEPS_PER_TRANSACTION = 64
 _ONE_OFF_SHARE = 0.25
 
@@ -83,20 +84,31 @@ def rehearse(folder: Folder, extra: Bounds) -> Removed:
 def evict(folder: Folder, bounds: Sequence[Bounds], protected: Protected, tally: Tally) -> None:
     finished = False
     while not finished:
+        steps = min(_STEPS_PER_TRANSACTION, reserve.steps_that_fit(folder.root))
         with folder.catalogue.write() as db:
-            finished = evict_some(db, bounds, protected, tally)
+            finished = evict_some(db, bounds, protected, tally, steps)
         folder.empty_trash()  # On a full disk, the next transaction needs this room.
     with removal.best_effort():  # On a full disk, a trim has to wait.
         removal.finish(folder, wait=False)
 
 
-def evict_some(db: Db, bounds: Sequence[Bounds], protected: Protected, tally: Tally) -> bool:
+def free_disk(folder: Folder, size: int, protected: Protected) -> bool:
+    """Evict this many bytes, or as many as can go. False if none can."""
+    with folder.catalogue.read() as db:
+        bounds = Bounds(max_bytes=max(0, held_bytes(db, None) - size), cause="disk_full")
+    evicted = Tally()
+    evict(folder, [bounds], protected, evicted)
+    return bool(evicted.tokens or evicted.bytes)
+
+
+def evict_some(
+    db: Db, bounds: Sequence[Bounds], protected: Protected, tally: Tally, steps: int = _STEPS_PER_TRANSACTION
+) -> bool:
     """One transaction's worth. True once nothing more should or can go."""
-    steps = 0
     for bound in bounds:
         while _evict_one(db, bound, protected, tally):
-            steps += 1
-            if steps == _STEPS_PER_TRANSACTION:
+            steps -= 1
+            if not steps:
                 return False
     return True
 

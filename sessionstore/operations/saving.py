@@ -14,7 +14,7 @@ from sessionstore.operations import editing, planning, prefix, removal, retentio
 from sessionstore.operations.planning import Plan, SaveRequest
 from sessionstore.operations.prefix import Path
 from sessionstore.operations.removal import Remover, Tally
-from sessionstore.operations.retention import Bounds, Protected
+from sessionstore.operations.retention import Protected
 from sessionstore.payload.checkpoints import Place
 from sessionstore.payload.layout import File
 from sessionstore.results import Saved
@@ -94,15 +94,12 @@ def _make_room_on_disk(folder: Folder, path: Path, size: int) -> None:
     growth = size if totals.max_bytes is None else min(size, totals.max_bytes - totals.bytes)
     while lacking := reserve.shortfall(folder.root, writing=size, growth=growth):
         with folder.catalogue.read() as db:
-            target = retention.held_bytes(db, None) - lacking
-            if target < retention.unevictable_bytes(db, None, path):
+            if retention.held_bytes(db, None) - lacking < retention.unevictable_bytes(db, None, path):
                 raise reserve.no_room(size, lacking)
         reserve.release_if_full(folder.root)
-        evicted, growth = Tally(), 0
-        bounds = Bounds(max_bytes=target, cause="disk_full")
-        retention.evict(folder, [bounds], Protected(path.last_id, path.length), evicted)
-        if not evicted.tokens and not evicted.bytes:
+        if not retention.free_disk(folder, lacking, Protected(path.last_id, path.length)):
             raise reserve.no_room(size, lacking)
+        growth = 0
     reserve.set_aside(folder.root)
 
 

@@ -10,7 +10,7 @@ import pytest
 from sessionstore import Store
 from sessionstore.common import units
 from sessionstore.engine import Engine
-from tests.support.accounts import NOBODY, as_another_account
+from tests.support.accounts import NOBODY, as_nobody
 from tests.support.commands import refusal, report, run
 from tests.support.state import HYBRID, checkpoints_of, file_at, flip, holders, ids, load, said, save
 
@@ -194,7 +194,8 @@ def test_root_leaves_nothing_in_another_accounts_store_that_its_owner_cannot_ope
         (path / "catalogue.db").write_bytes(b"damaged" * 1000)
         run("verify", "--repair", "--store", path)
         assert {file.stat().st_uid for file in path.rglob("*")} == {NOBODY}
-        assert as_another_account(lambda: all(file.read_bytes() for file in path.rglob("*.safetensors")))
+        with as_nobody():
+            assert all(file.read_bytes() for file in path.rglob("*.safetensors"))
 
 
 def test_what_could_be_misread_is_refused(at):

@@ -2,23 +2,24 @@
 
 import contextlib
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from sessionstore import Store, StoreError, StoreFull, disk
+from sessionstore import Geometry, Store, StoreError, StoreFull, disk
 from sessionstore.formats import export_session
 from tests.faults.seam import observed
 from tests.faults.test_io_errors import SmallDisk
 from tests.faults.test_versions import FIXTURES
-from tests.support.accounts import as_another_account
+from tests.support.accounts import bound_by_permissions
 from tests.support.state import ids, load, said, save, snapshot
+
+NARROW = Geometry.gqa(model="narrow", layers=1, kv_heads=1, head_dim=2)
+WIDE = Geometry.gqa(model="wide", layers=1, kv_heads=1, head_dim=256)
 
 
 @contextlib.contextmanager
-def small_disk(root, monkeypatch):
-    small = SmallDisk(root, 6 * 2**20)
+def small_disk(root, monkeypatch, size=6 * 2**20):
+    small = SmallDisk(root, size)
     monkeypatch.setattr(disk, "space", lambda _: (small.free(), small.size))
     with observed(small):
         yield lambda: (root / f"filler {small.free()}").write_bytes(bytes(small.free()))
@@ -49,33 +50,54 @@ def test_looking_at_a_full_disk_leaves_the_reserve_for_removing(tmp_path, monkey
                 assert remove(store).bytes_freed > 100_000
 
 
+@pytest.mark.parametrize(
+    "erase", [lambda store: store.delete("long", user="ada"), lambda store: store.delete_user("ada")]
+)
+def test_an_erasure_that_outgrows_the_reserve_evicts_the_oldest_state(tmp_path, monkeypatch, erase):
+    with Store(tmp_path) as store:
+        for number in range(12):
+            save(store, ids(256, 256 * number), str(number), WIDE)
+        texts = (" ".join(f"{number}x{word}" for word in range(1000)) for number in range(50))
+        save(store, ids(10, 10**6), "long", user="ada", messages=said(*texts))
+    with small_disk(tmp_path, monkeypatch, 2**25) as fill:
+        fill()
+        with Store(tmp_path) as store:
+            erase(store)
+            kept = [session.cached_tokens for session in store.sessions()]
+            assert len(kept) == 12 and kept[0] == 256 and kept[-1] == 0 and store.verify().ok
+
+
+@pytest.mark.thorough
+def test_pruning_many_long_sessions_fits_the_reserve(tmp_path, monkeypatch):
+    with Store(tmp_path) as store:
+        for number in range(20):
+            save(store, ids(20_000, 20_000 * number), str(number), NARROW)
+    with small_disk(tmp_path, monkeypatch, 2**25) as fill:
+        fill()
+        with Store(tmp_path) as store:
+            assert store.prune(keep=1).tokens == 19 * 20_000
+
+
 @pytest.mark.parametrize("kind", ["closed", "killed", "killed, without the index of its log", "released"])
-def test_a_read_only_store_can_be_read_exported_backed_up_and_verified(store, kind):
+def test_a_read_only_store_can_be_read_exported_backed_up_and_verified(store, kind, tmp_path_factory):
     save(store, ids(40), "trip", user="ada", messages=said("héllo", "b"))
     if kind == "closed":
         store.close()
-    with tempfile.TemporaryDirectory() as folder:
-        root = shutil.copytree(
-            FIXTURES / "format-1" if kind == "released" else store.path, Path(folder) / "store"
-        )
-        if "without" in kind:
-            (root / "catalogue.db-shm").unlink()
-        for path in (root, *root.rglob("*")):
-            path.chmod(0o555)
-        Path(folder).chmod(0o777)
-        before = snapshot(root)
-
-        def use():
-            with Store(root) as opened:
-                assert opened.session("trip", user="ada").messages == said("héllo", "b")
-                assert load(opened, ids(40), user="ada").length == 40 and opened.verify().ok
-                assert export_session(opened, "trip", Path(folder) / "trip", user="ada").cached_tokens == 40
-                assert opened.backup(Path(folder) / "backup") == len(opened.sessions())
-                with pytest.raises(StoreError, match="permissions"):
-                    opened.delete("trip", user="ada")
-
-        as_another_account(use)
-        assert snapshot(root) == before
+    folder = tmp_path_factory.mktemp("read-only")
+    root = shutil.copytree(FIXTURES / "format-1" if kind == "released" else store.path, folder / "store")
+    if "without" in kind:
+        (root / "catalogue.db-shm").unlink()
+    for path in (root, *root.rglob("*")):
+        path.chmod(0o555)
+    before = snapshot(root)
+    with bound_by_permissions(), Store(root) as opened:
+        assert opened.session("trip", user="ada").messages == said("héllo", "b")
+        assert load(opened, ids(40), user="ada").length == 40 and opened.verify().ok
+        assert export_session(opened, "trip", folder / "trip", user="ada").cached_tokens == 40
+        assert opened.backup(folder / "backup") == len(opened.sessions())
+        with pytest.raises(StoreError, match="permissions"):
+            opened.delete("trip", user="ada")
+    assert snapshot(root) == before
 
 
 def test_a_removed_log_costs_no_turn(store, tmp_path):

@@ -103,12 +103,12 @@ class SmallDisk(Observer):
         self.root, self.size = root, size
 
     def free(self):
-        return self.size - sum(path.stat().st_size for path in self.root.rglob("*") if path.is_file())
+        files = (f"{folder}/{name}" for folder, _, names in os.walk(self.root) for name in names)
+        return self.size - sum(map(os.path.getsize, files))
 
     def before(self, call):
-        if call.kind == "write" and call.argument[0] + len(call.argument[1]) - call.path.stat().st_size > max(
-            0, self.free()
-        ):
+        growth = call.kind == "write" and call.argument[0] + len(call.argument[1]) - call.path.stat().st_size
+        if growth > 0 and growth > self.free():
             raise OSError(errno.ENOSPC, "No space left on device")
 
 

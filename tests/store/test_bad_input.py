@@ -6,7 +6,7 @@ import pytest
 
 from sessionstore import InvalidInput, SessionNotFound, Store, StoreError, disk
 from sessionstore.common import units
-from tests.support.accounts import as_another_account
+from tests.support.accounts import bound_by_permissions
 from tests.support.state import GEOMETRY, ids, load, save, snapshot, state_of
 
 GOOD = state_of(ids(3))
@@ -90,12 +90,9 @@ def test_a_path_that_is_a_file_is_refused(tmp_path):
 
 
 def test_an_unwritable_folder_is_refused(tmp_path):
-    def attempt():
-        with pytest.raises(StoreError, match=r"Permission denied.*permissions"):
-            Store(tmp_path / "store")
-
     tmp_path.chmod(0o555)
-    as_another_account(attempt)
+    with bound_by_permissions(), pytest.raises(StoreError, match=r"Permission denied.*permissions"):
+        Store(tmp_path / "store")
     assert list(tmp_path.iterdir()) == []
 
 

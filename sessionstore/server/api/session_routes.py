@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field
 
-from sessionstore import InvalidInput, Session, SessionNotFound, SessionSummary, Store, StoreFull
+from sessionstore import InvalidInput, Session, SessionSummary, Store, StoreFull
 from sessionstore.catalogue import sessions
 from sessionstore.chat import requests, thinking, turn
 from sessionstore.chat.history import History
@@ -97,9 +97,7 @@ async def _name(
 
 def _name_by_id(store: Store, user: str, id_: int) -> str:
     with store.folder.reading() as db:
-        for row in sessions.select(db, "id = ? AND user = ?", (id_, user)):
-            return row.name
-    raise SessionNotFound(f"user {user!r} has no session with this id")
+        return sessions.require_by_id(db, user, id_).name
 
 
 Name = Annotated[str, Depends(_name)]
