@@ -50,6 +50,7 @@ def test_looking_at_a_full_disk_leaves_the_reserve_for_removing(tmp_path, monkey
                 assert remove(store).bytes_freed > 100_000
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "erase", [lambda store: store.delete("long", user="ada"), lambda store: store.delete_user("ada")]
 )

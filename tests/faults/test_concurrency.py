@@ -29,6 +29,7 @@ def release(workers):
         worker.stdin.write(b"\n")
 
 
+@pytest.mark.thorough
 def test_eight_processes_share_a_folder_from_its_first_open_while_some_are_killed(tmp_path):
     root, chance, largest_wal = tmp_path / "store", random.Random(1), 0
     workers = [start_worker(root, number) for number in range(8)]

@@ -52,7 +52,9 @@ class FailingOnce(Observer):
         raise OSError(getattr(errno, self.fault), os.strerror(getattr(errno, self.fault)))
 
 
-@pytest.mark.parametrize("fault", ["ENOSPC", "EIO", "short"])
+@pytest.mark.parametrize(
+    "fault", ["ENOSPC", *(pytest.param(fault, marks=pytest.mark.thorough) for fault in ("EIO", "short"))]
+)
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(
     "geometry", [GEOMETRY, pytest.param(HYBRID, marks=pytest.mark.thorough)], ids=["rows", "hybrid"]

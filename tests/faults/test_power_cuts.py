@@ -261,6 +261,7 @@ SCENARIOS = [
     Migrate,
     Keys,
 ]
+LONGEST = (FirstSaves, Checkpoints, Rebuild)
 
 
 class Recording:
@@ -323,7 +324,11 @@ def recording():
         yield functools.cache(lambda kind: Recording(kind(), Path(tempfile.mkdtemp(dir=scratch))))
 
 
-@pytest.mark.parametrize("kind", SCENARIOS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=pytest.mark.thorough if kind in LONGEST else ()) for kind in SCENARIOS],
+    ids=lambda kind: kind.__name__,
+)
 def test_nothing_acknowledged_is_lost_wherever_the_power_is_cut(recording, kind):
     assert recording(kind).images_checked > 3
 

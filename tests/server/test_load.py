@@ -85,6 +85,7 @@ def test_waiting_streams_are_kept_alive_and_the_queue_has_an_end(server, keys):
     server.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_sigterm_saves_what_is_running(server, store):
     with server.stream("/v1/sessions/s/messages", content="Go", temperature=1) as chunks:
         said = next(filter(None, map(piece_of, chunks)))

@@ -203,5 +203,5 @@ TestMachine.settings = TestHybrid.settings = settings(
     max_examples=50, stateful_step_count=40, phases=[Phase.generate]
 )
 TestRecurrent.settings = settings(TestMachine.settings, max_examples=15)
+pytest.mark.thorough(TestMachine)
 pytest.mark.thorough(TestHybrid)
-pytest.mark.thorough(TestRecurrent)

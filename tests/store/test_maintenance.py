@@ -117,6 +117,7 @@ def test_sessions_are_salvaged_from_behind_a_ruined_first_page(tmp_path):
         assert lengths(store) == [20, 20, 40, 20]  # the pin held
 
 
+@pytest.mark.thorough
 def test_whichever_page_is_ruined_repair_ends_with_a_sound_store(tmp_path):
     fill(tmp_path / "whole")
     with Store(tmp_path / "whole") as store:
