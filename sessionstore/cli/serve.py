@@ -73,6 +73,9 @@ def serve(
             backend = engine = choice.engine(kept)
             engine.serve_many(memory)
         stack.callback(backend.close)
+        if context and backend.context < context:
+            cause = "llama-server gives this model no more" if choice.is_llama else "--memory holds no more"
+            output.note(f"the context is {backend.context:,} tokens, not {context:,}: {cause}")
         backends.warn_of_small_limits(backend, DEFAULT_USER)
         hosting.run(
             create_app(backend, gate), listener, lambda url: output.note(f"serving {backend.name} at {url}")

@@ -176,6 +176,11 @@ def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(tmp_pa
         assert not payloads(store.path) and len(store.session("s").messages) == 4
 
 
+def test_a_context_beyond_the_models_is_announced(tmp_path, store):
+    with Server("--store", store.path, "-m", tiny.llama(tmp_path / "m.gguf"), "--context", 65536) as server:
+        assert "the context is 8,192 tokens, not 65,536: llama-server" in "".join(server.log)
+
+
 def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(gguf, store):
     with serving(store, gguf) as server:
         reached = []

@@ -59,6 +59,13 @@ def test_replies_that_outgrow_the_memory_take_turns_and_stay_the_same(endless, s
             assert [answer.result()["choices"][0]["text"] for answer in answers] == expected
 
 
+def test_a_context_that_the_memory_shortens_is_announced(store, endless):
+    options = ("--store", store.path, "-m", endless, "--context", 4000)
+    with Server(*options, "--memory", memory_for(endless, 1000)) as server:
+        context = server.call("GET", "/health")["context"]
+        assert f"the context is {context:,} tokens, not 4,000: --memory" in "".join(server.log)
+
+
 def test_a_long_paste_stops_nobody_and_a_client_that_leaves_keeps_its_prefill(server, keys):
     with server.stream(COMPLETIONS, prompt=LONG, key=keys["ada"]) as chunks:
         first_progress(chunks)
