@@ -61,13 +61,18 @@ CAUSES = """\
 A plain file skips work that the store does. A load looks the ids up, records the use and checksums every byte, and a
 save also syncs its folder and commits. The fixed part of that outweighs reading a short state from the page cache. A
 cold load opens many files, and read-ahead starts anew in each. A fetch from a remote also decrypts, writes and syncs
-what a plain GET only receives, which shows when the link is quicker than the disk.
+what a plain GET only receives, which shows when the link is quicker than the disk. A second board fetches, loads and
+then computes the new tokens, one after the other. Over the slow link, nearly all of its wait is the transfer.
 
 A decode step reads all of the weights and the state once, so any engine is held near the speed of the memory. Decoding
 several conversations together shares the weights among them, but each still has its own state to read.
 
 In front of llama-server, a restore builds a slot file in fresh memory and checks it, where a restore by hand finds its
 file in the page cache. Ours is also timed on processes that have just started, and the one by hand is not.
+With the hybrid model, most of the wait after a restart is llama-server's own time for the new tokens.
+
+The measured virtual machine hands idle memory back to its host, and touching that memory again is slow. So the times
+of short work that fills fresh memory, such as a restore, differ between runs by as much as a factor of two.
 """
 
 
