@@ -109,7 +109,7 @@ def warm(
     """Compute a system prompt and its tools once for everyone, and pin them. Give the model options of `serve`."""
     from sessionstore.chat import warming
     from sessionstore.chat.messages import without_billing_line
-    from sessionstore.chat.tools import Toolset, as_functions
+    from sessionstore.chat.tools import Toolset, as_functions, run_by_the_client
 
     if (system is not None and file) or (system, file, tools) == (None, None, None):
         raise typer.BadParameter("give the system prompt with one of --system and --file")
@@ -122,6 +122,11 @@ def warm(
     except (json.JSONDecodeError, RecursionError) as error:
         raise InvalidInput(f"{tools} is not JSON: {error}") from None
     toolset = Toolset.from_json(as_functions(listed) if isinstance(listed, list) else listed)
+    for tool in listed:
+        if not run_by_the_client([tool]):
+            output.note(
+                f"a tool of type {tool['type']!r:.80} is left out, since clients do not run that type"
+            )
     if not (system or toolset.tools):
         raise InvalidInput(f"{tools} lists no tools")
     choice = backends.Choice(

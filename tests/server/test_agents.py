@@ -133,8 +133,10 @@ def test_a_session_keeps_calls_and_results_through_a_kill(server):
 def test_a_warmed_preamble_serves_everyone_in_every_dialect_and_is_never_quoted(
     server, store, keys, tmp_path
 ):
-    (tmp_path / "tools.json").write_text(json.dumps(ANTHROPIC_TOOLS), encoding="utf-8-sig")
-    run("warm", *server.arguments, "--system", RULES, "--tools", tmp_path / "tools.json")
+    listed = [*ANTHROPIC_TOOLS, {"type": "web_search"}]
+    (tmp_path / "tools.json").write_text(json.dumps(listed), encoding="utf-8-sig")
+    warmed = run("warm", *server.arguments, "--system", RULES, "--tools", tmp_path / "tools.json")
+    assert warmed.stderr.count("is left out") == 1 and "type 'web_search'" in warmed.stderr
     (shared,) = [session.length for session in store.sessions()]
     system = {"role": "system", "content": RULES}
     chat = server.chat([system, *HI], tools=TOOLS, key=keys["ada"])
