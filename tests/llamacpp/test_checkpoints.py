@@ -12,6 +12,7 @@ from sessionstore.chat.requests import SessionOptions
 from sessionstore.chat.tools import Toolset
 from tests.llamacpp.comparing import pair, user
 from tests.support import tiny_gguf as tiny
+from tests.support.remotes import second_board
 from tests.support.server import Server, first_progress
 from tests.support.state import checkpoints_of, flip, positions
 
@@ -90,6 +91,15 @@ def test_a_window_moves_between_slots(store, tmp_path, flags):
         assert both.ask(
             [SYSTEM, QUESTION, said(first), user("Go on")], user="bob"
         ).result.cached_tokens == end_of(first)
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.sliding_window, tiny.qwen35])
+def test_another_board_resumes_through_a_remote(store, tmp_path, make):
+    with pair(store, make(tmp_path / "m.gguf")) as both:
+        first = both.ask([SYSTEM, QUESTION])
+    with second_board(store) as second, pair(second, make(tmp_path / "copy.gguf")) as both:
+        result = both.ask([SYSTEM, QUESTION, said(first), user("And then?")]).result
+    assert (result.cached_tokens, result.reuse.source) == (end_of(first), "remote")
 
 
 def test_a_window_that_is_not_yet_full_resumes(store, tmp_path):

@@ -11,6 +11,7 @@ from sessionstore.adapters.transformers.continuation import cache_argument
 from sessionstore.engine import hub
 from tests.reference import tiny
 from tests.support.models import PROMPT
+from tests.support.remotes import second_board
 from tests.support.state import checkpoints_of, flip, positions
 
 OPTIONS = {
@@ -135,6 +136,13 @@ def test_a_bad_checkpoint_gives_the_one_before_it(store, harm):
             checkpoints={79: {k: v * np.nan for k, v in hit.checkpoint.items()}},
         )
     assert checked(model, store, [*said, 5])[1] == 67
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+def test_another_board_resumes_through_a_remote(store, family):
+    said, _ = checked(made(tiny.CONFIGS[family]), store, PROMPT)
+    with second_board(store) as second:
+        assert checked(made(tiny.CONFIGS[family]), second, [*said, 5, 6, 7])[1] == 79
 
 
 def test_what_has_lost_or_would_ignore_its_state_is_refused(store):

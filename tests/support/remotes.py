@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from obstore.exceptions import BaseError
 from obstore.store import S3Store, from_url
 
+from sessionstore import Store
+
 BUCKET = "boards"
 _PORTS = ("s3", "master", "filer", "volume")
 
@@ -138,3 +140,14 @@ class Relay:
                 target.sendall(data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def second_board(first):
+    """Gives a new store, which shares a folder with the first and has heard of all that the first holds."""
+    beside = first.path.parent
+    with Store(beside / "second") as second:
+        for store in (first, second):
+            store.remote.connect((beside / "remote").as_uri(), beside / "key")
+            store.remote.sync()
+        yield second
