@@ -77,6 +77,8 @@ class Saved:
     """The session's new revision; None for an anonymous save."""
     detail: str
     """Why less was kept than was offered; empty if all of it was."""
+    session: str | None = None
+    """The session's name. It is not the one that was asked for if someone moved or renamed that during the turn."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class SessionSummary:
     """The store's logical clock at the last use. Unlike `used_at`, it never runs backwards."""
     created_at: float
     used_at: float
+    outlived_delete: bool = field(default=False, kw_only=True)
+    """Whether it was deleted here, and came back with turns of another board. Its next change here clears this."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,10 @@ class TurnStart:
     continues: bool
     erasures: int
     clock: int
+    quotes: str | None = None
+    """The id of the conversation whose words the turn repeats under another name, or under none."""
+    places: list[tuple[int, bytes]] = field(default_factory=list, repr=False, compare=False)
+    """The store's own note of how the turn found its session, and how each of its saves left it."""
 
 
 @dataclass(frozen=True)

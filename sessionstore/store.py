@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sessionstore import disk, words
 from sessionstore import tokens as token_ids
-from sessionstore.catalogue import connections, geometries, ledger, search, sessions, views
+from sessionstore.catalogue import connections, geometries, ledger, replicas, search, sessions, views
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.segments import SHARED
 from sessionstore.common import checks
@@ -23,6 +23,7 @@ from sessionstore.folder.opened import Folder, has_lost_catalogue
 from sessionstore.geometry import Geometry, State, checked_arrays
 from sessionstore.maintenance import backup, compaction, rebuilding, verification
 from sessionstore.operations import (
+    branching,
     diverging,
     editing,
     erasure,
@@ -140,18 +141,25 @@ class Store:
     # State
 
     def begin_turn(
-        self, session: str | None = None, *, user: str = DEFAULT_USER, continues: bool = False
+        self,
+        session: str | None = None,
+        *,
+        user: str = DEFAULT_USER,
+        continues: bool = False,
+        quotes: str | None = None,
     ) -> TurnStart:
-        """Mark the start of a turn, so that a delete during the turn wins over its saves.
+        """Mark the start of a turn, so that its saves neither undo a delete here nor replace another's turn.
 
         Args:
             session: The name of the session, which need not exist yet.
             continues: Whether a prompt without a session is a later turn of some conversation.
+            quotes: Another session whose words the prompt repeats. Deleting that erases the turn's anonymous state.
 
         Returns:
             The value for the `turn` of this turn's saves. It holds the session as it is now.
 
         Raises:
+            SessionNotFound: The user has no session of the name in `quotes`.
             StoreFull: A session is named, and its user has no more room for transcripts.
         """
         checks.name(user, "a user's name")
@@ -161,9 +169,15 @@ class Store:
             totals = ledger.totals(db)
             if session is not None:
                 editing.require_transcripts_fit(db, user)
-            stored = reports.session(db, row) if row else None
+            quoted = None if quotes is None else replicas.of_session(db, _session(db, quotes, user).id)
             return TurnStart(
-                stored, session, continues or session is not None, totals.erasures_begun, totals.clock
+                reports.session(db, row) if row else None,
+                session,
+                continues or session is not None,
+                totals.erasures_begun,
+                totals.clock,
+                quoted.conversation if quoted else None,
+                [branching.place_of(row)] if row else [],
             )
 
     def save(
@@ -196,7 +210,8 @@ class Store:
             stop: The position up to which rows are taken. By default it is the number of tokens.
             if_revision: The revision that the session must have. 0 means that it must not exist.
             shared: Whether the rows serve every user. Where rows are stored already, the first writer's stand.
-            turn: What `begin_turn` returned.
+            turn: What `begin_turn` returned. If someone else has moved the session since then, and there is no
+                `if_revision`, the save makes a branch with a name of its own.
             checkpoints: For a checkpointed geometry, the arrays that hold the state after so many tokens, by
                 position.
 
@@ -204,7 +219,8 @@ class Store:
             How far the tokens can now be resumed, and why not further if a limit was met.
 
         Raises:
-            SessionConflict: The session has another revision, or it or its user was deleted since `turn` began.
+            SessionConflict: The session has another revision, or since `turn` began it was deleted here or its user
+                was erased.
             StoreFull: The disk has no room, even after evicting.
         """
         ids = _request(geometry, tokens, user)
@@ -505,8 +521,36 @@ class Store:
             sessions.set_pinned(db, _session(db, name, user).id, False)
         self.prune()
 
-    def delete(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
+    def touch(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        """Count a use of a session, for its place in listings and against its expiry.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        with self.folder.doing("change") as folder:
+            folder.catalogue.note(lambda db: sessions.touch(db, _session(db, name, user).id, ledger.tick(db)))
+
+    def delete(self, name: str, *, user: str = DEFAULT_USER, if_revision: int | None = None) -> Removed:
         """Erase a session's ids, messages and state. Rows that are shared, or that another session holds, stay.
+
+        If another board has added turns that this store has not received, the session comes back with them.
+
+        Args:
+            if_revision: The revision that the session must have.
+
+        Returns:
+            What was removed.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The session has another revision.
+        """
+        user, name = checks.name(user, "a user's name"), _session_name(name)
+        revision = _optional(if_revision, "if_revision")
+        return self._remove(user, lambda db, tally: erasure.erase_session(db, user, name, tally, revision))
+
+    def expire(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
+        """Erase a session for lack of use. A board that pins it, or has used it more lately, brings it back.
 
         Returns:
             What was removed.
@@ -514,23 +558,26 @@ class Store:
         Raises:
             SessionNotFound: The user has no session of that name.
         """
-        checks.name(user, "a user's name")
         return self._remove(
-            user, lambda db, tally: erasure.erase_session(db, user, _session_name(name), tally)
+            user, lambda db, tally: erasure.expire_session(db, _session(db, name, user), tally)
         )
 
-    def delete_user(self, user: str, *, anonymous_only: bool = False) -> Removed:
-        """Erase all of a user's sessions and state.
+    def delete_user(self, user: str, *, anonymous_only: bool = False, end_users: bool = False) -> Removed:
+        """Erase all of a user's sessions and state. On a remote, that covers what other boards hold of theirs.
 
         Args:
             anonymous_only: Erase only the state that belongs to no session.
+            end_users: The user is a gateway, and everyone whose name begins with `USER/` is erased too.
 
         Returns:
             What was removed.
         """
         checks.name(user, "a user's name")
         return self._remove(
-            user, lambda db, tally: erasure.erase_user(db, user, tally, anonymous_only=anonymous_only)
+            user,
+            lambda db, tally: erasure.erase_user(
+                db, user, tally, anonymous_only=anonymous_only, end_users=end_users
+            ),
         )
 
     def erasures(self) -> int:
@@ -699,7 +746,8 @@ class Store:
 
         Args:
             path: The store's folder.
-            backup: A file that `backup` wrote, whose sessions are added.
+            backup: A file that `backup` wrote, whose sessions are added. If the store has or had a remote, those
+                that were deleted since stay deleted.
 
         Returns:
             What was salvaged, and what was lost.
@@ -716,7 +764,7 @@ class Store:
             outcome = rebuilding.replace_catalogue(root, None if backup is None else _absolute(backup))
         with cls(root, create=False) as store, store.folder.doing("rebuild") as folder:
             report = verification.verify(folder, repair=True, progress=progress)
-        problems = (outcome, *(problem for problem in report.problems if problem.kind != "orphan"))
+        problems = (*outcome, *(problem for problem in report.problems if problem.kind != "orphan"))
         return dataclasses.replace(report, problems=problems, repaired=True)
 
     def backup(self, path: StrPath, *, overwrite: bool = False) -> int:
@@ -739,6 +787,7 @@ class Store:
             detail = removal.finish(folder)
             with removal.best_effort():  # A pin that has gone may have held shared rows over a limit.
                 retention.keep_limits(folder, [user])
+        self.remote.note_change()
         return tally.result(detail)
 
     def _set_limits(self, values: dict[str, int | None]) -> Limits:

@@ -88,3 +88,12 @@ def prefix_hashes(packed: bytes, positions: Sequence[int]) -> list[bytes]:
         hashes.append(running.digest())
         done = position
     return hashes
+
+
+def hashes_after(before: "hashlib._Hash", packed: bytes) -> list[bytes]:
+    """The token hash after each of these ids, where `before` has taken in all that precede them."""
+    running, hashes = before.copy(), []
+    for at in range(0, len(packed), ID_BYTES):
+        running.update(packed[at : at + ID_BYTES])
+        hashes.append(running.digest())
+    return hashes

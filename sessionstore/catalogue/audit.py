@@ -4,9 +4,8 @@ import json
 import math
 
 from sessionstore import tokens
-from sessionstore.catalogue import sessions
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.salvage import UNREADABLE
+from sessionstore.catalogue import replicas, sessions, versions
+from sessionstore.catalogue.connections import UNREADABLE, Db
 from sessionstore.catalogue.segments import SIZE_WITH_CHECKPOINTS
 from sessionstore.common import checks
 from sessionstore.common.checks import stored_json
@@ -58,6 +57,8 @@ def recount(db: Db) -> None:
 
 
 def session_fault(db: Db, row: sessions.Row) -> str | None:
+    if not _has_readable_version(db, row):
+        return "its version cannot be read"
     if tokens.token_hash(sessions.read_ids(db, row.id)) != row.token_hash:
         return "its token ids fail their hash"
     messages = [_message(body) for _, body in _raw_messages(db, row.id)]
@@ -72,7 +73,13 @@ def session_fault(db: Db, row: sessions.Row) -> str | None:
 
 
 def keep_what_reads(db: Db, row: sessions.Row) -> None:
-    """Make a session whole again from its readable parts. Ids that fail their hash go: messages give new ones."""
+    """Make a session usable again from its readable parts. Ids that fail their hash go: messages give new ones.
+
+    That is no new version of it. It counts as salvaged, so that a whole copy on a remote or in a backup mends it.
+    """
+    if not _has_readable_version(db, row):
+        db.execute("UPDATE sessions SET version = ? WHERE id = ?", (versions.branched(versions.NONE), row.id))
+    replica = replicas.of_session(db, row.id)
     if tokens.token_hash(sessions.read_ids(db, row.id)) != row.token_hash:
         db.execute("DELETE FROM session_tokens WHERE session = ?", (row.id,))
         db.execute(
@@ -88,6 +95,18 @@ def keep_what_reads(db: Db, row: sessions.Row) -> None:
     db.execute(
         "UPDATE sessions SET message_count = ?, message_hash = ?, metadata = ?, revision = revision + 1 WHERE id = ?",
         (len(kept), digest, stored_json(_object(_raw_metadata(db, row.id)) or {}), row.id),
+    )
+    count, message_hash, missing = json.loads(
+        replica.salvaged or replicas.salvage_note(row.message_count, row.message_hash)
+    )
+    note = replicas.salvage_note(count, bytes.fromhex(message_hash), missing + row.message_count - len(kept))
+    replicas.forget_sent(db, row.id)
+    replicas.put(db, replica._replace(salvaged=note))
+
+
+def _has_readable_version(db: Db, row: sessions.Row) -> bool:
+    return versions.is_readable(
+        db.execute("SELECT CAST(version AS BLOB) FROM sessions WHERE id = ?", (row.id,)).get
     )
 
 

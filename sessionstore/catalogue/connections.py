@@ -10,14 +10,19 @@ from typing import Any, TypeAlias
 import apsw
 
 from sessionstore import words
+from sessionstore.catalogue import versions
 
 Db: TypeAlias = apsw.Connection
 
 
 FILE_NAME = "catalogue.db"
+SET_ASIDE = "catalogue.damaged-"
+"""How the names of the files begin that a rebuild has replaced."""
 WAIT_SECONDS = 60.0
 CHECKPOINT_PAGES = 256
 PAGE_BYTES = 4096
+UNREADABLE = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError)
+"""What reading a damaged catalogue raises."""
 
 
 def patience(seconds: float) -> Callable[[int], bool]:
@@ -47,6 +52,7 @@ def configure(db: Db) -> Db:
         "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
         f"PRAGMA journal_size_limit = {2 * CHECKPOINT_PAGES * PAGE_BYTES}"
     ).fetchall()
+    db.create_scalar_function("next_version", versions.Writer().next_version, 2)
     # The triggers that fill the search index call these.
     db.create_scalar_function("name_terms", _name_terms, 2)
     db.create_scalar_function("message_terms", _message_terms, 2)

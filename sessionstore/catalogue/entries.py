@@ -16,6 +16,8 @@ from sessionstore.catalogue.segments import SHARED, Segment
 # Forks of one session end at the same place, and a load cannot tell them apart.
 _MOST_TOUCHED = 16
 _RECENT_PROMPTS = 256
+ANY_CONVERSATION = "*"
+"""What an entry quotes that a repair has found, since nothing tells any more whose words it holds."""
 _IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 
@@ -28,6 +30,8 @@ class Entry(NamedTuple):
     pinned: int
     last_use: int
     used_at: float
+    quotes: str | None
+    """The conversation whose words an anonymous entry holds."""
 
 
 def _select(db: Db, condition: str, parameters: Sequence[Any]) -> list[Entry]:
@@ -83,8 +87,8 @@ def needed_stop(db: Db, segment: Segment) -> int:
 
 def add(db: Db, user: str, session: int | None, segment: int, stop: int, now: Moment) -> int:
     """Add an anonymous entry, or move a session's one entry here."""
-    sql = """INSERT INTO entries
-             VALUES (NULL, ?1, ?2, ?3, ?4, coalesce((SELECT pinned FROM sessions WHERE id = ?2), 0), ?5, ?6, NULL)
+    sql = """INSERT INTO entries (user, session, segment, stop, pinned, last_use, used_at)
+             VALUES (?1, ?2, ?3, ?4, coalesce((SELECT pinned FROM sessions WHERE id = ?2), 0), ?5, ?6)
              ON CONFLICT DO UPDATE SET segment = ?3, stop = ?4, last_use = ?5, used_at = ?6 RETURNING id"""
     return int(db.execute(sql, (user, session, segment, stop, *now)).get)
 
@@ -96,6 +100,16 @@ def set_awaiting(db: Db, entry: int, name: str) -> None:
 def awaiting(db: Db, user: str, name: str) -> list[Entry]:
     """What first turns of this session have saved without reaching their end."""
     return _select(db, "user = ? AND awaits = ?", (user, name_hash(name)))
+
+
+def set_quotes(db: Db, entry: int, conversation: str) -> None:
+    db.execute("UPDATE entries SET quotes = ? WHERE id = ?", (conversation, entry))
+
+
+def quoting(db: Db, conversation: str, user: str | None) -> list[Entry]:
+    """Those that hold its words, or may. A user of None stands for any."""
+    condition = "quotes IN (?1, ?2) AND (quotes = ?1 OR ?3 IS NULL OR +user = ?3)"
+    return _select(db, condition, (conversation, ANY_CONVERSATION, user))
 
 
 def delete(db: Db, entry: Entry) -> None:
@@ -185,3 +199,7 @@ def extends_recent_prompt(db: Db, user: str, ids: bytes, *, until: int) -> bool:
 
 def forget_prompts(db: Db, user: str) -> None:
     db.execute("DELETE FROM recent_prompts WHERE user = ?", (user,))
+
+
+def prompting_users(db: Db) -> list[str]:
+    return [user for (user,) in db.execute("SELECT DISTINCT user FROM recent_prompts")]

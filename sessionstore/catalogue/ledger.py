@@ -126,23 +126,32 @@ def begin_erasure(db: Db) -> None:
     db.execute("UPDATE store SET erasures_begun = erasures_begun + 1")
 
 
-def note_erased_user(db: Db, user: str, *, anonymous_only: bool) -> None:
-    """Call it after `begin_erasure`. Only a hash of the name stays."""
+def note_erased_user(db: Db, user_hash: bytes, *, anonymous_only: bool) -> None:
+    """Call it after `begin_erasure`."""
     sql = """INSERT INTO erased_users SELECT ?1, iif(?2, 0, erasures_begun), erasures_begun FROM store WHERE true
              ON CONFLICT DO UPDATE
              SET everything = max(everything, excluded.everything), anonymous = excluded.anonymous"""
-    db.execute(sql, (name_hash(user), anonymous_only))
+    db.execute(sql, (user_hash, anonymous_only))
 
 
 def last_erasure_of(db: Db, user: str, *, anonymous: bool) -> int:
-    """The count of deletes when the user was last erased. Erasing `NAME/` stands for all who begin with that."""
-    names = [user, *(user[: at + 1] for at, letter in enumerate(user) if letter == "/")]
+    """The count of deletes when the user was last erased."""
     sql = f"SELECT {'anonymous' if anonymous else 'everything'} FROM erased_users WHERE user_hash = ?"
-    return max(db.execute(sql, (name_hash(name),)).get or 0 for name in names)
+    return max(db.execute(sql, (user_hash,)).get or 0 for user_hash in hashes_of_user(user))
 
 
 def name_hash(name: str) -> bytes:
     return hashlib.sha256(name.encode()).digest()
+
+
+def end_users_hash(gateway: str) -> bytes:
+    """It stands for all whose names begin with `GATEWAY/`. No name holds a newline."""
+    return name_hash(f"{gateway}\n")
+
+
+def hashes_of_user(user: str) -> list[bytes]:
+    """An erasure of any of these is one of the user."""
+    return [name_hash(user), *(end_users_hash(user[:at]) for at, letter in enumerate(user) if letter == "/")]
 
 
 def end_erasures(db: Db, begun: int) -> None:

@@ -1,102 +1,116 @@
-"""The rows that tie sessions to the remote: their versions here, the versions there, and the deletes."""
+"""A session as other boards know it, and how much of it the remote has."""
 
 import json
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sessionstore.catalogue import ledger
+from sessionstore.catalogue import versions
 from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.remote_log import IN_LIST, as_list
 
 
 class Replica(NamedTuple):
-    session: int
+    id: int
+    """The session's."""
     conversation: str
     version: str
-    is_changed: bool = False
-    is_unsent: bool = False
+    known_erasures: str = "[]"
     wanted_name: str | None = None
+    """Its name in that version, if another session has won that name."""
+    salvaged: str | None = None
+    """Not None while it may lack some of what its version had. It is then neither sent nor taken for that version."""
+    outlived_delete: bool = False
 
 
-class Head(NamedTuple):
-    object: str
-    conversation: str
+class Sent(NamedTuple):
+    session: int
+    piece: str
     version: str
-    used_at: float
-    size: int
-    is_lost: bool = False
+    kept_messages: int
+    """So many of the session's messages are still those of that version."""
+    kept_tokens: int
+    anchor: int
 
 
-class Tombstone(NamedTuple):
-    conversation: str
-    id: str
-    version: str
-    spared: str
+_COLUMNS = ", ".join(Replica._fields)
 
-    @property
-    def spared_versions(self) -> list[str]:
-        return list(json.loads(self.spared))
+
+def new_conversation() -> str:
+    return os.urandom(12).hex()
+
+
+def salvage_note(message_count: int, message_hash: bytes, missing: int = 0) -> str:
+    """What the session had when it was whole, and how many of those messages are gone."""
+    return json.dumps([message_count, message_hash.hex(), missing])
 
 
 def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Replica]:
-    return list(map(Replica._make, db.execute(f"SELECT * FROM replicas WHERE {condition}", parameters)))
-
-
-def of_session(db: Db, session: int) -> Replica | None:
-    return next(iter(select(db, "session = ?", (session,))), None)
-
-
-def put(db: Db, replica: Replica) -> None:
-    db.execute("REPLACE INTO replicas VALUES (?, ?, ?, ?, ?, ?)", replica)
-
-
-def forget(db: Db, replica: Replica) -> None:
-    """Its session can then be deleted without a tombstone."""
-    db.execute("DELETE FROM replicas WHERE session = ?", (replica.session,))
-
-
-def heads(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Head]:
-    sql = f"SELECT {', '.join(Head._fields)} FROM heads WHERE {condition}"
-    return list(map(Head._make, db.execute(sql, parameters)))
-
-
-def add_heads(db: Db, added: Iterable[Head], entry: str) -> None:
-    sql = """INSERT INTO heads VALUES (?, ?, ?, ?, ?, ?, ?, 0)
-             ON CONFLICT DO UPDATE SET entry = excluded.entry, is_lost = is_lost OR excluded.is_lost"""
-    db.executemany(sql, [(*head, entry) for head in added])
-
-
-def set_wanted(db: Db, head: Head, is_wanted: bool) -> None:
-    db.execute(
-        "UPDATE heads SET is_wanted = ?1 WHERE object = ?2 AND is_wanted != ?1", (is_wanted, head.object)
+    return list(
+        map(Replica._make, db.execute(f"SELECT {_COLUMNS} FROM sessions WHERE {condition}", parameters))
     )
 
 
-def mark_lost(db: Db, objects: Iterable[str]) -> list[str]:
-    """Returns their conversations."""
-    sql = f"UPDATE heads SET is_lost = 1 WHERE object {IN_LIST} RETURNING conversation"
-    return [row[0] for row in db.execute(sql, (as_list(objects),))]
+def of_session(db: Db, session: int) -> Replica:
+    (replica,) = select(db, "id = ?", (session,))
+    return replica
 
 
-def drop_heads(db: Db, objects: Iterable[str]) -> list[str]:
-    """Returns their conversations."""
-    sql = f"DELETE FROM heads WHERE object {IN_LIST} RETURNING conversation"
-    return [row[0] for row in db.execute(sql, (as_list(objects),))]
+def of_conversation(db: Db, conversation: str) -> list[Replica]:
+    return select(db, "conversation = ?", (conversation,))
 
 
-def tombstones(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Tombstone]:
-    sql = f"SELECT {', '.join(Tombstone._fields)} FROM tombstones WHERE {condition}"
-    return list(map(Tombstone._make, db.execute(sql, parameters)))
+def salvaged(db: Db) -> list[Replica]:
+    return select(db, "salvaged IS NOT NULL")
 
 
-def add_tombstone(db: Db, tombstone: Tombstone, entry: str) -> bool:
-    """Whether it is new here."""
-    is_new = not tombstones(db, "conversation = ? AND id = ?", tombstone[:2])
-    db.execute("REPLACE INTO tombstones VALUES (?, ?, ?, ?, ?)", (*tombstone, entry))
-    return is_new
+def displaced(db: Db) -> list[Replica]:
+    return select(db, "wanted_name IS NOT NULL")
 
 
-def note_erased_user(db: Db, user: str) -> None:
-    """Their sessions have tombstones of their own. This one is for their state that belongs to none."""
-    sql = "INSERT INTO tombstones (conversation, version, spared) SELECT ?, '', '[]' FROM remote"
-    db.execute(sql, (ledger.name_hash(user).hex(),))
+def rivals(db: Db, user: str, name: str) -> list[Replica]:
+    """The sessions that have or want this name."""
+    return [
+        *select(db, "user = ? AND name = ?", (user, name)),
+        *select(db, "+user = ? AND wanted_name = ?", (user, name)),
+    ]
+
+
+def put(db: Db, replica: Replica) -> None:
+    """Every change of a session gives it a new version, so this comes after one that is not a person's."""
+    sql = f"UPDATE sessions SET ({', '.join(Replica._fields[1:])}) = (?2, ?3, ?4, ?5, ?6, ?7) WHERE id = ?1"
+    db.execute(sql, replica)
+    note_unsent(db, replica.id, not is_sent(db, replica))
+
+
+def put_as_change(db: Db, replica: Replica) -> None:
+    put(db, replica._replace(version=versions.branched(replica.version)))
+
+
+def unsent(db: Db, limit: int) -> list[Replica]:
+    condition = "id IN (SELECT session FROM unsent_sessions CROSS JOIN sessions s ON s.id = session"
+    return select(db, f"{condition} WHERE s.salvaged IS NULL LIMIT ?)", (limit,))
+
+
+def note_unsent(db: Db, session: int, is_unsent: bool) -> None:
+    if is_unsent:
+        db.execute("INSERT OR IGNORE INTO unsent_sessions SELECT ? FROM remote", (session,))
+    else:
+        db.execute("DELETE FROM unsent_sessions WHERE session = ?", (session,))
+
+
+def sent(db: Db, session: int) -> Sent | None:
+    row = db.execute("SELECT * FROM sent_sessions WHERE session = ?", (session,)).get
+    return row and Sent._make(row)
+
+
+def is_sent(db: Db, replica: Replica) -> bool:
+    found = sent(db, replica.id)
+    return found is not None and found.version == replica.version and not replica.salvaged
+
+
+def note_sent(db: Db, found: Sent) -> None:
+    db.execute("REPLACE INTO sent_sessions VALUES (?, ?, ?, ?, ?, ?)", found)
+
+
+def forget_sent(db: Db, session: int) -> None:
+    db.execute("DELETE FROM sent_sessions WHERE session = ?", (session,))

@@ -2,18 +2,16 @@
 
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import apsw
 
-from sessionstore.catalogue import geometries, ledger, replicas, sessions
-from sessionstore.catalogue.connections import PAGE_BYTES, Db
+from sessionstore.catalogue import geometries, ledger, remote_log, replicas, sessions, tombstones, versions
+from sessionstore.catalogue.connections import PAGE_BYTES, UNREADABLE, Db
+from sessionstore.catalogue.replicas import Replica
 from sessionstore.errors import InvalidInput
 from sessionstore.geometry import Geometry, Plane
-
-UNREADABLE = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError)
 
 _MOST_FAILED_SEEKS = 4000
 _UNKNOWN = Geometry("unknown", [Plane("unknown", ())])
@@ -22,10 +20,12 @@ _SETTINGS = (
 )
 # Each of these came with a later format, and an older catalogue lacks it.
 _LATER_SETTINGS = ("max_user_pinned_bytes, max_user_transcript_bytes", "max_daily_write_bytes")
-_SMALL_TABLES = ("quotas", "counters", "trash", "keys", "remote", "tombstones")
+_SMALL_TABLES = ("quotas", "counters", "trash", "keys")
+_SHARING_TABLES = ("remote", "replicas", "tombstones", "erasures")
 _TABLES = "|".join(
-    ("store", "geometries", "sessions", "session_tokens", "messages", "replicas", *_SMALL_TABLES)
+    ("store", "geometries", "sessions", "session_tokens", "messages", *_SMALL_TABLES, *_SHARING_TABLES)
 )
+_SESSION_COLUMNS = ", ".join(sessions.Row._fields[:-1])
 _TABLE_RECORD = re.compile(
     rf"table({_TABLES})\1(.{{1,4}}?)(CREATE TABLE \1 \(.{{1,2000}}?\) STRICT(?:, WITHOUT ROWID)?)".encode(),
     re.DOTALL,
@@ -35,12 +35,40 @@ _TABLE_RECORD = re.compile(
 def copy_settings(source: Db, target: Db) -> bool:
     """False if the limits cannot be read."""
     for table in _SMALL_TABLES:
-        with contextlib.suppress(*UNREADABLE):
-            for row in source.execute(f"SELECT * FROM {table}"):
-                _insert(target, table, row)
+        for row in _scanned(source, f"SELECT * FROM {table}"):
+            _insert(target, table, row)
+    if not remote_log.settings(target):
+        _copy_remote(source, target)
     for columns in _LATER_SETTINGS:
         _copy_limits(source, target, columns)
     return _copy_limits(source, target, _SETTINGS)
+
+
+def _copy_remote(source: Db, target: Db) -> None:
+    copies = (
+        *_rows(source, "remote", "url, key_file"),
+        *_rows(source, "store", "remote_url, remote_key_file"),
+    )
+    for url, key_file in copies[:1]:
+        if not any(is_joining for (is_joining,) in _rows(source, "remote", "is_joining")):
+            target.execute("UPDATE store SET remote_url = ?", (url,))
+        if key_file:
+            remote_log.connect(target, remote_log.Settings(url, key_file))
+        for row in _scanned(source, "SELECT user_hash, id, anonymous_only FROM erasures"):
+            _insert(target, "erasures", (*row, remote_log.UNSTATED))
+
+
+def has_remote(source: Db) -> bool:
+    return any(_rows(source, "remote", "url"))
+
+
+def copy_deletes(source: Db, target: Db) -> None:
+    """In format 2, a tombstone without a version is no session's."""
+    for columns in ("conversation, id, version, unused_since", "conversation, id, version, NULL"):
+        for row in _scanned(source, f"SELECT {columns} FROM tombstones WHERE version != ''"):
+            with contextlib.suppress(apsw.ConstraintError, AttributeError):
+                if versions.is_readable(row[2].encode()):
+                    tombstones.add(target, tombstones.Tombstone._make(row))
 
 
 def _copy_limits(source: Db, target: Db, columns: str) -> bool:
@@ -51,25 +79,27 @@ def _copy_limits(source: Db, target: Db, columns: str) -> bool:
     return False
 
 
-def copy_sessions(source: Db, target: Db) -> Counter[str]:
-    """Add the sessions whose names `target` lacks. Counts those `copied`, and those `lost` but for some rows."""
+def copy_sessions(
+    source: Db, target: Db, name_for: Callable[[sessions.Row, Replica], str | None]
+) -> tuple[list[int], int]:
+    """Add each session that is given a name. Returns their ids, and how many are lost but for some rows."""
     known = {}
     for id_, description, label in _rows(source, "geometries", "id, description, label"):
         with contextlib.suppress(InvalidInput):
             known[id_] = Geometry.from_json(description, label=label)
     new_ids: dict[int, int | None] = {}
-    for values in _rows(source, "sessions", ", ".join(sessions.Row._fields)):
-        row = sessions.Row._make(values)
-        geometry = geometries.register(target, known.get(row.geometry, _UNKNOWN))
-        id_is_free = not sessions.select(target, "id = ?", (row.id,))
-        values = (row.id if id_is_free else None, *row._replace(geometry=geometry)[1:])
-        added = _insert(target, f"sessions ({', '.join(sessions.Row._fields)})", values)
-        new_ids[row.id] = target.last_insert_rowid() if added else None
+    for row, replica in _sessions(source):
+        new_ids[row.id] = None
+        if (name := name_for(row, replica)) is not None:
+            geometry = geometries.register(target, known.get(row.geometry, _UNKNOWN))
+            id_ = None if sessions.select(target, "id = ?", (row.id,)) else row.id
+            values = (id_, *row._replace(name=name, geometry=geometry)[1:-1], *replica[1:])
+            if _insert(target, f"sessions ({_SESSION_COLUMNS}, {', '.join(Replica._fields[1:])})", values):
+                new_ids[row.id] = target.last_insert_rowid()
     lost = set()
     for table, columns in {
         "session_tokens": "session, start, tokens",
         "messages": "session, number, stop, body",
-        "replicas": ", ".join(replicas.Replica._fields),
     }.items():
         for session, *rest in _rows(source, table, columns):
             if session not in new_ids:
@@ -77,7 +107,32 @@ def copy_sessions(source: Db, target: Db) -> Counter[str]:
             elif new_ids[session]:
                 _insert(target, table, (new_ids[session], *rest))
     ledger.catch_up_clock(target)
-    return Counter(copied=sum(map(bool, new_ids.values())), lost=len(lost))
+    return [id_ for id_ in new_ids.values() if id_], len(lost)
+
+
+def _sessions(source: Db) -> Iterator[tuple[sessions.Row, Replica]]:
+    width = len(sessions.Row._fields) - 1
+    if "conversation" in {column for _, column, *_ in _scanned(source, "PRAGMA table_info(sessions)")}:
+        for values in _rows(source, "sessions", f"{_SESSION_COLUMNS}, {', '.join(Replica._fields)}"):
+            yield sessions.Row(*values[:width]), Replica._make(values[width:])
+        return
+    # Before format 3, a session got its conversation and its version only when it met a remote.
+    met = {
+        row[0]: row[1:]
+        for row in _rows(source, "replicas", "session, conversation, version, is_changed, wanted_name")
+    }
+    for row in (sessions.Row(*values) for values in _rows(source, "sessions", _SESSION_COLUMNS)):
+        conversation, version, is_changed, wanted_name = met.get(row.id) or (
+            str(int(row.created_at * 1e6)),
+            "",
+            1,
+            None,
+        )
+        note = replicas.salvage_note(row.message_count, row.message_hash) if is_changed else None
+        yield (
+            row,
+            Replica(row.id, conversation, versions.NONE if is_changed else version, "[]", wanted_name, note),
+        )
 
 
 def _insert(db: Db, table: str, row: tuple[Any, ...]) -> bool:
@@ -86,6 +141,12 @@ def _insert(db: Db, table: str, row: tuple[Any, ...]) -> bool:
     except (apsw.ConstraintError, apsw.MismatchError):
         return False
     return True
+
+
+def _scanned(db: Db, sql: str) -> Iterator[tuple[Any, ...]]:
+    """The rows before the first bad page."""
+    with contextlib.suppress(*UNREADABLE):
+        yield from db.execute(sql)
 
 
 def _rows(db: Db, table: str, columns: str) -> Iterator[tuple[Any, ...]]:

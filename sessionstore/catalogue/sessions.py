@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore import tokens
+from sessionstore.catalogue import replicas, tombstones
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.ledger import Moment
 from sessionstore.catalogue.pool import Catalogue
 from sessionstore.errors import SessionConflict, SessionNotFound
 from sessionstore.results import Message, Transcripts
-from sessionstore.transcript import Transcript
+from sessionstore.transcript import MAX_MESSAGES, Transcript
 
 PAGE = 500
 _TRANSCRIPT_BYTES = f"message_bytes + {tokens.ID_BYTES} * length + octet_length(metadata)"
@@ -34,6 +35,7 @@ class Row(NamedTuple):
     created_at: float
     used_at: float
     metadata: str
+    outlived_delete: int = 0
 
 
 def select(db: Db, condition: str, parameters: Sequence[Any]) -> list[Row]:
@@ -146,10 +148,12 @@ def count(db: Db) -> int:
 
 
 def create(db: Db, user: str, name: str, geometry: int, now: Moment) -> Row:
+    identity = replicas.new_conversation(), tombstones.known_erasures(db, user)
     db.execute(
-        """INSERT INTO sessions (user, name, geometry, length, token_hash, revision, last_use, created_at, used_at)
-           SELECT ?1, ?2, ?3, 0, ?4, revision_floor, ?5, ?6, ?6 FROM store""",
-        (user, name, geometry, tokens.token_hash(b""), *now),
+        """INSERT INTO sessions (user, name, geometry, length, token_hash, revision, last_use, created_at, used_at,
+                                 conversation, known_erasures)
+           SELECT ?1, ?2, ?3, 0, ?4, revision_floor, ?5, ?6, ?6, ?7, ?8 FROM store""",
+        (user, name, geometry, tokens.token_hash(b""), *now, *identity),
     )
     return require(db, user, name)
 
@@ -168,10 +172,11 @@ def update(
     old_part_hash, token_hash = tokens.prefix_hashes(ids, [min(row.length, length), length])
     kept = row.length
     if old_part_hash != row.token_hash:
-        common = tokens.common_length(ids, read_ids(db, row.id))
-        sql = "SELECT coalesce(max(start), 0) FROM session_tokens WHERE session = ? AND start <= ?"
-        kept = db.execute(sql, (row.id, common)).get
+        kept = tokens.common_length(ids, read_ids(db, row.id))
         db.execute("DELETE FROM session_tokens WHERE session = ? AND start >= ?", (row.id, kept))
+        sql = f"""UPDATE session_tokens SET tokens = substr(tokens, 1, {tokens.ID_BYTES} * (?2 - start))
+                  WHERE session = ?1 AND start = (SELECT max(start) FROM session_tokens WHERE session = ?1)"""
+        db.execute(sql, (row.id, kept))
     if kept < length:
         db.execute(
             "INSERT INTO session_tokens VALUES (?, ?, ?)", (row.id, kept, tokens.cut(ids, kept, length))
@@ -205,6 +210,20 @@ def _write_messages(db: Db, row: Row, transcript: Transcript) -> tuple[int, byte
 def read_ids(db: Db, session: int) -> bytes:
     sql = "SELECT tokens FROM session_tokens WHERE session = ? ORDER BY start"
     return b"".join(part for (part,) in db.execute(sql, (session,)))
+
+
+def ids_from(db: Db, session: int, position: int) -> bytes:
+    sql = f"""SELECT substr(tokens, 1 + {tokens.ID_BYTES} * max(0, ?2 - start)) FROM session_tokens
+              WHERE session = ?1 AND start >= (
+                  SELECT coalesce(max(start), 0) FROM session_tokens WHERE session = ?1 AND start <= ?2)
+              ORDER BY start"""
+    return b"".join(part for (part,) in db.execute(sql, (session, position)))
+
+
+def messages_from(db: Db, session: int, first: int, before: int = MAX_MESSAGES) -> list[tuple[int, str]]:
+    """The position where each ends, and its JSON."""
+    sql = "SELECT stop, body FROM messages WHERE session = ? AND number >= ? AND number < ? ORDER BY number"
+    return list(db.execute(sql, (session, first, before)))
 
 
 def _message_rows(db: Db, session: int) -> list[tuple[int, str]]:
@@ -252,6 +271,17 @@ def rename(db: Db, row: Row, name: str, *, user: str) -> None:
     _retire_name(db, row)
     sql = "UPDATE sessions SET name = ?, user = ?, revision = (SELECT revision_floor + 1 FROM store) WHERE id = ?"
     db.execute(sql, (name, user, row.id))
+    if user != row.user:
+        sql = "UPDATE sessions SET known_erasures = ? WHERE id = ?"
+        db.execute(sql, (tombstones.known_erasures(db, user), row.id))
+
+
+def touch(db: Db, session: int, now: Moment) -> None:
+    db.execute("UPDATE sessions SET last_use = ?, used_at = ? WHERE id = ?", (*now, session))
+
+
+def users(db: Db) -> list[str]:
+    return [user for (user,) in db.execute("SELECT DISTINCT user FROM sessions")]
 
 
 def set_pinned(db: Db, session: int, pinned: bool) -> None:

@@ -29,6 +29,8 @@ class History:
     metadata: dict[str, Any] = field(default_factory=_starting_now)
     revision: int = 0
     """0 until the session is first saved."""
+    source: str | None = None
+    """Until then, the session from which it was carried over."""
 
     @classmethod
     def of(cls, session: Session, geometry: Geometry, decode: Callable[[list[int]], str]) -> Self:
@@ -90,7 +92,9 @@ class History:
 
         def from_message(number: int) -> History:
             kept = messages[: len(self.system)] + messages[number:]
-            return History(name, kept, metadata=metadata).changed(thinking=self.thinking)
+            return History(name, kept, metadata=metadata, source=first.name if first else None).changed(
+                thinking=self.thinking
+            )
 
         turns = [number for number, message in enumerate(messages) if message.role == "user"]
         oldest = bisect.bisect_left(turns, True, key=lambda number: fits(from_message(number)))

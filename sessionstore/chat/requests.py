@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import InvalidInput, Reason, StoreError
+from sessionstore import InvalidInput, Reason, SessionConflict, StoreError
 from sessionstore.chat.forks import Fork
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
@@ -26,6 +26,10 @@ Source = Literal["memory", "disk", "remote", "none"]
 
 class ContextFull(StoreError):
     """The prompt, with room for the reply, does not fit the context."""
+
+
+class StaleSession(SessionConflict):
+    """The session is not the one that the request knew. Nothing has been computed."""
 
 
 class Unsupported(InvalidInput):
@@ -64,6 +68,8 @@ class Request:
     messages: Sequence[Message] = ()
     prompt: str | Tokens | None = None
     session: SessionOptions | None = None
+    quotes: str | None = None
+    """Another session whose words the messages repeat, so that its delete erases this state too."""
     thinking: bool | None = None
     toolset: Toolset = field(default_factory=Toolset)
     schema: Schema | None = None
@@ -151,6 +157,8 @@ class Reply:
     """The stop string that ended it."""
     stored_tokens: int
     """How far the store has the state of the prompt and the reply."""
+    was_moved: bool = False
+    """Whether someone moved or renamed the session meanwhile, so that the turn was saved under another name."""
 
 
 def cache_report(result: Result) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from sessionstore import InvalidInput, Session, SessionConflict, SessionNotFound, StoreError
+from sessionstore import InvalidInput, Saved, Session, SessionConflict, SessionNotFound, StoreError
 from sessionstore.chat import checkpoints
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Emit
@@ -15,7 +15,15 @@ from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.history import History, conversation_of
 from sessionstore.chat.messages import Media, Message
 from sessionstore.chat.prompts import Prompt, texts_in, texts_to_tokenise
-from sessionstore.chat.requests import NEVER_RAN, ContextFull, Reply, Request, SessionOptions, cache_report
+from sessionstore.chat.requests import (
+    NEVER_RAN,
+    ContextFull,
+    Reply,
+    Request,
+    SessionOptions,
+    StaleSession,
+    cache_report,
+)
 from sessionstore.chat.slots import Slot
 from sessionstore.chat.tools import Toolset
 from sessionstore.common import bulky, checks
@@ -36,8 +44,8 @@ def read_history(backend: Backend, user: str, name: str) -> History:
 def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> Reply:
     """Return once the reply is made and saved. `emit` gets its events on the caller's thread.
 
-    Raises ContextFull if there is no room for the reply, and SessionConflict if someone else changed or
-    deleted the session meanwhile.
+    Raises ContextFull if there is no room for the reply, and SessionConflict if the session is not the one that the
+    request knew, or is deleted here meanwhile. If someone else moves it meanwhile, the turn is saved as a branch.
     """
     return _Turn(backend, request).run(emit)
 
@@ -117,6 +125,7 @@ class _Turn:
             generation.timings,
             generation.stop_text,
             self._stored_tokens,
+            self._history.name != asked.name,
         )
 
     # Reading
@@ -124,7 +133,7 @@ class _Turn:
     def _read_and_render(self) -> tuple[Prompt, History]:
         options = self._request.session
         if options is None:
-            self._begin(None)
+            self._begin(None, self._request.quotes)
             return self._prompt()
         self._read(options)
         if options.continue_as is None:
@@ -135,19 +144,21 @@ class _Turn:
         except ContextFull:
             full = self._history
             self._history = carry_over(self._backend, self._request, full, free_name)
-            self._begin(free_name)
-            if full.revision and not stored_session(self._backend, self._request.user, full.name):
-                raise SessionConflict(f"session {full.name!r} was deleted during this turn") from None
+            self._begin(free_name, self._history.source)
             return self._prompt()
 
-    def _begin(self, name: str | None) -> Session | None:
+    def _begin(self, name: str | None, quotes: str | None) -> Session | None:
         """From here on, a delete of the session or the user makes the store refuse this turn's saves."""
         if name is not None:
             checks.name(name, "a session's name")
         try:
             if self._store:
                 has_reply = any(message.role == "assistant" for message in self._request.messages)
-                self._start = self._store.begin_turn(name, user=self._request.user, continues=has_reply)
+                self._start = self._store.begin_turn(
+                    name, user=self._request.user, continues=has_reply, quotes=quotes
+                )
+        except SessionNotFound:
+            raise SessionConflict(f"session {quotes!r} was deleted during this turn") from None
         except StoreError as error:
             if name is not None:
                 raise
@@ -155,10 +166,11 @@ class _Turn:
         return self._stored
 
     def _read(self, options: SessionOptions) -> None:
-        stored, history = self._begin(options.name), options.history
+        history = options.history
+        stored = self._begin(options.name, self._request.quotes or (history.source if history else None))
         expected = history.revision if history else options.revision
         if self._store and expected not in (None, stored.revision if stored else 0):
-            raise SessionConflict(
+            raise StaleSession(
                 f"session {options.name!r} has changed since revision {expected}; read it again"
             )
         if history is None and stored and self._request.prompt is None:
@@ -239,8 +251,9 @@ class _Turn:
             after = History(asked.name, messages, ids, asked.metadata | remembered)
             stored = [message.to_json() for message in messages]
             session = {"session": after.name, "messages": stored, "metadata": after.metadata}
-            self._history = replace(
-                after, revision=self._commit(generation, ids, rows, **session, if_revision=asked.revision)
+            saved = self._commit(generation, ids, rows, **session)
+            self._history = (
+                replace(after, name=saved.session or "", revision=saved.revision or 0) if saved else after
             )
         elif options and generation.finish_reason and not self._request.messages and generation.has_prefilled:
             # This session has only ids.
@@ -249,10 +262,12 @@ class _Turn:
         elif rows:  # There is no session, or no reply yet, which leaves the session as it was.
             self._commit(generation, generation.ids, rows)
 
-    def _commit(self, generation: Generation[Any], ids: list[int], rows: Rows | None, **session: Any) -> int:
-        """It is on the disk when this returns. Gives the session's new revision."""
+    def _commit(
+        self, generation: Generation[Any], ids: list[int], rows: Rows | None, **session: Any
+    ) -> Saved | None:
+        """It is on the disk when this returns."""
         if self._store is None or self._start is None:
-            return 0
+            return None
         state, start, stop, taken = rows or (None, 0, 0, None)
         saved = self._store.save(
             generation.prompt.geometry,
@@ -268,7 +283,7 @@ class _Turn:
         )
         if rows:
             generation.warning, self._stored_tokens = saved.detail, saved.length
-        return saved.revision or 0
+        return saved
 
 
 def _transcript(

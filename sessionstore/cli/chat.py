@@ -99,8 +99,7 @@ def chat(
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None
         if opened:
-            opened.remote.start()
-            stack.callback(remote.send_before_leaving, opened)
+            stack.enter_context(remote.in_touch(opened))
             with contextlib.suppress(SessionNotFound):
                 stored = opened.session(name, user=user)
         backend = (choice.for_session(stored) if stored else choice).start(opened)

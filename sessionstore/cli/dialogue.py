@@ -19,7 +19,7 @@ from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import ContextFull, Reply, Request, Result
+from sessionstore.chat.requests import ContextFull, Reply, Request, Result, StaleSession
 from sessionstore.cli import output, reading, why
 from sessionstore.common.units import plural
 from sessionstore.results import DEFAULT_USER
@@ -89,15 +89,14 @@ class Dialogue:
     def _turn(self, text: str) -> None:
         before = self._history.name
         try:
-            reply = self._reply(text)
+            reply = self._reply_to_latest(text)
         except ContextFull as error:
             self._history = self._ask_to_carry_over(text, error)
             reply = self._reply(text)
         result, self._history = reply.result, reply.history
         if reply.history.name != before:
-            output.note(
-                f"going on as {reply.history.name} since the context is full; {before} stays as it is"
-            )
+            cause = "it was changed elsewhere during this reply" if reply.was_moved else "the context is full"
+            output.note(f"going on as {reply.history.name} since {cause}; {before} stays as it is")
         output.note(summary(result))
         if (fork := result.reuse.fork) and fork.cost:
             for line in why.quoted(fork):
@@ -111,6 +110,19 @@ class Dialogue:
             output.note(f"resume with: {self._command()}")
         if result.finish_reason == "cancelled" and not self._interactive:
             raise typer.Exit(130)
+
+    def _reply_to_latest(self, text: str) -> Reply:
+        """Another board or process may have changed the session while this one waited for a message."""
+        while True:
+            try:
+                return self._reply(text)
+            except StaleSession:
+                self._history = now = turn.read_history(
+                    self._backend, self._template.user, self._history.name
+                )
+                output.note(
+                    f"{now.name} was changed elsewhere, and now has {plural(len(now.messages), 'message')}"
+                )
 
     def _request(self, text: str) -> Request:
         return replace(

@@ -1,11 +1,13 @@
 """Commands that decide what the store keeps."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from sessionstore import Removed, Store
-from sessionstore.cli import options, output, users
+from sessionstore import Removed, Session, SessionConflict, SessionNotFound, SessionSummary, Store
+from sessionstore.cli import options, output, remote, users
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User, Yes
 from sessionstore.common.units import format_limit, format_size, plural
 from sessionstore.results import DEFAULT_USER
@@ -66,23 +68,42 @@ def rm(
         raise typer.BadParameter("name sessions, or give --user NAME with one of --anonymous and --all")
     user = DEFAULT_USER if user is None else user
     with options.existing_store(store) as opened:
-        if names:
-            # Every name is looked up first, so that a slip in one erases nothing.
-            found = [opened.session(name, user=user).name for name in dict.fromkeys(names)]
-        else:
-            found = [] if anonymous else [session.name for session in opened.sessions(user=user)]
-        if len(found) > (1 if names else 0):
-            output.confirm(f"Erase {plural(len(found), 'session')} of user {user!r} for good?", yes=yes)
-        if names:
-            parts = [opened.delete(name, user=user) for name in found]
-        else:
-            parts = [opened.delete_user(user, anonymous_only=anonymous)]
+        seen = {name: _place(opened, name, user) for name in names or ()}
+        with remote.in_touch(opened):
+            if names:
+                # Every name is looked up first, so that a slip in one erases nothing.
+                found: Sequence[SessionSummary] = [_as_seen(opened, name, user, seen[name]) for name in seen]
+            else:
+                found = [] if anonymous else opened.sessions(user=user)
+            if len(found) > (1 if names else 0):
+                output.confirm(f"Erase {plural(len(found), 'session')} of user {user!r} for good?", yes=yes)
+            if names:
+                parts = [opened.delete(each.name, user=user, if_revision=each.revision) for each in found]
+            else:
+                parts = [opened.delete_user(user, anonymous_only=anonymous)]
     totals = (
         sum(part.segments for part in parts),
         sum(p.tokens for p in parts),
         sum(p.bytes_freed for p in parts),
     )
     _report(Removed(*totals, parts[-1].detail), f"erased {plural(len(found), 'session')} and", as_json)
+
+
+def _place(store: Store, name: str, user: str) -> tuple[int, int] | None:
+    with contextlib.suppress(SessionNotFound):
+        session = store.session(name, user=user)
+        return session.id, session.revision
+    return None
+
+
+def _as_seen(store: Store, name: str, user: str, seen: tuple[int, int] | None) -> Session:
+    """The remote's news may have brought turns that nobody here has seen."""
+    if seen and _place(store, name, user) != seen:
+        raise SessionConflict(
+            f"another board has changed or deleted session {name!r}, so nothing was erased; "
+            "see `sessionstore ls`, and run `rm` again to erase it as it is now"
+        )
+    return store.session(name, user=user)
 
 
 def _report(removed: Removed, verb: str, as_json: bool) -> None:

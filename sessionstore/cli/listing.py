@@ -68,6 +68,7 @@ def ls(
     for found in sessions:
         size = format_size(found.cached_bytes)
         used = format_age(time.time() - found.used_at) + (", pinned" if found.pinned else "")
+        used += ", back with turns that its delete had not seen" if found.outlived_delete else ""
         rows.append([found.name, found.user, found.model, found.length, found.cached_tokens, size, used])
     for part in anonymous:
         size = format_size(part.anonymous_bytes)

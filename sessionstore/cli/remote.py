@@ -1,5 +1,7 @@
 """Commands that share a store with other boards."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -80,8 +82,18 @@ def disconnect(store: StoreDir = None) -> None:
         output.note(f"this was still waiting: {waiting}")
 
 
-def send_before_leaving(store: Store) -> None:
-    store.remote.close()
+@contextlib.contextmanager
+def in_touch(store: Store) -> Iterator[None]:
+    """Ask the remote for news first, and send before leaving. Both waits are bounded."""
+    store.remote.start()
+    try:
+        yield
+    finally:
+        store.remote.close()
+        _tell_what_waits(store)
+
+
+def _tell_what_waits(store: Store) -> None:
     if (found := store.remote.status()) and (waiting := _waiting(found)):
         output.note(f"waiting for `sessionstore remote sync`: {waiting}")
         if found.last_error:

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from sessionstore import InvalidInput, Store
-from sessionstore.cli import options, output
+from sessionstore.cli import options, output, remote
 from sessionstore.cli.options import Json, StoreDir, Yes
 from sessionstore.common import checks
 from sessionstore.common.units import format_age, format_limit, format_size, plural
-from sessionstore.keyring import Keyring, space_of
+from sessionstore.keyring import Keyring
 from sessionstore.results import DEFAULT_USER, Limit, Limits
 
 commands = typer.Typer(name="users", help="Manage who may use the server. Changes take effect at once.")
@@ -150,16 +150,10 @@ def rm(
     with _opened(store) as opened:
         holder = Keyring(opened).remove(name)
         if erase:
-            erased = [name]
-            if holder.gateway:
-                # This refuses the first turn of a new end user too.
-                opened.delete_user(space := space_of(name, ""))
-                stats = opened.stats()
-                known = {part.user or "" for part in stats.usage} | {part.user for part in stats.transcripts}
-                erased += [user for user in known if user.startswith(space)]
-            for user in erased:
-                if detail := opened.delete_user(user).detail:
-                    output.note(detail)
+            with remote.in_touch(opened):
+                detail = opened.delete_user(name, end_users=holder.gateway).detail
+            if detail:
+                output.note(detail)
     output.say(
         output.one_line(f"removed {name}" + (" and their sessions" if erase else "; their sessions stay"))
     )

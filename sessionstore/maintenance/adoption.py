@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sessionstore import disk, tokens
 from sessionstore.catalogue import checkpoints, geometries, ledger, segments, sessions
 from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.entries import ANY_CONVERSATION
 from sessionstore.catalogue.segments import ROOT, SHARED, Written
 from sessionstore.folder.opened import Folder
 from sessionstore.operations import editing, prefix, thinning
@@ -135,7 +136,8 @@ def _attach(db: Db, written: Written, ids: bytes) -> int:
     if path.length == place.start:
         now = ledger.tick(db)
         segment = segments.insert(db, geometry, path.last_id, written, now)
-        editing.record_end(db, prefix.Path([*path.segments, segment], segment.stop), place.owner, None, now)
+        whole = prefix.Path([*path.segments, segment], segment.stop)
+        editing.record_end(db, whole, place.owner, None, now, quotes=ANY_CONVERSATION)
     return path.length
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from sessionstore.catalogue import connections, segments, sessions
+from sessionstore.catalogue import connections, segments, sessions, tombstones
 from sessionstore.common import atomic
 from sessionstore.folder.opened import Folder
 
@@ -15,6 +15,7 @@ def write(folder: Folder, path: Path, *, overwrite: bool) -> int:
         copy = connections.copy_in_memory(db)
     with contextlib.closing(copy):
         segments.forget_tree(copy)
+        tombstones.forget_unsent_erasures(copy)
         copy.execute("VACUUM")
         count, image = sessions.count(copy), bytearray(copy.serialize("main"))
     image[18:20] = b"\2\2"  # WAL mode, so that the file also serves as a catalogue as it is

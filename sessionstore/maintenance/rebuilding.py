@@ -6,24 +6,26 @@ The new one starts without a tree; `verification` then adopts the payloads. Cut 
 import contextlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import apsw
 
 from sessionstore import disk
-from sessionstore.catalogue import connections, keys, remote_log, salvage, schema
+from sessionstore.catalogue import audit, connections, keys, remote_log, salvage, schema, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.common.units import plural
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.folder import key_marker, reserve, writer
+from sessionstore.maintenance import restoring
 from sessionstore.payload.layout import read_bytes
 from sessionstore.results import Problem
 
 _WAIT_SECONDS = 2.0
 
 
-def replace_catalogue(root: Path, backup: Path | None) -> Problem:
+def replace_catalogue(root: Path, backup: Path | None) -> list[Problem]:
     path = root / connections.FILE_NAME
     rebuilt = path.with_suffix(".rebuilt")
     with disk.closing(disk.open_existing(root)) as lock:
@@ -31,10 +33,10 @@ def replace_catalogue(root: Path, backup: Path | None) -> Problem:
         reserve.release_if_full(root)
         is_interrupted = disk.exists(rebuilt) and not disk.size(path)
         if not is_interrupted:
-            outcome = _build(path, backup)
+            outcome, damaged = _build(path, backup)
             disk.rename(path.with_suffix(".draft"), rebuilt)
         else:
-            outcome = "an interrupted rebuild was finished"
+            outcome, damaged = "an interrupted rebuild was finished", []
         # The new catalogue names no file yet, so a marker would condemn all that its writer ever wrote.
         markers = [f"{writer.WRITERS}/{name}" for name in disk.names(root / writer.WRITERS)]
         writer.unlink_durably(root, markers)
@@ -44,8 +46,10 @@ def replace_catalogue(root: Path, backup: Path | None) -> Problem:
     if is_interrupted and backup:
         return replace_catalogue(root, backup)
     if aside:
-        outcome += f"; the old file is now {aside.name}, and holds their text until you remove it"
-    return Problem("catalogue", path.name, f"rebuilt: {outcome}")
+        outcome += (
+            f"; the old file is now {aside.name}, which the next delete removes, so copy it if you need it"
+        )
+    return [Problem("catalogue", path.name, f"rebuilt: {outcome}"), *damaged]
 
 
 def _lock_alone(root: Path, lock: int) -> None:
@@ -56,32 +60,60 @@ def _lock_alone(root: Path, lock: int) -> None:
         time.sleep(0.01)
 
 
-def _build(path: Path, backup: Path | None) -> str:
-    draft = path.with_suffix(".draft")
+def _build(path: Path, backup: Path | None) -> tuple[str, list[Problem]]:
+    """A sentence on the outcome, and the sessions that were salvaged only in part."""
+    draft, counts = path.with_suffix(".draft"), Counter[str]()
     with contextlib.ExitStack() as opened:
-        sources = [opened.enter_context(_readable(path))] if disk.size(path) else []
-        if backup:
-            sources.append(opened.enter_context(_backup(backup)))
+        own = opened.enter_context(_readable(path)) if disk.size(path) else None
+        saved = opened.enter_context(_backup(backup)) if backup else None
+        sources = [source for source in (own, saved) if source]
         target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
         with connections.transaction(target):
-            counts = [salvage.copy_sessions(source, target) for source in sources]
+            copied, lost = salvage.copy_sessions(own, target, lambda row, _: row.name) if own else ([], 0)
+            counts.update(copied=len(copied), lost=lost)
+            damaged = _keep_what_reads(target, copied)
             # A store in use keeps its settings: an old backup must not bring back a key that was taken away.
-            is_in_use = len(sources) > 1 and (key_marker.is_set(path.parent) or counts[0].total() > 0)
+            is_in_use = (
+                key_marker.is_set(path.parent) or counts.total() > 0 or (own and salvage.has_remote(own))
+            )
             preferred = sources if is_in_use else sources[::-1]
             settled_by = next((source for source in preferred if salvage.copy_settings(source, target)), None)
+            for source in sources:
+                salvage.copy_deletes(source, target)
+            if saved:
+                counts += restoring.restore(saved, target)
             if remote := remote_log.settings(target):
                 remote_log.connect(target, remote)
             if keys.holders(target):
                 key_marker.put(path.parent)
         schema.finish_file(target, draft)
-    outcome = f"{plural(sum(count['copied'] for count in counts), 'session')} salvaged"
-    if lost := sum(count["lost"] for count in counts):
-        outcome += f", at least {lost:,} unreadable"
+    outcome = f"{plural(counts['copied'], 'session')} salvaged"
+    if counts["lost"]:
+        outcome += f", at least {counts['lost']:,} unreadable"
+    if counts["deleted"]:
+        outcome += (
+            f"; {plural(counts['deleted'], 'session')} of the backup had been deleted on some board, "
+            "and stay so"
+        )
+    if counts["undeleted"]:
+        outcome += (
+            f"; the backup has brought back {plural(counts['undeleted'], 'session')} that had been deleted"
+        )
     if settled_by is None:
         outcome += "; the limits are lost, so set them again"
-    elif backup and settled_by is not sources[-1]:
+    elif backup and settled_by is not saved:
         outcome += "; this store is in use, so it keeps its own limits and keys"
-    return outcome
+    return outcome, damaged
+
+
+def _keep_what_reads(db: Db, ids: list[int]) -> list[Problem]:
+    """Before anything can open the new catalogue, and take a part of a session for the whole."""
+    problems = []
+    for row in sessions.with_ids(db, ids):
+        if fault := audit.session_fault(db, row):
+            audit.keep_what_reads(db, row)
+            problems.append(Problem("damaged_session", f"{row.user}/{row.name}", fault))
+    return problems
 
 
 @contextlib.contextmanager
@@ -94,7 +126,7 @@ def _readable(path: Path) -> Iterator[Db]:
             db.execute("SELECT count(*) FROM sqlite_schema").fetchall()
             schema.refuse_unless_ours(db, path)
             opens = True
-        except salvage.UNREADABLE:
+        except connections.UNREADABLE:
             opens = False
         if opens:
             yield db
@@ -114,7 +146,7 @@ def _backup(path: Path) -> Iterator[Db]:
         if db.pragma("application_id") != schema.APPLICATION_ID:
             raise InvalidInput(f"{path} is not a backup; `sessionstore backup` writes one")
         schema.refuse_unless_ours(db, path)
-    except (apsw.CantOpenError, *salvage.UNREADABLE) as error:
+    except (apsw.CantOpenError, *connections.UNREADABLE) as error:
         raise InvalidInput(f"{path} is not a backup that can be read: {error}") from None
     with contextlib.closing(db):
         yield db
@@ -123,9 +155,8 @@ def _backup(path: Path) -> Iterator[Db]:
 def _set_aside(path: Path) -> Path | None:
     """The file before its WAL: without that, it would open again and lack its last commits."""
     taken = disk.names(path.parent)
-    name = next(
-        f"catalogue.damaged-{n}.db" for n in itertools.count(1) if f"catalogue.damaged-{n}.db" not in taken
-    )
+    names = (f"{connections.SET_ASIDE}{number}.db" for number in itertools.count(1))
+    name = next(name for name in names if name not in taken)
     moved = disk.exists(path)
     for suffix in ("", "-wal"):
         disk.sync_folder(path.parent)

@@ -73,18 +73,27 @@ def record_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
 
 
 def record_end(
-    db: Db, path: Path, user: str, session: sessions.Row | None, now: Moment, *, moves_entry: bool = True
+    db: Db,
+    path: Path,
+    user: str,
+    session: sessions.Row | None,
+    now: Moment,
+    *,
+    moves_entry: bool = True,
+    quotes: str | None = None,
 ) -> int | None:
     """Record that a session, or an anonymous prompt, now ends where `path` does. Returns its entry.
 
     A session's entry stays where it is without `moves_entry`, or where its pin would pass the user's share.
-    The path then still belongs to the session, as a former branch.
+    The path then still belongs to the session, as a former branch. An anonymous entry goes with the delete of the
+    conversation that it `quotes`.
     """
     note_use(db, path, now)
     stops = path.stops_by_segment()
     for entry in entries.anonymous_in(db, stops):
         if entry.user == user and entry.stop <= stops[entry.segment]:  # Extending an entry replaces it.
             entries.delete(db, entry)
+            quotes = quotes or entry.quotes
     if session is None:
         if not path.segments:
             return None
@@ -92,7 +101,10 @@ def record_end(
         if last.owner == SHARED or entries.needed_stop(db, last) >= path.length:
             entries.touch(db, user, last.id, path.length, now)  # It is part of another entry.
             return None
-        return entries.add(db, user, None, last.id, path.length, now)
+        added = entries.add(db, user, None, last.id, path.length, now)
+        if quotes:
+            entries.set_quotes(db, added, quotes)
+        return added
 
     previous = entries.of_session(db, session.id)
     if session.pinned and (held := prefix.through_checkpoint(db, path, user)) is not path:

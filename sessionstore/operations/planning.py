@@ -11,7 +11,7 @@ from sessionstore.catalogue.segments import Segment
 from sessionstore.common.units import format_size
 from sessionstore.errors import SessionConflict
 from sessionstore.geometry import Geometry, State
-from sessionstore.operations import erasure, prefix, retention, thinning
+from sessionstore.operations import branching, erasure, prefix, retention, thinning
 from sessionstore.operations.prefix import Path
 from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload import layout
@@ -66,11 +66,12 @@ class Plan:
 
 def plan(db: Db, request: SaveRequest, written_starts: list[int], earlier: Plan | None) -> Plan:
     if request.turn:
-        erasure.require_not_erased(db, request.user, request.turn)
+        erasure.require_not_erased(db, request.user, request.turn, names_session=request.session is not None)
     session = None
     if request.session is not None:
-        session = sessions.find(db, request.user, request.session)
-        sessions.require_revision(session, request.session, request.if_revision)
+        session = branching.session_to_move(
+            db, request.user, request.session, request.if_revision, request.turn
+        )
     totals = ledger.totals(db)
     if request.if_erasures not in (None, totals.erasures_begun):
         raise SessionConflict("something was deleted meanwhile")

@@ -9,11 +9,12 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sessionstore import disk
 from sessionstore.catalogue import checkpoints, entries, ledger, segments
 from sessionstore.catalogue.checkpoints import Checkpoint
-from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.connections import SET_ASIDE, Db
 from sessionstore.catalogue.segments import SHARED, Segment
-from sessionstore.folder import reserve
+from sessionstore.folder import reserve, writer
 from sessionstore.folder.failures import DISK_ERRORS
 from sessionstore.folder.opened import Folder
 from sessionstore.operations import rewriting
@@ -125,6 +126,9 @@ def finish(folder: Folder, *, wait: bool = True) -> str:
     is_erasing = totals.erasures_begun > totals.erasures_done
     _write_trims(folder, is_erasing=is_erasing)
     if is_erasing:
+        writer.unlink_durably(
+            folder.root, (name for name in disk.names(folder.root) if name.startswith(SET_ASIDE))
+        )
         with best_effort():
             folder.catalogue.shrink()
         if not folder.catalogue.empty_wal(_WAIT_FOR_READERS_SECONDS if wait else 0):

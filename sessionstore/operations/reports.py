@@ -50,6 +50,7 @@ def _summary(db: Db, row: sessions.Row, geometry: Geometry, ids: bytes) -> dict[
         "cached_bytes": cached * geometry.bytes_per_token + sum(found.size for found in path.checkpoints(db)),
         "metadata": json.loads(row.metadata),
         "pinned": bool(row.pinned),
+        "outlived_delete": bool(row.outlived_delete),
     }
 
 

@@ -10,7 +10,7 @@ from sessionstore.catalogue.ledger import Moment
 from sessionstore.catalogue.segments import SHARED, Written
 from sessionstore.folder import reserve
 from sessionstore.folder.opened import Folder, Staging
-from sessionstore.operations import editing, planning, prefix, removal, retention, thinning
+from sessionstore.operations import branching, editing, naming, planning, prefix, removal, retention, thinning
 from sessionstore.operations.planning import Plan, SaveRequest
 from sessionstore.operations.prefix import Path
 from sessionstore.operations.removal import Remover, Tally
@@ -76,7 +76,10 @@ def save(folder: Folder, request: SaveRequest) -> Saved:
                 bounds = retention.bounds_of_limits(db, [request.owner])
                 has_evicted_all = retention.evict_some(db, bounds, protected, Tally())
                 is_unfinished = removal.is_unfinished(db)
+                moved = sessions.find(db, request.user, saved.session) if saved.session else None
             break
+    if moved and request.turn and request.turn.name == request.session:
+        request.turn.places.append(branching.place_of(moved))
     with removal.best_effort():  # The save stands, whatever becomes of the tidying.
         if not has_evicted_all:
             retention.evict(folder, bounds, protected, Tally())
@@ -133,9 +136,10 @@ def _commit(
     if not one_off:
         editing.note_conversation(db, path)
     if request.session is None:
-        revision, entry = None, _record_unnamed(db, request, path, now)
+        name, revision, entry = None, None, _record_unnamed(db, request, path, now)
     else:
-        row = plan.session or sessions.create(db, request.user, request.session, geometry, now)
+        name = plan.session.name if plan.session else naming.free_name(db, request.user, request.session)
+        row = plan.session or sessions.create(db, request.user, name, geometry, now)
         for earlier in entries.awaiting(db, request.user, request.session):
             entries.note_former_branch(db, row.id, earlier.segment)
             entries.delete(db, earlier)
@@ -158,7 +162,7 @@ def _commit(
     length = prefix.resumable(db, path, request.owner, request.ids)
     detail = _LOST_RACE if any(files.lacking(plan)) else plan.detail
     is_whole = path.length >= request.stop and length >= max(request.checkpoints, default=0)
-    saved = Saved(length, new_tokens, size, revision, "" if is_whole else detail)
+    saved = Saved(length, new_tokens, size, revision, "" if is_whole else detail, name)
     return saved, Protected(path.last_id, path.length, entry)
 
 
@@ -180,7 +184,7 @@ def _record_unnamed(db: Db, request: SaveRequest, path: Path, now: Moment) -> in
             return editing.record_end(db, path, request.user, row, now, moves_entry=False)
     if request.stop and request.owner != SHARED:
         entries.note_prompt(db, request.user, tokens.cut(request.ids, 0, request.stop), now)
-    entry = editing.record_end(db, path, request.user, None, now)
+    entry = editing.record_end(db, path, request.user, None, now, quotes=turn.quotes if turn else None)
     if entry and turn and turn.name is not None:
         entries.set_awaiting(db, entry, turn.name)
     return entry

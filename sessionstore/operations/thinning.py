@@ -8,7 +8,7 @@ import bisect
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 
-from sessionstore.catalogue import checkpoints, entries, segments
+from sessionstore.catalogue import checkpoints, entries, remote_state, segments
 from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.connections import Db
 from sessionstore.operations import prefix
@@ -39,6 +39,10 @@ def thin(db: Db, path: Path, *, spared_clock: int | None = None) -> None:
     for checkpoint in (*going, *(checkpoint for checkpoint in sound if checkpoint.position in surplus)):
         if checkpoint.owner == owner:
             remover.checkpoint(checkpoint)
+            if not checkpoint.damaged and (
+                sent := remote_state.sent_as(db, checkpoint.segment, checkpoint.position)
+            ):
+                remote_state.set_fate(db, [sent], remote_state.Fate.GOES)
 
 
 def thin_below(db: Db, segment: segments.Segment, *, spared_clock: int | None = None) -> None:
@@ -83,6 +87,12 @@ def _claims(db: Db, path: Path) -> Iterator[tuple[int, int]]:
             ):
                 claimed.add(min(start, stop))
         yield from ((position, _BRANCH) for position in claimed)
+
+
+def thinned_out(positions: Collection[int]) -> set[int]:
+    """Of one path's checkpoints, where nothing is known of other paths."""
+    ranks = dict.fromkeys(positions, _PLAIN) | dict.fromkeys(sorted(positions)[-2:], _FIXED)
+    return set(positions) - set(spaced(ranks))
 
 
 def spaced(ranks: Mapping[int, int]) -> list[int]:

@@ -4,28 +4,28 @@ Merging gives the same result in any order and any number of times, so boards ne
 """
 
 import base64
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from sessionstore.catalogue import geometries, ledger, remote_log, remote_state, replicas
+from sessionstore.catalogue import geometries, pieces, remote_log, remote_state, tombstones
 from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.pieces import Piece
 from sessionstore.catalogue.remote_log import IN_LIST, as_list
 from sessionstore.catalogue.remote_state import Record
-from sessionstore.catalogue.replicas import Head, Tombstone
+from sessionstore.catalogue.tombstones import Erasure, Tombstone
 from sessionstore.geometry import Geometry
 from sessionstore.operations import erasure
-from sessionstore.operations.removal import Tally
 from sessionstore.remote import conversations
 
 
 @dataclass
 class Changes:
-    heads: list[Head] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     tombstones: list[Tombstone] = field(default_factory=list)
+    erasures: list[Erasure] = field(default_factory=list)
     state: list[tuple[Record, list[int]]] = field(default_factory=list)
     """Each with its marks. A record's geometry is a key of `geometries`."""
     geometries: dict[int, Geometry] = field(default_factory=dict)
@@ -34,26 +34,51 @@ class Changes:
     """Objects that the writer cannot read. Whoever knows what they held writes that again."""
     covers: list[str] = field(default_factory=list)
     """The entries that this one replaces. All that still holds of them is then in a snapshot of its own."""
+    covers_all: bool = False
+    """No earlier entry is left that could name a removed object, so the snapshot does not list those."""
 
     @classmethod
-    def snapshot(cls, db: Db) -> Self:
-        described = {id_: geometries.get(db, id_) for id_ in remote_state.geometries_of(db)}
+    def unstated(cls, db: Db) -> Self:
+        return cls._select(db, "entry = ''", ())
+
+    @classmethod
+    def stated_by(cls, db: Db, entries: Iterable[str]) -> Self:
+        return cls._select(db, f"entry {IN_LIST}", (as_list(entries),))
+
+    @classmethod
+    def _select(cls, db: Db, *chosen: Any) -> Self:
+        state = remote_state.with_marks(db, *chosen)
         return cls(
-            replicas.heads(db, "1"), replicas.tombstones(db, "1"), remote_state.with_marks(db), described
+            pieces.select(db, *chosen),
+            tombstones.select(db, *chosen),
+            tombstones.erasures(db, *chosen),
+            state,
+            {id_: geometries.get(db, id_) for id_ in {record.geometry for record, _ in state}},
+            remote_log.removals(db, *chosen),
         )
+
+    @property
+    def deletes(self) -> "Changes":
+        return Changes(tombstones=self.tombstones, erasures=self.erasures)
 
     def to_json(self) -> dict[str, Any]:
         state = [
             (*record, base64.b64encode(np.array(marks, "<i8").data).decode()) for record, marks in self.state
         ]
         described = [(id_, each.to_json(), each.label) for id_, each in self.geometries.items()]
-        return vars(self) | {"state": state, "geometries": described}
+        return {
+            name: value
+            for name, value in (vars(self) | {"state": state, "geometries": described}).items()
+            if value
+        }
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
+    def from_json(cls, given: dict[str, Any]) -> Self:
+        fields = vars(cls()) | given
         return cls(
-            list(map(Head._make, fields["heads"])),
+            list(map(Piece._make, fields["pieces"])),
             list(map(Tombstone._make, fields["tombstones"])),
+            list(map(Erasure._make, fields["erasures"])),
             [
                 (Record._make(row[:-1]), np.frombuffer(base64.b64decode(row[-1]), "<i8").tolist())
                 for row in fields["state"]
@@ -62,61 +87,75 @@ class Changes:
             fields["removed"],
             fields["lost"],
             fields["covers"],
+            fields["covers_all"],
         )
 
 
-def merge(db: Db, entries: Mapping[str, Changes], snapshots: Mapping[str, Changes]) -> None:
-    """An entry that covers others waits for its snapshot, unless all of those have been merged."""
-    merged, touched = set(remote_log.merged(db)), set[str]()
+def merge(db: Db, entries: Mapping[str, Changes], snapshots: Mapping[str, Changes]) -> list[Record]:
+    """An entry that covers others waits for its snapshot, unless all of those have been merged.
+
+    Returns the state that is new here.
+    """
+    merged, touched, state = set(remote_log.merged(db)), set[str](), list[Record]()
     plain = {name: changes for name, changes in entries.items() if not changes.covers and name not in merged}
     for name, changes in plain.items():
-        touched |= _add(db, name, changes)
+        touched |= add(db, name, changes, state)
+    remote_log.note_merged(db, plain)
     merged |= set(plain)
     for name, changes in entries.items():
-        if not changes.covers or name in merged:
+        is_known = merged.issuperset(changes.covers)
+        if not changes.covers or name in merged or not (is_known or name in snapshots):
             continue
-        if merged.issuperset(changes.covers):
+        if not is_known:
+            touched |= add(db, name, snapshots[name], state)
+        if changes.covers_all:
+            remote_log.forget_removals(db, changes.covers)
+        if is_known or not changes.covers_all:
             remote_log.restate(db, changes.covers, name)
-        elif name in snapshots:
-            touched |= _add(db, name, snapshots[name])
-            touched.update(remote_log.forget(db, changes.covers))
-        else:
-            continue
+        else:  # What the snapshot lacks was removed by an entry that this store has missed.
+            remote_log.forget(db, changes.covers)
         merged |= {name, *changes.covers}
         remote_log.note_merged(db, [name, *changes.covers])
-    remote_log.note_merged(db, plain)
-    for changes in plain.values():  # These come last, as an object may be added and removed in one round.
-        remote_state.drop(db, changes.removed)
-        remote_log.add_trash(db, changes.removed)
+    for changes in plain.values():
         remote_log.note_lost(db, changes.lost)
-        touched.update(replicas.drop_heads(db, changes.removed), replicas.mark_lost(db, changes.lost))
+        touched.update(pieces.mark_lost(db, changes.lost))
     conversations.reconcile(db, touched)
+    return state
 
 
-def _add(db: Db, entry: str, changes: Changes) -> set[str]:
+def add(db: Db, entry: str, changes: Changes, new_state: list[Record]) -> set[str]:
     """Returns the conversations that may have changed."""
+    named = [*(record.object for record, _ in changes.state), *(piece.object for piece in changes.pieces)]
+    gone = remote_log.removed_among(db, named)
+    remote_log.forget_trash(db, set(named) - gone)
     ids = {theirs: geometries.register(db, geometry) for theirs, geometry in changes.geometries.items()}
     for record, marks in changes.state:
-        remote_state.add(db, record._replace(geometry=ids[record.geometry]), marks, entry)
-    replicas.add_heads(db, changes.heads, entry)
-    objects = [record.object for record, _ in changes.state]
-    remote_log.forget_trash(db, [*objects, *(head.object for head in changes.heads)])
-    touched = {head.conversation for head in changes.heads}
+        record = record._replace(geometry=ids[record.geometry])
+        if record.object not in gone and remote_state.add(db, record, marks, entry):
+            new_state.append(record)
+    pieces.add(db, (piece for piece in changes.pieces if piece.object not in gone), entry)
     for tombstone in changes.tombstones:
-        is_new = replicas.add_tombstone(db, tombstone, entry)
-        if tombstone.version:
-            touched.add(tombstone.conversation)
-        if is_new and tombstone.version:
-            remote_state.doubt(db, "conversation = ?", (tombstone.conversation,))
-        elif is_new:
-            _erase_user(db, tombstone.conversation)
-    # A board that had not heard of a delete may have sent more of that conversation.
-    remote_state.doubt(db, f"object {IN_LIST} AND {erasure.OF_A_DELETED_CONVERSATION}", (as_list(objects),))
-    return touched
+        if tombstones.add(db, tombstone, entry):
+            erasure.obey_delete(db, tombstone.conversation)
+    for each in changes.erasures:
+        if tombstones.add_erasure(db, each, entry):
+            erasure.obey_erasure(db, each)
+    remote_log.note_removed(db, changes.removed, entry)
+    remote_log.add_trash(db, changes.removed)
+    remote_state.drop(db, changes.removed)
+    touched = {each.conversation for each in changes.pieces} | {
+        each.conversation for each in changes.tombstones
+    }
+    return touched.union(pieces.drop(db, changes.removed))
 
 
-def _erase_user(db: Db, name_hash: str) -> None:
-    with contextlib.suppress(StopIteration):
-        known = (*ledger.owners(db), *remote_state.owners(db))
-        user = next(user for user in known if ledger.name_hash(user).hex() == name_hash)
-        erasure.erase_user(db, user, Tally(), anonymous_only=True, is_news=False)
+def doubt_if_deleted(db: Db, state: list[Record]) -> None:
+    """For state that was sent by a board that may not have heard of a delete."""
+    for origin in {(record.owner, record.known_erasures, record.whose_words) for record in state}:
+        owner, known, conversation = origin
+        if tombstones.is_erased(db, owner, known):
+            remote_state.doubt(
+                db, (each.object for each in state if (each.owner, each.known_erasures) == origin[:2])
+            )
+        elif conversation and tombstones.of_conversation(db, conversation):
+            remote_state.doubt_conversation(db, conversation)

@@ -1,113 +1,148 @@
-"""Keep this store's sessions equal to the latest versions on the remote: one session for each."""
+"""Keep this store's sessions equal to the latest versions on the remote: one session for each.
 
-import base64
+Every version is judged against the sessions and the deletes here, and never against another on the remote. So a
+piece is removed only by a board that holds its successor whole, or that knows of its delete.
+"""
+
+import logging
 from collections.abc import Iterable
-from typing import Any
 
-from sessionstore import tokens
-from sessionstore.catalogue import geometries, ledger, remote_log, replicas, sessions
+from sessionstore.catalogue import pieces, remote_state, replicas, sessions, tombstones, versions
 from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.replicas import Head, Replica
-from sessionstore.geometry import Geometry
-from sessionstore.operations import editing, erasure
+from sessionstore.catalogue.pieces import Fate, Kind, Piece
+from sessionstore.catalogue.replicas import Replica, Sent
+from sessionstore.operations import copies, erasure, naming
+from sessionstore.operations.copies import Copy
 from sessionstore.operations.removal import Tally
-from sessionstore.remote import naming, versions
-from sessionstore.remote.versions import Writer
-from sessionstore.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+
+class Standing:
+    """What this store knows of one conversation."""
+
+    def __init__(self, db: Db, conversation: str) -> None:
+        self.whole = [each for each in replicas.of_conversation(db, conversation) if not each.salvaged]
+        self.broken = pieces.broken(db, conversation)
+        self._deletes = tombstones.of_conversation(db, conversation)
+        self._stated_deletes = self._deletes and tombstones.of_conversation(
+            db, conversation, only_stated=True
+        )
+        self._sent = [sent for replica in self.whole if (sent := replicas.sent(db, replica.id))]
+
+    def lacks(self, piece: Piece) -> bool:
+        return not tombstones.covering(self._deletes, piece.changes) and not any(
+            versions.includes(replica.version, piece.changes) for replica in self.whole
+        )
+
+    def can_spare(self, piece: Piece) -> bool:
+        """Whether the remote itself has a delete or a whole successor that covers it."""
+        is_inferior = piece.kind != Kind.VERSION or piece.object in self.broken
+        return bool(tombstones.covering(self._stated_deletes, piece.changes)) or any(
+            versions.includes(sent.version, piece.changes)
+            and (is_inferior or piece.depth < versions.depth(sent.version))
+            and sent.piece not in self.broken
+            for sent in self._sent
+        )
+
+    def before(self, version: str) -> Replica | None:
+        """The session that this version goes on from."""
+        return next((each for each in self.whole if versions.includes(version, each.version)), None)
 
 
 def reconcile(db: Db, conversations: Iterable[str]) -> None:
-    """Carry out deletes, forget the versions that later ones replace, and note what must come down or go up.
-
-    Every board takes a replaced version off the remote, since its writer may have died before it could.
-    """
+    """Carry out deletes, and note what must come down, go up or leave the remote."""
     freed = []
-    for conversation in conversations:
-        of_it = "conversation = ?", (conversation,)
-        tombstones, known, held = replicas.tombstones(db, *of_it), replicas.heads(db, *of_it), []
-        for replica in replicas.select(db, *of_it):
-            if versions.is_deleted(replica.version, tombstones):
-                (row,) = sessions.with_ids(db, [replica.session])
-                erasure.erase_state_of(db, row, Tally())
-                replicas.forget(db, replica)
-                sessions.delete(db, row)
-                freed.append((row.user, row.name))
-            else:
-                held.append(replica)
-        heads = []
-        for head in known:
-            if versions.is_deleted(head.version, tombstones) or any(
-                h.version != head.version and versions.includes(h.version, head.version) for h in known
-            ):
-                replicas.drop_heads(db, [head.object])
-                remote_log.add_trash(db, [head.object])
-            else:
-                heads.append(head)
-                replicas.set_wanted(
-                    db, head, not any(versions.includes(r.version, head.version) for r in held)
-                )
-        for replica in held:
-            is_there = any(
-                not head.is_lost and versions.includes(head.version, replica.version) for head in heads
+    for conversation in set(conversations):
+        deletes, broken = tombstones.of_conversation(db, conversation), pieces.broken(db, conversation)
+        for replica in replicas.of_conversation(db, conversation):
+            (row,), covering = (
+                sessions.with_ids(db, [replica.id]),
+                tombstones.covering(deletes, replica.version),
             )
-            if (is_unsent := replica.is_changed or not is_there) != replica.is_unsent:
-                replicas.put(db, replica._replace(is_unsent=is_unsent))
+            if not all(_is_spared(row, tombstone) for tombstone in covering):
+                erasure.remove_session(db, row, Tally())
+                freed.append((row.user, row.name))
+                continue
+            if covering:
+                replicas.put_as_change(db, replica)
+            _note_what_is_sent(db, replicas.of_session(db, row.id), row, deletes, broken)
+        standing = Standing(db, conversation)
+        for tip in pieces.tips(db, conversation):
+            fate = Fate.GOES if standing.can_spare(tip) else Fate.STAYS
+            pieces.set_fate(db, tip, Fate.IS_WANTED if standing.lacks(tip) else fate)
     naming.settle(db, freed)
 
 
-def with_own_version(db: Db, replica: Replica, writer: Writer) -> Replica:
-    """A change that was made here gets its version only when it meets the remote."""
-    if replica.is_changed:
-        replica = replica._replace(
-            version=writer.next_version(replica.version, replica.session), is_changed=False
-        )
-        replicas.put(db, replica)
-    return replica
+def _is_spared(row: sessions.Row, tombstone: tombstones.Tombstone) -> bool:
+    return tombstone.unused_since is not None and bool(row.pinned or row.used_at > tombstone.unused_since)
 
 
-def document_of(db: Db, replica: Replica) -> dict[str, Any]:
-    (row,) = sessions.with_ids(db, [replica.session])
-    geometry = geometries.get(db, row.geometry)
-    return {
-        "user": row.user,
-        "name": replica.wanted_name or row.name,
-        "geometry": geometry.to_json(),
-        "label": geometry.label,
-        "ids": base64.b64encode(sessions.read_ids(db, row.id)).decode(),
-        "messages": sessions.read_messages(db, row.id),
-        "stops": sessions.message_stops(db, row.id),
-        "metadata": row.metadata,
-        "created_at": row.created_at,
-        "used_at": row.used_at,
-    }
+def _note_what_is_sent(
+    db: Db, replica: Replica, row: sessions.Row, deletes: list[tombstones.Tombstone], broken: set[str]
+) -> None:
+    sent = replicas.sent(db, replica.id)
+    # Nothing is built on a piece that some board may be removing.
+    if sent and (
+        sent.piece in broken or not pieces.get(db, sent.piece) or tombstones.covering(deletes, sent.version)
+    ):
+        replicas.forget_sent(db, replica.id)
+    if not replica.salvaged and not replicas.is_sent(db, replica):
+        for piece in pieces.at_depth(db, replica.conversation, versions.depth(replica.version)):
+            is_equal = (piece.kind, piece.message_count, piece.length) == (
+                Kind.VERSION,
+                row.message_count,
+                row.length,
+            )
+            if is_equal and piece.object not in broken and versions.includes(replica.version, piece.changes):
+                anchor = (
+                    sent.anchor
+                    if sent and piece.base
+                    else remote_state.anchor_of(sessions.read_ids(db, row.id))
+                )
+                replicas.note_sent(
+                    db, Sent(row.id, piece.object, replica.version, row.message_count, row.length, anchor)
+                )
+                break
+    replicas.note_unsent(db, replica.id, not replicas.is_sent(db, replica))
 
 
-def take(db: Db, head: Head, document: dict[str, Any], writer: Writer) -> None:
+def take(db: Db, copy: Copy) -> None:
     """Move on the session that this version continues. If there is none, it becomes a session of its own."""
-    if not replicas.heads(db, "object = ? AND is_wanted", (head.object,)):
-        return
-    held = [
-        with_own_version(db, each, writer)
-        for each in replicas.select(db, "conversation = ?", (head.conversation,))
-    ]
-    earlier = next((replica for replica in held if versions.includes(head.version, replica.version)), None)
-    user, ids, now = document["user"], base64.b64decode(document["ids"]), ledger.tick(db)
-    geometry = geometries.register(db, Geometry.from_json(document["geometry"], label=document["label"]))
-    if earlier:
-        (row,) = sessions.with_ids(db, [earlier.session])
-    else:
-        row = sessions.create(db, user, naming.unused(), geometry, now._replace(time=document["created_at"]))
-    if row.user != user:
-        erasure.erase_state_of(db, row, Tally())
-        sessions.rename(db, row, naming.unused(), user=user)
-    (moved,) = sessions.with_ids(db, [row.id])
-    transcript = Transcript(document["messages"], tokens.MAX_TOKENS)
-    sessions.update(
-        db, moved, geometry, ids, transcript, document["metadata"], now._replace(time=head.used_at)
-    )
-    sessions.set_message_stops(db, row.id, document["stops"])
-    editing.record_stored_state(db, moved._replace(geometry=geometry), ids)
-    wanted_name = None if document["name"] == moved.name else document["name"]
-    replicas.put(db, Replica(row.id, head.conversation, head.version, wanted_name=wanted_name))
-    naming.settle(db, [(user, document["name"]), (row.user, row.name)])
-    reconcile(db, [head.conversation])
+    conversation = copy.conversation
+    salvaged = (each for each in replicas.of_conversation(db, conversation) if each.salvaged)
+    if earlier := Standing(db, conversation).before(copy.version):
+        copies.write(db, copy, earlier)
+    elif not any(copies.mend(db, each, copy) for each in salvaged):
+        row = copies.write(db, copy, None)
+        if tombstones.has_own(db, conversation):
+            replicas.put(db, replicas.of_session(db, row.id)._replace(outlived_delete=True))
+            log.warning(
+                "session %r of user %r is back, since another board has turns of it that its delete had not seen; "
+                "delete it again to erase those too",
+                row.name,
+                row.user,
+                extra={"notice": True},
+            )
+    reconcile(db, [conversation])
+
+
+def erase(db: Db, conversation: str, version: str) -> None:
+    """For a version that its user's erasure covers, and that no board had deleted."""
+    tombstones.add(db, tombstones.new(conversation, version))
+    erasure.obey_delete(db, conversation)
+    reconcile(db, [conversation])
+
+
+def spare_pieces(db: Db) -> list[str]:
+    """Each tip that is to go, and the pieces that only it is built on."""
+    going: dict[str, None] = {}
+    for tip in pieces.with_fate(db, Fate.GOES):
+        standing = Standing(db, tip.conversation)
+        piece: Piece | None = tip
+        while (
+            piece and standing.can_spare(piece) and all(name in going for name in pieces.built_on(db, piece))
+        ):
+            going[piece.object] = None
+            piece = pieces.get(db, piece.base)
+    return list(going)

@@ -1,8 +1,9 @@
 """Bring a prompt's state down from the remote, while that is quicker than computing it.
 
-Each object is saved as an engine's rows are, so it meets the same limits and the same order of commits.
+It is saved as an engine's rows are, so it meets the same limits and the same order of commits.
 """
 
+import contextlib
 import logging
 import math
 import time
@@ -10,15 +11,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
+import numpy as np
+
 from sessionstore import tokens
-from sessionstore.catalogue import geometries, ledger, remote_state
+from sessionstore.catalogue import geometries, ledger, remote_state, replicas, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
 from sessionstore.catalogue.segments import SHARED
 from sessionstore.errors import RemoteError, SessionConflict
 from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry
-from sessionstore.operations import loading, prefix, saving
+from sessionstore.operations import editing, loading, prefix, saving, thinning
 from sessionstore.operations.planning import SaveRequest
 from sessionstore.payload.rows import Rows
 from sessionstore.remote import objects
@@ -32,7 +35,9 @@ PATIENCE_SECONDS = 2.0
 """A fetch ends when nothing has come for so long, or when it is so far behind computing."""
 _MEMORY_SECONDS = 30
 _BYTES_AHEAD = 32 * 2**20
-_OBJECTS_AHEAD = 4
+_OBJECTS_AHEAD = 16
+# Each save looks up the whole path, so smaller objects are saved together.
+_LARGE_OBJECT_BYTES, _BATCH_BYTES = 4 * 2**20, 32 * 2**20
 _MOST_DAMAGED = 4
 
 
@@ -64,7 +69,8 @@ def fetch(
         id_, totals = geometries.find(db, geometry), ledger.totals(db)
         path = prefix.walk(db, id_, user, ids).sound()
         had = prefix.resumable(db, path, user, ids)
-        wanted = _wanted(db, id_, geometry, ids, user, path.length, had)
+        found = [] if id_ is None else remote_state.matches(db, id_, user, ids, max(0, had - MARK_EVERY))
+    wanted = _wanted(found, geometry, path.length, had)
     if not wanted:
         return 0
     needed = sum(record.size for record, _ in wanted) / max(1, wanted[-1].reach - had) * tokens_a_second
@@ -73,16 +79,18 @@ def fetch(
     turn = TurnStart(None, None, True, totals.erasures_begun, totals.clock)
     request = SaveRequest(geometry, ids, None, 0, user, user, turn=turn, if_erasures=totals.erasures_begun)
     download = _Download(vault, [record for record, _ in wanted], needed)
-    damaged = None
+    starts, batch, damaged = sorted({record.start for record, _ in wanted}), _Batch(folder, request), None
+    before = dict(zip(starts, tokens.prefix_hashes(ids, starts), strict=True))
     try:
-        for record, sealed in download:
-            data = sealed and vault.key.open(record.object, sealed, objects.place_of(record, geometry, ids))
-            if not data:
-                vault.require_ours(PATIENCE_SECONDS)
-                damaged = record
-                break
-            if not _save(folder, request, record, data):
-                break
+        with contextlib.closing(download), contextlib.closing(batch):
+            for record, sealed in download:
+                place = objects.place_of(record, geometry, before[record.start])
+                if not (data := sealed and vault.key.open(record.object, sealed, place)):
+                    vault.require_ours(PATIENCE_SECONDS)
+                    damaged = record
+                    break
+                if not batch.add(record, data):
+                    break
     except SessionConflict:  # Something was deleted meanwhile, and this may be its state.
         pass
     except RemoteError as error:
@@ -91,10 +99,10 @@ def fetch(
     except TimeoutError:
         log.info("the remote is slower than computing")
         pace.note(download.bytes_a_second)
-    finally:
-        download.cancel()
     with folder.catalogue.read() as db:
         gained = max(0, prefix.resumable(db, prefix.walk(db, id_, user, ids), user, ids) - had)
+    if gained:
+        folder.catalogue.note(lambda db: _tidy(db, [record for record, _ in wanted], ids, user))
     if damaged:
         log.warning("the remote's state from token %d is missing or damaged", damaged.start)
         with folder.catalogue.write() as db:
@@ -104,20 +112,38 @@ def fetch(
     return gained
 
 
-def _wanted(
-    db: Db, id_: int | None, geometry: Geometry, ids: bytes, user: str, rows: int, had: int
-) -> list[Match]:
+def _tidy(db: Db, fetched: list[Record], ids: bytes, user: str) -> None:
+    """Give the state to the sessions that computed it, and thin the checkpoints that several boards have sent."""
+    for replica in replicas.of_conversation(db, fetched[-1].whose_words):
+        for row in sessions.with_ids(db, [replica.id]):
+            editing.record_stored_state(db, row, sessions.read_ids(db, row.id))
+    if fetched[-1].is_checkpoint:
+        found = remote_state.matches(db, fetched[-1].geometry, user, ids)
+        own = [
+            r
+            for r, _ in found
+            if r.is_checkpoint and r.conversation == fetched[-1].conversation and r.owner == user
+        ]
+        surplus = thinning.thinned_out({record.stop for record in own})
+        remote_state.set_fate(db, [record.object for record in own if record.stop in surplus], Fate.GOES)
+
+
+def _wanted(found: list[Match], geometry: Geometry, rows: int, had: int) -> list[Match]:
     """Objects that go on from the `rows` that are here, and for a checkpointed geometry, the last checkpoint."""
-    found = remote_state.matches(db, id_, user, ids, max(0, had - MARK_EVERY))
     chain: list[Match] = []
     covered = perhaps = rows
     if mid := [match for match in found if match.record.start < rows and match.reach < match.record.stop]:
         # The rows between a mark and the next branch cannot be seen from here, and may be in one of these.
         found = [*found, *(match._replace(reach=rows + 1) for match in mid if _leads_on(match, found, rows))]
-    while usable := [
-        m for m in found if not m.record.is_checkpoint and m.record.start <= perhaps and m.reach > covered
-    ]:
-        chain.append(best := max(usable, key=lambda match: match.reach))
+    waiting = sorted((m for m in found if not m.record.is_checkpoint), key=lambda m: m.record.start)[::-1]
+    while True:
+        usable = []
+        while waiting and waiting[-1].record.start <= perhaps:
+            usable.append(waiting.pop())
+        best = max(usable, key=lambda match: match.reach, default=None)
+        if best is None or best.reach <= covered:
+            break
+        chain.append(best)
         covered, perhaps = best.reach, min(best.record.stop, best.reach + MARK_EVERY - 1)
     if not geometry.checkpointed:
         # A whole object is not worth a few tokens, such as the template's own that every prompt begins with.
@@ -136,25 +162,69 @@ def _leads_on(match: Match, found: list[Match], rows: int) -> bool:
     )
 
 
-def _save(folder: Folder, request: SaveRequest, record: Record, data: bytes) -> bool:
-    """False if the store has no room for more."""
-    geometry, ids = request.geometry, request.ids
-    if record.is_checkpoint:
-        # A user's checkpoint needs a row of theirs before it, even where the shared rows go that far.
-        rows, stop = Rows.allocate(geometry, record.stop - 1, record.stop), record.stop
-        if loading.load(folder, geometry, ids, request.user, rows.start, rows, rows_only=True).length < stop:
-            return False
-        request = replace(request, checkpoints={stop: objects.unpack_checkpoint(data)})
-    else:
-        own_ids, rows = objects.unpack_rows(data, geometry, record)
-        stop = record.start + tokens.common_length(own_ids, tokens.cut(ids, record.start, record.stop))
-    if record.owner == SHARED:
-        with folder.catalogue.read() as db:  # Shared rows hang only from shared rows.
-            if prefix.walk(db, record.geometry, SHARED, ids).sound().length >= rows.start:
-                request = replace(request, owner=SHARED)
-    return not saving.save(
-        folder, replace(request, ids=tokens.cut(ids, 0, stop), rows=rows, stop=stop)
-    ).detail
+class _Batch:
+    """Rows that have come down and follow one another. Closing it saves them."""
+
+    def __init__(self, folder: Folder, request: SaveRequest) -> None:
+        self._folder, self._request = folder, request
+        self._parts: list[tuple[Record, Rows, int]] = []
+        self._bytes = 0
+
+    def add(self, record: Record, data: bytes) -> bool:
+        """False if the store has no room for more."""
+        if record.is_checkpoint:
+            return self.close() and self._save_checkpoint(record, data)
+        own_ids, rows = objects.unpack_rows(data, self._request.geometry, record)
+        stop = record.start + tokens.common_length(
+            own_ids, tokens.cut(self._request.ids, record.start, record.stop)
+        )
+        is_large = len(data) >= _LARGE_OBJECT_BYTES
+        for last, _, reached in self._parts[-1:]:
+            follows = last.owner == record.owner and last.start <= record.start <= reached < stop
+            if (is_large or not follows) and not self.close():
+                return False
+        self._parts.append((record, rows, stop))
+        self._bytes += len(data)
+        return self.close() if is_large or self._bytes >= _BATCH_BYTES else True
+
+    def close(self) -> bool:
+        parts, self._parts, self._bytes = self._parts, [], 0
+        if not parts:
+            return True
+        record, rows, stop = parts[-1]
+        if len(parts) > 1:
+            edges = [*(part.start for _, part, _ in parts[1:]), stop]
+            arrays = [
+                np.concatenate(
+                    [
+                        part.plane_rows(plane, part.start, edge)
+                        for (_, part, _), edge in zip(parts, edges, strict=True)
+                    ]
+                )
+                for plane in range(len(rows.arrays))
+            ]
+            rows = Rows(rows.geometry, arrays, parts[0][1].start)
+        return self._save(self._request, record, rows, stop)
+
+    def _save_checkpoint(self, record: Record, data: bytes) -> bool:
+        """A user's checkpoint needs a row of theirs before it, even where the shared rows go that far."""
+        request, stop = self._request, record.stop
+        rows = Rows.allocate(request.geometry, stop - 1, stop)
+        hit = loading.load(
+            self._folder, request.geometry, request.ids, request.user, rows.start, rows, rows_only=True
+        )
+        taken = {stop: objects.unpack_checkpoint(data)}
+        return hit.length >= stop and self._save(replace(request, checkpoints=taken), record, rows, stop)
+
+    def _save(self, request: SaveRequest, record: Record, rows: Rows, stop: int) -> bool:
+        """The delete of the conversation that computed them takes these rows too."""
+        if record.owner == SHARED:
+            with self._folder.catalogue.read() as db:  # Shared rows hang only from shared rows.
+                if prefix.walk(db, record.geometry, SHARED, request.ids).sound().length >= rows.start:
+                    request = replace(request, owner=SHARED)
+        turn = request.turn and replace(request.turn, quotes=record.whose_words or None)
+        request = replace(request, ids=tokens.cut(request.ids, 0, stop), rows=rows, stop=stop, turn=turn)
+        return not saving.save(self._folder, request).detail
 
 
 class _Download:
@@ -182,7 +252,7 @@ class _Download:
             yield record, self._await(self._calls[index])
             del self._calls[index]
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         for call in self._calls.values():
             call.cancel()
 

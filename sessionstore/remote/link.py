@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sessionstore import disk
-from sessionstore.catalogue import ledger, remote_log, remote_state
+from sessionstore.catalogue import ledger, remote_log, remote_state, replicas
 from sessionstore.catalogue.remote_log import Settings
 from sessionstore.catalogue.remote_state import Fate
 from sessionstore.common import atomic
@@ -16,13 +16,21 @@ from sessionstore.common.units import plural
 from sessionstore.errors import InvalidInput, RemoteError
 from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry
-from sessionstore.operations import removal, retention
-from sessionstore.remote import bucket, fetching, pruning, transcripts, uploading
+from sessionstore.operations import copies, removal, retention
+from sessionstore.remote import (
+    assembling,
+    bucket,
+    conversations,
+    fetching,
+    inventory,
+    pruning,
+    transcripts,
+    uploading,
+)
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
 from sessionstore.remote.sealing import Key
 from sessionstore.remote.vault import MARKER, Vault
-from sessionstore.remote.versions import Writer
 from sessionstore.results import Removed
 
 _LOCK_FILE = "remote.lock"
@@ -68,8 +76,8 @@ def connect(folder: Folder, url: str, key_file: Path) -> bool:
 class Link:
     def __init__(self, folder: Folder, settings: Settings) -> None:
         self._folder, self.settings = folder, settings
-        self._vault, self._writer, self._pace = Vault(settings), Writer(), fetching.Pace()
-        self.log = Log(folder, self._vault, self._writer)
+        self._vault, self._pace, self._hashes = Vault(settings), fetching.Pace(), uploading.Hashes()
+        self.log = Log(folder, self._vault)
         self._receiving, self._closed = threading.Lock(), threading.Event()
         self._unreadable: list[str] = []
         self._reported: set[str] = set()
@@ -101,74 +109,115 @@ class Link:
                 self.log.catch_up()
                 self._take_sessions()
                 return
-            unread, missing = self.log.receive(), self._take_sessions()
-            if missing:  # They may just have been replaced.
-                unread, missing = self.log.receive(), self._take_sessions()
-            self._unreadable = unread + missing
+            with self._folder.catalogue.read() as db:
+                salvaged = replicas.salvaged(db)
+            if salvaged:
+                with self._folder.catalogue.write() as db:
+                    conversations.reconcile(db, (replica.conversation for replica in salvaged))
+            unreadable = self._receive_once()
+            if not set(unreadable) <= set(self._unreadable):
+                # They may just have been replaced. If not, the objects may tell what the log no longer does.
+                with self._folder.catalogue.write() as db:
+                    remote_log.ask_for_inventory(db)
+                unreadable = self._receive_once()
+            if salvaged:
+                with self._folder.catalogue.write() as db:
+                    for replica in replicas.salvaged(db):
+                        if replica.id in {each.id for each in salvaged}:
+                            copies.set_apart(db, replica)
+            self._unreadable = unreadable
             self.is_current = True
 
     def send(self) -> None:
+        with self._sending_alone(), self._noting_failure():
+            self._send()
+
+    def _send(self) -> None:
         """Transcripts and deletes go first, also when they come up while state is being sent."""
         folder, vault, log = self._folder, self._vault, self.log
-        with self._sending_alone(), self._noting_failure():
-            with folder.catalogue.read() as db:
-                was_cut_off = any(remote_log.trash(db).values())
-            if was_cut_off or not self.is_current:
-                self.receive()
-            if lost := [name for name in self._unreadable if name not in self._reported]:
-                log.append(Changes(lost=lost))
-                self._reported.update(lost)
-            pruning.empty_trash(folder, vault)  # A full remote needs the room.
-            written_before = log.last_written
-            while True:
-                if not transcripts.send_some(folder, vault, log, self._writer):
-                    pruning.remove_doubtful(folder, log)
-                    if not uploading.send_some(folder, vault, log):
-                        break
-            log.compact_if_due(has_appended=log.last_written != written_before)
-            pruning.empty_trash(folder, vault)
+        self._receive_if_unsure()
+        if lost := [name for name in self._unreadable if name not in self._reported]:
+            log.append(Changes(lost=lost))
+            self._reported.update(lost)
+        pruning.empty_trash(folder, vault)  # A full remote needs the room.
+        written_before = log.last_written
+        while True:
+            self._send_transcripts()
+            if not uploading.send_some(folder, vault, log, self._hashes):
+                break
+        log.compact_if_due(has_appended=log.last_written != written_before)
+        pruning.empty_trash(folder, vault)
+
+    def _send_transcripts(self) -> None:
+        self._receive_if_unsure()
+        while transcripts.send_some(self._folder, self._vault, self.log):
+            self._receive_if_unsure()
+        pruning.remove_unneeded(self._folder, self.log)
+        pruning.empty_trash(self._folder, self._vault)
+
+    def _receive_if_unsure(self) -> None:
+        with self._folder.catalogue.read() as db:
+            was_cut_off = any(remote_log.trash(db).values())
+            is_unsure = was_cut_off or remote_log.needs_inventory(db) or replicas.salvaged(db)
+        if is_unsure or not self.is_current:
+            self.receive()
 
     def require_all_read(self) -> None:
         error = ""
         if self._unreadable:
             error = (
                 f"{plural(len(self._unreadable), 'object')} of the remote, such as {self._unreadable[0]}, cannot be "
-                "read; a board that has the contents sends them again when it next syncs"
+                "read; a board that has the contents sends them again when it next syncs, and if none has, "
+                "`sessionstore remote prune --unreadable` keeps all that can be read and gives up the rest"
             )
         self._note(error)
         if error:
             raise RemoteError(error)
 
     def prune(self, max_bytes: int | None, older_than: float | None, *, unreadable: bool) -> Removed:
-        """It deletes before it writes, since the remote may be full."""
-        folder = self._folder
+        """It deletes state before it writes, since the remote may be full."""
+        folder, vault = self._folder, self._vault
         with self._sending_alone(), self._noting_failure():
+            with folder.catalogue.write() as db:
+                remote_log.ask_for_inventory(db)
             self.receive()
             with folder.catalogue.write() as db:
                 chosen = pruning.choose(db, max_bytes, older_than)
                 remote_state.set_fate(db, [record.object for record in chosen], Fate.GOES)
                 remote_log.add_trash(db, [record.object for record in chosen])
-            pruning.trash_orphans(folder, self._vault, self.log)
-            pruning.empty_trash(folder, self._vault)
-            if unreadable and (given_up := self._unreadable):
+            pruning.empty_trash(folder, vault)
+            with self._receiving:
+                given_up = [*self._unreadable, *assembling.salvage(folder, vault)] if unreadable else []
+            self._send_transcripts()
+            if given_up:
                 self.log.append(Changes(removed=given_up))
-                self._unreadable = []
-            pruning.remove_doubtful(folder, self.log)
-            pruning.empty_trash(folder, self._vault)
+                pruning.empty_trash(folder, vault)
+                self.receive()
+                self._send_transcripts()
+            pruning.trash_orphans(folder, vault, self.log, all_state=unreadable)
+            pruning.empty_trash(folder, vault)
         return Removed(
             len(chosen), sum(r.stop - r.start for r in chosen), sum(record.size for record in chosen)
         )
 
+    def _receive_once(self) -> list[str]:
+        """Returns the objects that cannot be read."""
+        unread = self.log.receive()
+        with self._folder.catalogue.read() as db:
+            needs_inventory = remote_log.needs_inventory(db)
+        if needs_inventory:
+            inventory.take(self._folder, self._vault)
+        return unread + self._take_sessions()
+
     def _take_sessions(self) -> list[str]:
-        """Returns the objects of those that cannot be read."""
         folder = self._folder
-        missing = transcripts.receive(folder, self._vault, self._writer)
+        unreadable = assembling.receive(folder, self._vault)
         with folder.catalogue.read() as db:
             is_unfinished, totals = removal.is_unfinished(db), ledger.totals(db)
         if is_unfinished or (totals.max_sessions is not None and totals.entries > totals.max_sessions):
             removal.finish(folder)
             retention.keep_limits(folder, [])
-        return [head.object for head in missing]
+        return unreadable
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -11,14 +11,15 @@ from sessionstore.geometry import Geometry, State, numpy_dtype, shapes_of
 from sessionstore.payload.rows import Rows, byte_view
 
 
-def place_of(record: Record, geometry: Geometry, ids: bytes) -> bytes:
-    """A reader takes `ids` from its own request, so an object opens only where it belongs."""
-    before = tokens.token_hash(tokens.cut(ids, 0, record.start)).hex()
-    return json.dumps([geometry.fingerprint, record.owner, record.start, record.stop, before]).encode()
+def place_of(record: Record, geometry: Geometry, prefix_hash: bytes) -> bytes:
+    """A reader hashes the ids before it from its own request, so an object opens only where it belongs."""
+    return json.dumps(
+        [geometry.fingerprint, record.owner, record.start, record.stop, prefix_hash.hex()]
+    ).encode()
 
 
-def pack_rows(ids: bytes, rows: Rows, stop: int) -> bytes:
-    return b"".join([tokens.cut(ids, rows.start, stop), *rows.chunks(rows.start, stop)])
+def pack_rows(own_ids: bytes, rows: Rows) -> bytes:
+    return b"".join([own_ids, *rows.chunks(rows.start, rows.start + tokens.count(own_ids))])
 
 
 def unpack_rows(data: bytes, geometry: Geometry, record: Record) -> tuple[bytes, Rows]:

@@ -1,4 +1,4 @@
-"""Take state off the remote: what a delete has left without a use, and what a prune chooses."""
+"""Take off the remote what a delete or a later version has left without a use, and what a prune chooses."""
 
 import time
 
@@ -6,45 +6,65 @@ from sessionstore.catalogue import remote_log, remote_state, replicas, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.remote_state import Fate, Record
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import prefix
+from sessionstore.remote import conversations
 from sessionstore.remote.bucket import each
 from sessionstore.remote.changes import Changes
-from sessionstore.remote.log import Log, snapshot_of
-from sessionstore.remote.vault import LOG, SNAPSHOTS, STATE, TRANSCRIPTS, Vault
+from sessionstore.remote.log import Log
+from sessionstore.remote.vault import DELETES, LOG, SNAPSHOTS, STATE, TRANSCRIPTS, Vault, beside
 
-_ORPHAN_SECONDS = 86400
+ORPHAN_SECONDS = 86400
+"""An object that is younger may still get its entry."""
 
 
-def remove_doubtful(folder: Folder, log: Log) -> None:
-    """An object stays only if a session needs all of it. Where one needs a part, that part is sent again."""
+def remove_unneeded(folder: Folder, log: Log) -> None:
+    """The entry that says so goes up first. Merging it puts the objects into the trash."""
     with folder.catalogue.read() as db:
-        going, doubtful = (
-            remote_state.select(db, "fate AND fate = ?", (fate,))
-            for fate in (Fate.GOES, Fate.STAYS_IF_NEEDED)
-        )
-        if not going and not doubtful:
-            return
-        needed, resent, affected = set(), set(), {record.object for record in doubtful}
-        for owner in {record.owner for record in doubtful}:
-            for row in sessions.select(db, "user = ?", (owner,)):
-                ids = sessions.read_ids(db, row.id)
-                found = remote_state.matches(db, row.geometry, owner, ids, doubtful=True)
-                needed |= {record.object for record, reach in found if reach == record.stop}
-                if any(r.object in affected and reach < r.stop for r, reach in found):
-                    resent.add(row.id)
-    removed = [record.object for record in going] + list(affected - needed)
+        removed = conversations.spare_pieces(db) + [r.object for r in remote_state.with_fate(db, Fate.GOES)]
+        needed, unneeded = _judge_doubtful(db)
+        # What is still here of those rows has survived the delete, and is sent again.
+        resent = [segment for record in unneeded for segment in remote_state.segments_sent_as(db, record)]
+    removed += [record.object for record in unneeded]
 
     def settle(db: Db) -> None:
-        remote_state.set_fate(db, affected & needed, Fate.STAYS)
-        for row in sessions.with_ids(db, list(resent)):
-            path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id))
-            remote_state.note_unsent(db, [segment.id for segment in path.segments[-1:]])
+        for record, conversation in needed.items():
+            remote_state.keep_for(db, record, conversation)
+            if not replicas.of_conversation(db, conversation):  # It was deleted too, just now.
+                remote_state.doubt(db, [record.object])
+        remote_state.note_unsent(db, resent)
 
     if removed:
         log.append(Changes(removed=removed), settle)
-    else:
+    elif needed:
         with folder.catalogue.write() as db:
             settle(db)
+
+
+def _judge_doubtful(db: Db) -> tuple[dict[Record, str], list[Record]]:
+    """An object stays only if a session needs all of it. Returns those with that conversation, and the others."""
+    waiting = sorted(remote_state.with_fate(db, Fate.STAYS_IF_NEEDED), key=lambda record: record.start)
+    holders, asked, seen = dict[str, str](), set[int](), set(waiting)
+    needed, unneeded = {}, []
+    while waiting:
+        record = waiting.pop()
+        for row in sessions.with_ids(db, remote_state.likely_holders(db, record)):
+            if record.object not in holders and row.id not in asked:
+                asked.add(row.id)
+                found = remote_state.matches(
+                    db, row.geometry, row.user, sessions.read_ids(db, row.id), doubtful=True
+                )
+                conversation = replicas.of_session(db, row.id).conversation
+                holders |= {held.object: conversation for held, reach in found if reach == held.stop}
+        if record.object in holders:
+            needed[record] = holders[record.object]
+            continue
+        unneeded.append(record)
+        if not remote_state.segments_sent_as(
+            db, record
+        ):  # Nothing mends the path, so what follows is of no use.
+            following = [other for other in remote_state.following(db, record) if other not in seen]
+            seen.update(following)
+            waiting += following
+    return needed, unneeded
 
 
 def choose(db: Db, max_bytes: int | None, older_than: float | None) -> list[Record]:
@@ -63,19 +83,26 @@ def choose(db: Db, max_bytes: int | None, older_than: float | None) -> list[Reco
     return chosen
 
 
-def trash_orphans(folder: Folder, vault: Vault, log: Log) -> None:
-    """Objects that no entry names, left by a board that died while sending. Newer ones may still get their entry."""
-    found = [each for kind in (STATE, TRANSCRIPTS, SNAPSHOTS) for each in vault.bucket.listing(kind)]
+def trash_orphans(folder: Folder, vault: Vault, log: Log, *, all_state: bool) -> None:
+    """Objects that no entry names, left by a board that died while sending, or by an entry that was lost.
+
+    Call it after an inventory has been sent. Even then, no transcript goes that can be read.
+    """
+    found = [each for kind in (STATE, TRANSCRIPTS, SNAPSHOTS, DELETES) for each in vault.bucket.listing(kind)]
     now = max((each.written_at for each in (*found, *vault.bucket.listing(LOG))), default=0)
     if log.receive():  # An entry that cannot be read may name any of them.
         return
+    with folder.catalogue.read() as db:
+        named = remote_log.objects(db)
+        named.update(beside(entry, kind) for entry in remote_log.merged(db) for kind in (SNAPSHOTS, DELETES))
+    orphans = {
+        name
+        for name, written_at in found
+        if name not in named and (written_at < now - ORPHAN_SECONDS or (all_state and name.startswith(STATE)))
+    }
+    orphans -= set(vault.read([name for name in orphans if name.startswith(TRANSCRIPTS)]))
     with folder.catalogue.write() as db:
-        named = {record.object for record in remote_state.select(db, "1")} | {
-            h.object for h in replicas.heads(db, "1")
-        }
-        named.update(map(snapshot_of, remote_log.merged(db)))
-        old = (each.name for each in found if each.written_at < now - _ORPHAN_SECONDS)
-        remote_log.add_trash(db, (name for name in old if name not in named))
+        remote_log.add_trash(db, orphans - remote_log.objects(db))
 
 
 def empty_trash(folder: Folder, vault: Vault) -> None:

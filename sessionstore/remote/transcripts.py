@@ -1,66 +1,54 @@
-"""Send and receive sessions. Each version is one object with its whole transcript, so it needs no other."""
+"""Send the sessions that have changed, the deletes, and whatever else the log should say and does not."""
 
-from sessionstore.catalogue import remote_log, replicas
-from sessionstore.catalogue.replicas import Head
+import logging
+
+from sessionstore.catalogue import audit, remote_log, replicas, sessions
+from sessionstore.catalogue.connections import Db
 from sessionstore.folder.opened import Folder
-from sessionstore.remote import conversations, naming
+from sessionstore.operations import naming
+from sessionstore.remote import conversations, cutting
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
 from sessionstore.remote.vault import TRANSCRIPTS, Vault, packed
-from sessionstore.remote.versions import Writer
+
+logger = logging.getLogger(__name__)
 
 _MOST_SESSIONS = 256
 _BATCH_BYTES = 4 * 2**20
 
 
-def send_some(folder: Folder, vault: Vault, log: Log, writer: Writer) -> bool:
-    """One entry's worth of deletes and sessions. False if there were none."""
-    entry, objects, size = Changes(), {}, 0
+def send_some(folder: Folder, vault: Vault, log: Log) -> bool:
+    """One entry's worth. False if nothing waited."""
     with folder.catalogue.read() as db:
-        if not replicas.select(db, "is_unsent LIMIT 1") and not replicas.tombstones(
-            db, "entry IS NULL LIMIT 1"
-        ):
-            return False
-    with folder.catalogue.write() as db:
-        for replica in replicas.select(db, "is_unsent LIMIT ?", (_MOST_SESSIONS,)):
-            conversations.with_own_version(db, replica, writer)
-        naming.settle_changes(db)
-        entry.tombstones = replicas.tombstones(db, "entry IS NULL")
-        for replica in replicas.select(db, "is_unsent LIMIT ?", (_MOST_SESSIONS,)):
+        has_forks = replicas.displaced(db) and remote_log.has_work(db)
+    if has_forks:
+        with folder.catalogue.write() as db:
+            naming.settle_changes(db)
+    objects, damaged, size = dict[str, bytes](), [], 0
+    with folder.catalogue.read() as db:
+        entry = Changes.unstated(db)
+        for replica in replicas.unsent(db, _MOST_SESSIONS):
             if size > _BATCH_BYTES:
                 break
-            replica = conversations.with_own_version(db, replica, writer)
-            name, document = vault.key.new_name(TRANSCRIPTS), conversations.document_of(db, replica)
-            objects[name] = data = packed(document)
-            entry.heads.append(
-                Head(name, replica.conversation, replica.version, document["used_at"], len(data))
-            )
-            size += len(data)
-        remote_log.add_trash(db, objects, may_be_named=True)
+            if not (made := cutting.cut(db, replica, lambda: vault.key.new_name(TRANSCRIPTS))):
+                damaged.append(replica.id)
+            for piece, document in made:
+                objects[piece.object] = data = packed(document)
+                entry.pieces.append(piece._replace(size=len(data)))
+                size += len(data)
+    if objects or damaged:
+        with folder.catalogue.write() as db:
+            remote_log.add_trash(db, objects, may_be_named=True)
+            for row in sessions.with_ids(db, damaged):
+                _salvage(db, row)
+    if entry == Changes():
+        return bool(damaged)
     vault.write(objects)
     log.append(entry)
     return True
 
 
-def receive(folder: Folder, vault: Vault, writer: Writer) -> list[Head]:
-    """Take every version that is wanted, oldest first. Returns those that cannot be read."""
-    with folder.catalogue.read() as db:
-        wanted = replicas.heads(db, "is_wanted ORDER BY used_at DESC")
-    unread = []
-    while wanted:
-        batch = [wanted.pop()]
-        while wanted and len(batch) < _MOST_SESSIONS and sum(head.size for head in batch) < _BATCH_BYTES:
-            batch.append(wanted.pop())
-        documents = vault.read([head.object for head in batch])
-        unread += [head for head in batch if head.object not in documents]
-        if documents:
-            with folder.catalogue.write() as db:
-                for head in batch:
-                    if head.object in documents:
-                        conversations.take(db, head, documents[head.object], writer)
-    with folder.catalogue.read() as db:
-        return [
-            found
-            for head in unread
-            for found in replicas.heads(db, "object = ? AND is_wanted", (head.object,))
-        ]
+def _salvage(db: Db, row: sessions.Row) -> None:
+    logger.warning("session %r of user %r is damaged, and is mended from the remote", row.name, row.user)
+    audit.keep_what_reads(db, row)
+    conversations.reconcile(db, [replicas.of_session(db, row.id).conversation])

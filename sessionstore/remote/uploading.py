@@ -1,21 +1,30 @@
 """Send the segments and checkpoints that the remote lacks."""
 
+import hashlib
 import time
 from typing import NamedTuple
 
 from sessionstore import tokens
-from sessionstore.catalogue import checkpoints, geometries, ledger, remote_log, remote_state, segments
+from sessionstore.catalogue import (
+    checkpoints,
+    geometries,
+    ledger,
+    remote_log,
+    remote_state,
+    segments,
+    tombstones,
+)
 from sessionstore.catalogue.checkpoints import Checkpoint
 from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.remote_state import Fate, Match, Record
-from sessionstore.catalogue.segments import SHARED, Segment
+from sessionstore.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
+from sessionstore.catalogue.segments import Segment
 from sessionstore.folder.opened import Folder
-from sessionstore.operations import prefix
+from sessionstore.geometry import Geometry
 from sessionstore.payload import checkpoints as checkpoint_files
 from sessionstore.payload import reading
 from sessionstore.payload.layout import Damage, Place
 from sessionstore.payload.rows import Rows
-from sessionstore.remote import objects
+from sessionstore.remote import changes, objects
 from sessionstore.remote.bucket import each
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
@@ -23,72 +32,107 @@ from sessionstore.remote.vault import MAX_PLAIN_BYTES, STATE, Vault
 
 # An entry follows this many bytes, so that a store which is open only briefly still gets on.
 _BATCH_BYTES = 16 * 2**20
-_MOST_SEGMENTS = 64
+_MOST_SEGMENTS = 256
+_MOST_HASHES = 1024
+
+
+class Hashes:
+    """The running hash of the ids before each of the latest segments, so that a turn need not read its history."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, hashlib._Hash] = {}
+
+    def before(self, db: Db, segment: Segment) -> "hashlib._Hash":
+        if segment.id not in self._known:
+            if segment.parent in self._known and (parent := segments.get(db, segment.parent)):
+                running = self._known[parent.id].copy()
+                running.update(tokens.cut(parent.tokens, 0, segment.start - parent.start))
+            else:
+                running = hashlib.sha256(segments.ids_before(db, segment))
+            if len(self._known) >= _MOST_HASHES:
+                del self._known[next(iter(self._known))]
+            self._known[segment.id] = running
+        return self._known[segment.id]
 
 
 class _Upload(NamedTuple):
     record: Record
-    ids: bytes
-    """From position 0 to the record's stop."""
+    prefix_hash: bytes
+    marks: list[int]
     source: Segment | Checkpoint
 
 
 class _Plan:
-    def __init__(self, db: Db, vault: Vault) -> None:
-        self._db, self._vault = db, vault
-        self.uploads: dict[str, _Upload] = {}
-        """By the path of their file."""
-        self.serials: list[int] = []
+    def __init__(self, db: Db, vault: Vault, hashes: Hashes) -> None:
+        self._db, self._vault, self._hashes = db, vault, hashes
+        self.uploads: list[_Upload] = []
+        self.sent: dict[tuple[int, int], str] = {}
+        """The object of each segment that was looked at, and of each of its checkpoints."""
         self.erasures = ledger.totals(db).erasures_begun
+        self._bytes = 0
         waiting = remote_state.unsent(db, _MOST_SEGMENTS)
+        self._waiting = {segment.id for _, segment in waiting}
         parents = {segment.parent for _, segment in waiting}
-        finished: set[int] = set()
         for _, segment in waiting:
-            if segment.id not in parents and not self._add_path(segment, finished):
-                break
-        self.serials = [serial for serial, segment in waiting if segment.id in finished]
-        self.geometries = {
-            id_: geometries.get(db, id_) for id_ in {u.record.geometry for u in self.uploads.values()}
-        }
+            if segment.id not in parents and self._bytes <= _BATCH_BYTES:
+                self._add_path(segment)
+        self.serials = [serial for serial, segment in waiting if segment.id not in self._waiting]
+        self.geometries = {id_: geometries.get(db, id_) for id_ in {u.record.geometry for u in self.uploads}}
 
-    def _add_path(self, last: Segment, finished: set[int]) -> bool:
-        """All of it, since the remote may have lost the beginning. False if the batch is full first."""
-        db, path = self._db, prefix.ending_in(self._db, last.id)
+    def _add_path(self, last: Segment) -> None:
+        """From the last segment that the remote is known to have, until the batch is full."""
+        db, path = self._db, [last]
+        while (above := path[-1].parent) and (above in self._waiting or self._object_of(above) is None):
+            path += segments.select(db, "id = ?", (above,))
         if (conversation := remote_state.conversation_below(db, last.id)) is None:
-            finished.update(segment.id for segment in path.segments)  # The end of the turn sends them.
-            return True
-        ids, parent = segments.ids_before(db, last) + last.tokens, ""
-        on_path = remote_state.matches(db, last.geometry, last.owner, ids)
-        for segment, used_to in zip(path.segments, path.stops(), strict=True):
-            own_ids, found = tokens.cut(ids, 0, segment.start) + segment.tokens, on_path
-            if used_to < segment.stop:  # The path leaves it, and the rest belongs to another.
-                found = remote_state.matches(db, last.geometry, segment.owner, own_ids, segment.start)
-            found = [match for match in found if match.record.owner in (segment.owner, SHARED)]
-            label = (
-                conversation if used_to == segment.stop else remote_state.conversation_below(db, segment.id)
-            )
-            record = Record(
-                "", segment.geometry, segment.owner, segment.start, segment.stop, 0, parent, label or "", 0
-            )
-            parent = _holder(found, segment) or self._add(record, own_ids, segment)
-            held = {match.reach for match in found if match.record.is_checkpoint}
-            for checkpoint in checkpoints.past(db, segment.id, 0) if path.is_checkpointed else ():
-                if (at := checkpoint.position) not in held:
-                    self._add(
-                        record._replace(start=at, stop=at, parent=parent),
-                        tokens.cut(own_ids, 0, at),
-                        checkpoint,
-                    )
-            finished.add(segment.id)
-            if sum(upload.source.size for upload in self.uploads.values()) > _BATCH_BYTES:
-                return False
-        return True
+            self._waiting -= {
+                segment.id for segment in path
+            }  # A later turn that goes on from them sends them.
+            return
+        while path and self._bytes <= _BATCH_BYTES:
+            segment = path.pop()
+            if path and path[-1].start < segment.stop:  # The path leaves it, and the rest belongs to another.
+                label = remote_state.conversation_below(db, segment.id)
+                self._add_segment(segment, conversation if label is None else label)
+            else:
+                self._add_segment(segment, conversation)
 
-    def _add(self, record: Record, ids: bytes, source: Segment | Checkpoint) -> str:
+    def _object_of(self, segment: int) -> str | None:
+        return self.sent[segment, 0] if (segment, 0) in self.sent else remote_state.sent_as(self._db, segment)
+
+    def _add_segment(self, segment: Segment, conversation: str) -> None:
+        db, owner, start = self._db, segment.owner, segment.start
+        before = self._hashes.before(db, segment)
+        # An object that goes on past the segment may have its next mark among the first ids of the child.
+        child = segments.first_child_at_end(db, segment)
+        after = tokens.hashes_after(
+            before, segment.tokens + (tokens.cut(child.tokens, 0, MARK_EVERY) if child else b"")
+        )
+        found = remote_state.matches_of_hashes(db, segment.geometry, owner, after, start)
+        hashes = dict(enumerate([before.digest(), *after], start=start))
+        parent, known = self._object_of(segment.parent) or "", tombstones.known_erasures(db, owner)
+        record = Record(
+            "", segment.geometry, owner, start, segment.stop, 0, parent, conversation, time.time(), known
+        )
+        self.sent[segment.id, 0] = holder = _holder(found, segment) or self._add(record, hashes, segment)
+        held = {match.reach: match.record.object for match in found if match.record.is_checkpoint}
+        for checkpoint in checkpoints.past(db, segment.id, 0) if segment.last_checkpoint else ():
+            at = checkpoint.position
+            own = record._replace(start=at, stop=at, parent=holder)
+            self.sent[segment.id, at] = held.get(at) or self._add(own, hashes, checkpoint)
+        self._waiting.discard(segment.id)
+
+    def _add(self, record: Record, hashes: dict[int, bytes], source: Segment | Checkpoint) -> str:
         if source.damaged or source.size > MAX_PLAIN_BYTES:
             return ""
-        named = record._replace(object=self._vault.key.new_name(STATE), sent_at=time.time())
-        return self.uploads.setdefault(source.path, _Upload(named, ids, source)).record.object
+        marks = [
+            remote_state.mark_of(hashes[at])
+            for at in remote_state.marked_positions(record.start, record.stop)
+        ]
+        name = self._vault.key.new_name(STATE)
+        self.uploads.append(_Upload(record._replace(object=name), hashes[record.start], marks, source))
+        self._bytes += source.size
+        return name
 
 
 def _holder(found: list[Match], segment: Segment) -> str:
@@ -102,55 +146,60 @@ def _holder(found: list[Match], segment: Segment) -> str:
     return ""
 
 
-def send_some(folder: Folder, vault: Vault, log: Log) -> bool:
+def send_some(folder: Folder, vault: Vault, log: Log, hashes: Hashes) -> bool:
     """One entry's worth. False if nothing waited."""
     with folder.catalogue.read() as db:
-        plan = _Plan(db, vault)
-    if not plan.uploads:
-        if plan.serials:
-            with folder.catalogue.write() as db:
-                remote_state.forget_unsent(db, plan.serials)
-        return bool(plan.serials)
-    uploads = {upload.record.object: upload for upload in plan.uploads.values()}
-    with folder.catalogue.write() as db:
-        remote_log.add_trash(db, uploads, may_be_named=True)
+        plan = _Plan(db, vault, hashes)
     entry, sealed, unreadable = Changes(geometries=plan.geometries), {}, []
-    for name, (record, ids, source) in uploads.items():
+    for record, prefix_hash, marks, source in plan.uploads:
         geometry = plan.geometries[record.geometry]
         try:
-            if isinstance(source, Checkpoint):
-                place = checkpoint_files.Place(geometry, record.owner, record.stop, tokens.token_hash(ids))
-                data = objects.pack_checkpoint(checkpoint_files.read(folder.root, source.file, place))
-            else:
-                rows, before = (
-                    Rows.allocate(geometry, record.start, record.stop),
-                    tokens.cut(ids, 0, record.start),
-                )
-                where = Place(geometry, record.owner, record.start, tokens.token_hash(before), source.tokens)
-                reading.read(folder.root, source.file, where, rows, record.stop)
-                data = objects.pack_rows(ids, rows, record.stop)
+            data = _read(folder, geometry, prefix_hash, source)
         except Damage:
             unreadable.append(source)
             continue
         if len(data) <= MAX_PLAIN_BYTES:  # A compressed file may hold more than its size tells.
-            sealed[name] = vault.key.seal(name, data, objects.place_of(record, geometry, ids))
-            marks = remote_state.marks_of(ids, record.start, record.stop)
-            entry.state.append((record._replace(size=len(sealed[name])), marks))
-    each(lambda name: vault.bucket.put(name, sealed[name]), sealed)
+            sealed[record.object] = vault.key.seal(
+                record.object, data, objects.place_of(record, geometry, prefix_hash)
+            )
+            entry.state.append((record._replace(size=len(sealed[record.object])), marks))
 
     def note_sent(db: Db) -> None:
         remote_state.forget_unsent(db, plan.serials)
+        remote_state.note_sent(db, plan.sent)
         for source in unreadable:  # A file that was merely replaced has no row by now.
             if isinstance(source, Checkpoint):
                 checkpoints.mark(db, source, damaged=True)
             else:
                 segments.mark(db, source, damaged=True)
-        if ledger.totals(db).erasures_begun != plan.erasures:  # A delete could not see these objects yet.
-            gone = [name for name, upload in uploads.items() if not _is_current(db, upload.source)]
-            remote_state.set_fate(db, gone, Fate.GOES)
+        # Thinning and deletes could not see these objects yet.
+        has_erased = ledger.totals(db).erasures_begun != plan.erasures
+        suspects = (upload for upload in plan.uploads if has_erased or upload.record.is_checkpoint)
+        remote_state.set_fate(
+            db, [u.record.object for u in suspects if not _is_current(db, u.source)], Fate.GOES
+        )
+        if has_erased:
+            changes.doubt_if_deleted(db, [record for record, _ in entry.state])
 
-    log.append(entry, note_sent)
-    return True
+    if sealed:
+        with folder.catalogue.write() as db:
+            remote_log.add_trash(db, sealed, may_be_named=True)
+        each(lambda name: vault.bucket.put(name, sealed[name]), sealed)
+        log.append(entry, note_sent)
+    elif plan.serials:
+        with folder.catalogue.write() as db:
+            note_sent(db)
+    return bool(sealed or plan.serials)
+
+
+def _read(folder: Folder, geometry: Geometry, prefix_hash: bytes, source: Segment | Checkpoint) -> bytes:
+    if isinstance(source, Checkpoint):
+        place = checkpoint_files.Place(geometry, source.owner, source.position, prefix_hash)
+        return objects.pack_checkpoint(checkpoint_files.read(folder.root, source.file, place))
+    rows = Rows.allocate(geometry, source.start, source.stop)
+    where = Place(geometry, source.owner, source.start, prefix_hash, source.tokens)
+    reading.read(folder.root, source.file, where, rows, source.stop)
+    return objects.pack_rows(source.tokens, rows)
 
 
 def _is_current(db: Db, source: Segment | Checkpoint) -> bool:

@@ -9,13 +9,21 @@ import zstandard
 
 from sessionstore.catalogue.remote_log import Settings
 from sessionstore.errors import RemoteError
+from sessionstore.remote import format_1
 from sessionstore.remote.bucket import MAX_OBJECT_BYTES, Bucket, each, outcome
 from sessionstore.remote.sealing import OVERHEAD, Key
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "sessionstore"
-LOG, SNAPSHOTS, TRANSCRIPTS, STATE = "log", "snapshots", "transcripts", "state"
+LOG, SNAPSHOTS, DELETES, TRANSCRIPTS, STATE = "log", "snapshots", "deletes", "transcripts", "state"
 MAX_PLAIN_BYTES = MAX_OBJECT_BYTES - OVERHEAD
+# An earlier release that is still running cannot open what is sealed with this. So it looks at the marker, and stops.
+_DOCUMENT = b"format 2"
+
+
+def beside(name: str, kind: str) -> str:
+    """An entry, its snapshot and the copy of its deletes differ only in their folder."""
+    return f"{kind}/{name.partition('/')[2]}"
 
 
 def packed(document: object) -> bytes:
@@ -27,15 +35,23 @@ class Vault:
         self.settings = settings
         self.key = Key(Path(settings.key_file))
         self.bucket = Bucket(settings.url)
+        self._format = FORMAT
 
     def write(self, objects: Mapping[str, bytes]) -> None:
-        each(lambda name: self.bucket.put(name, self.key.seal(name, objects[name])), objects)
+        if self._format < FORMAT:
+            outcome(self.bucket.put(MARKER, self.key.seal(MARKER, packed({"format": FORMAT}))))
+            self._format = FORMAT
+        each(lambda name: self.bucket.put(name, self.key.seal(name, objects[name], _DOCUMENT)), objects)
 
     def read(self, names: Sequence[str]) -> dict[str, Any]:
         """The documents that are there and sound."""
-        found = zip(names, each(self.bucket.get, names), strict=True)
-        opened = {name: self.key.open(name, sealed) for name, sealed in found if sealed}
-        return {name: json.loads(zstandard.decompress(plain)) for name, plain in opened.items() if plain}
+        documents = {}
+        for name, sealed in zip(names, each(self.bucket.get, names), strict=True):
+            if plain := sealed and self.key.open(name, sealed, _DOCUMENT):
+                documents[name] = json.loads(zstandard.decompress(plain))
+            elif plain := sealed and self.key.open(name, sealed):
+                documents[name] = format_1.upgraded(name, json.loads(zstandard.decompress(plain)))
+        return documents
 
     def found(self) -> None:
         """Of two boards that both find the place empty, the first one's key holds."""
@@ -55,3 +71,4 @@ class Vault:
             raise RemoteError(
                 f"{url} has format {found}, and this sessionstore reads up to {FORMAT}; upgrade it"
             )
+        self._format = found

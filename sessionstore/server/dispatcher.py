@@ -89,10 +89,16 @@ class Dispatcher:
         finally:
             del self._to_preload[user]
 
-    async def erase(self, store: Store, user: str, name: str) -> Removed:
-        """Stop the session's turn, and delete the session with all that the turn has saved."""
+    async def erase(self, store: Store, user: str, name: str, revision: int | None = None) -> Removed:
+        """Stop the session's turn, and delete the session with all that the turn has saved.
+
+        A `revision` must be the session's when the request arrives, so the stopped turn does not count.
+        """
+        is_running = revision is not None and self.session_lock(user, name).locked()
+        if is_running and (await asyncio.to_thread(store.session, name, user=user)).revision == revision:
+            revision = None
         async with self._stopped(user, name):
-            removed = await asyncio.to_thread(store.delete, name, user=user)
+            removed = await asyncio.to_thread(store.delete, name, user=user, if_revision=revision)
         await self.forget_deleted()
         return removed
 

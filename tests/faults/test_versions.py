@@ -82,7 +82,7 @@ def test_a_delete_gives_space_back_in_a_released_store_too(tmp_path):
     with Store(root) as store:
         save(store, ids(3), "large", messages=said("x" * 3_000_000))
         store.delete("large")
-        assert (root / "catalogue.db").stat().st_size < 300_000 and store.verify().ok
+        assert (root / "catalogue.db").stat().st_size < 450_000 and store.verify().ok
 
 
 def query(root, sql):

@@ -1,116 +1,36 @@
-"""Three boards talk, delete, lose the remote and die, at random. Then they must agree, with nothing lost."""
+"""Three boards live through all that people and bad luck do to them. Then nothing is lost, and nothing is left."""
 
-import contextlib
 import itertools
-import random
 import subprocess
 import sys
 
 import pytest
 
-from sessionstore import RemoteError
-from sessionstore.remote import bucket, log
+from sessionstore.remote import log
 from tests.remote.conftest import only_folder, sync, texts
-from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save
+from tests.remote.household import Household
+from tests.support.state import ids, load, said, save
 
-
-class Killed(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def cut_off(monkeypatch, step, how):
-    """Each request is two steps: before it takes effect, and after. From that step on, none gets through."""
-    start, steps = bucket.Bucket._start, itertools.count()
-
-    def counted(*arguments):
-        if next(steps) >= step:
-            raise how
-        call = start(*arguments)
-        call.exception()
-        if next(steps) >= step:
-            raise how
-        return call
-
-    with monkeypatch.context() as patch, contextlib.suppress(Killed, RemoteError):
-        patch.setattr(bucket.Bucket, "_start", counted)
-        yield
-
-
-def tokens_of(messages):
-    return [token for text in messages for token in ids(23, 100 * int(text))]
-
-
-class Household:
-    """Each message is a number that is used once, so a conversation is known by its first."""
-
-    def __init__(self, board, monkeypatch, seed):
-        self.board, self.monkeypatch, self.random = board, monkeypatch, random.Random(seed)
-        self.stores, self.numbers = [board(name) for name in "abc"], map(str, itertools.count(1))
-        self.geometry = HYBRID if seed % 2 else GEOMETRY
-        self.acknowledged, self.deleted, self.perhaps_deleted = [], [], set()
-
-    def step(self):
-        index = self.random.randrange(3)
-        store = self.stores[index]
-        user, name = self.random.choice([*texts(store), ("ada", "x"), ("ada", "y"), ("bob", "x")])
-        action = self.random.choice([*[self.turn] * 5, *[self.sync] * 6, self.delete, self.rename, self.tidy])
-        how = self.random.choice([None, None, RemoteError("down"), Killed()])
-        with cut_off(self.monkeypatch, self.random.randrange(30) if how else 10**9, how):
-            action(store, user, name, texts(store).get((user, name), []))
-        if isinstance(how, Killed):
-            store.close()
-            self.stores[index] = self.board("abc"[index])
-
-    def turn(self, store, user, name, messages):
-        messages = [*messages, next(self.numbers)]
-        load(store, tokens_of(messages), self.geometry, user=user)
-        save(store, tokens_of(messages), name, self.geometry, user=user, messages=said(*messages))
-        self.acknowledged.append(messages)
-
-    def sync(self, store, *_):
-        store.remote.sync()
-
-    def delete(self, store, user, name, messages):
-        if messages:
-            store.delete(name, user=user)
-            others = [each for each in texts(store).values() if each[0] == messages[0]]
-            # A delete spares only the branches that its board holds as other sessions.
-            own = [text for text in messages if not any(text in other for other in others)]
-            self.deleted += own[-1:] if others else own
-            self.perhaps_deleted.add(messages[0])
-
-    def rename(self, store, user, name, messages):
-        if messages:
-            store.rename(name, f"name {next(self.numbers)}", user=user)
-
-    def tidy(self, store, *_):
-        self.random.choice([store.prune, store.remote.prune])(max_bytes=self.random.choice([0, 20_000]))
+thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 6))]
+    ("remote", "seed"),
+    [
+        ("folder", 1),
+        *(pytest.param("folder", seed, marks=thorough) for seed in range(2, 10)),
+        *(pytest.param("s3", seed, marks=thorough) for seed in (10, 11)),
+    ],
+    indirect=["remote"],
 )
-def test_boards_converge(board, remote, monkeypatch, seed):
+def test_nothing_that_was_said_is_lost_and_nothing_that_was_deleted_is_left(
+    remote, tmp_path, monkeypatch, seed
+):
     monkeypatch.setattr(log, "MOST_ENTRIES", 8)
-    home = Household(board, monkeypatch, seed)
-    for _ in range(120):
-        home.step()
-    for _ in range(2):
-        sync(*home.stores)
-    agreed, new = texts(home.stores[0]), board("new")
-    for store in (*home.stores, new):
-        assert texts(store) == agreed
-        status = store.remote.status()
-        assert status.sessions_to_send == status.deletes_to_send == status.bytes_to_send == 0
-        assert store.verify().ok
-    for messages in home.acknowledged:
-        if messages[0] not in home.perhaps_deleted:
-            assert any(kept[: len(messages)] == messages for kept in agreed.values()), messages
-    assert not set(home.deleted) & {text for kept in agreed.values() for text in kept}
-    for (user, _), messages in agreed.items():
-        load(new, tokens_of(messages), home.geometry, user=user)
-    assert agreed and len(remote.names("transcripts")) == len(agreed)
+    with Household(remote, tmp_path, monkeypatch, seed) as home:
+        for _ in range(150):
+            home.step()
+        home.check()
 
 
 DIE_IN_A_SYNC = """
@@ -142,7 +62,7 @@ def test_a_process_that_is_killed_after_any_request_leaves_the_rest_to_the_next(
         sync(b, a)
         assert texts(b) == {("default", "s"): ["x"] * (step + 1)}
         assert load(b, ids(20 * step + 20)).length == 20 * step + 20
-        assert len(remote.names("state")) == step + 1 and len(remote.names("transcripts")) == 1
+        assert len(remote.names("state")) == len(remote.names("transcripts")) == step + 1
         if status != -9:
             break
     assert status == 0 and step > 10

@@ -125,7 +125,7 @@ def test_a_session_without_positions_spares_a_prompt_that_shares_its_first_token
         ("s", lambda store: store.delete("s", user="web/ada"), True),
         ("s", lambda store: (store.delete("s", user="web/ada"), save(store, [1], "s", user="web/ada")), True),
         ("new", lambda store: store.delete_user("web/ada"), True),
-        (None, lambda store: store.delete_user("web/"), True),
+        (None, lambda store: store.delete_user("web", end_users=True), True),
         (None, lambda store: store.delete_user("web/ada", anonymous_only=True), True),
         ("s", lambda store: store.delete_user("web/ada", anonymous_only=True), False),
         (None, lambda store: store.delete("s", user="web/ada"), False),

@@ -93,6 +93,7 @@ def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request,
         schema=forms.schema(asked.text.get("format"), "text.format"),
         logprobs=asked.top_logprobs if "message.output_text.logprobs" in asked.include else None,
         save=asked.save,
+        quotes=previous.name if previous else None,
     )
     fields = {"id": stored_responses.new_id(), "object": "response", "created_at": int(time.time())}
     fields |= asked.model_dump(include=_ECHOED)

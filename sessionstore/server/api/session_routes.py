@@ -44,6 +44,7 @@ _LISTED = (
     "pinned",
     "created_at",
     "used_at",
+    "outlived_delete",
 )
 
 
@@ -277,8 +278,12 @@ def _without_ids(
 
 
 @router.delete("/sessions/{session}")
-async def delete_session(services: Served, store: Kept, user: User, name: Name) -> dict[str, Any]:
-    removed = await services.dispatcher.erase(store, user, name)
+async def delete_session(
+    services: Served, store: Kept, user: User, name: Name, revision: str | None = None
+) -> dict[str, Any]:
+    expected = None if revision is None else checks.integer(parse_count(revision), "revision")
+    await asyncio.to_thread(store.remote.catch_up)
+    removed = await services.dispatcher.erase(store, user, name, expected)
     return {
         "name": name,
         "deleted": True,

@@ -26,17 +26,19 @@ def new_id() -> str:
 
 
 def find(store: Store | None, user: str, response_id: str, param: str) -> Session:
+    """Reading a response or going on from it counts as a use."""
     with contextlib.suppress(SessionNotFound):
         if store and response_id.startswith(RESPONSE_PREFIX):
             session = store.session(response_id, user=user)
             if isinstance(session.metadata.get(_FIELDS), dict) and "cache" in [{}, *session.messages][-1]:
+                store.touch(response_id, user=user)
                 return session
     raise not_found(store, response_id, param)
 
 
 def not_found(store: Store | None, response_id: str, param: str) -> Refusal:
     kept = (
-        f"only a user's latest {MAX_STORED_RESPONSES} are kept"
+        f"only the {MAX_STORED_RESPONSES} that a user has used last are kept"
         if store
         else "this server runs with --no-save"
     )
@@ -65,16 +67,18 @@ def history_for(fields: dict[str, Any], previous: Session | None) -> History:
 
 
 def make_room(store: Store, user: str, previous: Session | None) -> None:
-    """Erase the user's oldest responses, so that one more is within the limit."""
+    """Erase the user's least recently used responses, so that one more fits the limit. Pinned ones do not count."""
     try:
-        stored = store.sessions(
-            user=user, prefix=RESPONSE_PREFIX, limit=MAX_STORED_RESPONSES + _EXPIRED_AT_ONCE
-        )
+        found = store.sessions(user=user, prefix=RESPONSE_PREFIX)
+        stored = [each for each in found if isinstance(each.metadata.get(_FIELDS), dict) and not each.pinned]
         if len(stored) < MAX_STORED_RESPONSES:
             return
+        # A follow-up may have been made on another board, and is then all that tells of that use.
+        uses = {each.metadata[_FIELDS].get("previous_response_id"): each.last_use for each in stored[::-1]}
+        stored.sort(key=lambda each: -max(each.last_use, uses.get(each.name, 0)))
         for old in stored[MAX_STORED_RESPONSES - _EXPIRED_AT_ONCE :]:
-            if _FIELDS in old.metadata and not old.pinned and not (previous and old.id == previous.id):
+            if not (previous and old.id == previous.id):
                 with contextlib.suppress(SessionNotFound):
-                    store.delete(old.name, user=user)
+                    store.expire(old.name, user=user)
     except StoreError as error:  # The turn's own save reports what lasts.
         log.warning("%s", error)

@@ -86,6 +86,7 @@ async function enter(session) {
 // A session of null is a new conversation.
 export function open(session) {
   show(session ?? blank());
+  if (session?.outlived_delete) notify("You erased this conversation, but another board had added turns, so it is back. Erase it again to erase those too.");
   if (session) call("POST", sessionPath(session, "/load")).catch(() => null); // If it fails, the next turn loads.
 }
 
@@ -112,7 +113,7 @@ export async function resume(sent) {
 // Show what is now stored of a conversation, if it is still the open one.
 function take(before, stored) {
   if (!stored || keyOf(before) !== keyOf(current)) return draw();
-  if (!before.id) moveUnsent(null, stored.id);
+  if (before.id !== stored.id) moveUnsent(before.id, stored.id);
   current = stored;
   show(stored);
 }
@@ -156,6 +157,7 @@ async function send(message) {
   turns.delete(keyOf(before));
   take(before, after);
   list().catch(() => null);
+  if (turn.movedTo && after?.id !== before.id) notify(`“${turn.sent.name}” was changed elsewhere meanwhile, so this turn is kept in “${turn.movedTo}”.`);
   if (turn.warning) notify(`Not all state was saved: ${turn.warning}`);
   if (before.id && after === null) openInsteadOf(before.id);
   else if (turn.isInDoubt) notify();
@@ -236,7 +238,13 @@ export async function rename() {
 export async function erase() {
   const doomed = current;
   if (!(await ask(`Erase “${doomed.name}” for good?`, "Erase"))) return;
-  await call("DELETE", sessionPath(doomed));
+  try {
+    await call("DELETE", `${sessionPath(doomed)}&revision=${doomed.revision}`);
+  } catch (error) {
+    if (error.code !== "session_conflict") throw error;
+    take(doomed, await readSession(doomed));
+    return notify("This conversation was changed elsewhere, so nothing was erased. It is now up to date.");
+  }
   forgetUnsent(doomed.id);
   open(null);
   await list();

@@ -44,6 +44,7 @@ export class Turn {
   html = "";
   progress = null;
   warning = null;
+  movedTo = null; // The name under which it was saved, if the conversation was changed elsewhere meanwhile.
   error = null;
   isInDoubt = false;
   #wasAccepted = false;
@@ -65,7 +66,7 @@ export class Turn {
     this.#hasEnded = true;
     this.isInDoubt = this.#wasAccepted && ["lost", "shutting_down"].includes(this.error?.code);
     this.onChange();
-    const after = await (this.isInDoubt || !sent.name ? storedAfter(sent, { stops: true }) : readSession(sent)).catch(() => undefined);
+    const after = await (this.isInDoubt || !sent.name ? storedAfter(sent, { stops: true }) : readSession(this.movedTo ? { name: this.movedTo } : sent)).catch(() => undefined);
     const hasReply = !this.error && (this.content || this.reasoning_content);
     setOnItsWay(sent, false);
     if (!hasReply && (this.error?.code === "session_conflict" || !holds(after, sent))) giveBack(sent);
@@ -90,7 +91,8 @@ export class Turn {
     }
   }
 
-  #take({ choices: [{ delta }], prompt_progress: progress, cache }) {
+  #take({ choices: [{ delta }], prompt_progress: progress, cache, session }) {
+    if (session && session !== this.sent.name) this.movedTo = session;
     this.#wasAccepted = true;
     this.content += delta.content ?? "";
     this.reasoning_content += delta.reasoning_content ?? "";

@@ -1,0 +1,70 @@
+"""Add a backup's sessions to a new catalogue, without undoing a board's delete or replacing a session that is there."""
+
+from collections import Counter
+
+from sessionstore.catalogue import remote_log, replicas, salvage, sessions, tombstones, versions
+from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.replicas import Replica
+from sessionstore.operations import copies, naming
+
+
+def restore(backup: Db, db: Db) -> Counter[str]:
+    """Counts the sessions that were `copied`, that are `lost`, that stay `deleted`, and that were `undeleted`.
+
+    In a store that has never shared its sessions, a backup is the one way to take back a delete.
+    """
+    counts, names, undeleted = Counter[str](), {}, set()
+
+    def name_for(row: sessions.Row, replica: Replica) -> str | None:
+        is_deleted = tombstones.covering(
+            tombstones.of_conversation(db, replica.conversation), replica.version
+        )
+        if remote_log.has_had_remote(db) and (
+            is_deleted or tombstones.is_erased(db, row.user, replica.known_erasures)
+        ):
+            counts["deleted"] += 1
+            return None
+        if _is_there(db, row, replica):
+            return None
+        name = naming.unused() if sessions.find(db, row.user, row.name) else row.name
+        names[row.user, name] = row.name
+        if is_deleted:
+            undeleted.add((row.user, name))
+        return name
+
+    copied, counts["lost"] = salvage.copy_sessions(backup, db, name_for)
+    restored = set(copied)
+    for row in sessions.with_ids(db, copied):
+        counts["copied"] += _settle(
+            db, row, names[row.user, row.name], restored, (row.user, row.name) in undeleted
+        )
+    counts["undeleted"] = len(undeleted)
+    return counts
+
+
+def _is_there(db: Db, row: sessions.Row, replica: Replica) -> bool:
+    """Whether the session, or what it has become, has its name. A backup of format 2 may know it only by its age."""
+    for live in replicas.rivals(db, row.user, replica.wanted_name or row.name):
+        is_same = sessions.with_ids(db, [live.id])[0].created_at == row.created_at
+        if is_same and not live.salvaged and versions.includes(live.version, replica.version):
+            return True
+    return False
+
+
+def _settle(db: Db, row: sessions.Row, name: str, restored: set[int], was_deleted: bool) -> bool:
+    """False if it has only mended a session that was salvaged."""
+    replica = replicas.of_session(db, row.id)
+    live = [each for each in replicas.of_conversation(db, replica.conversation) if each.id not in restored]
+    for damaged in (each for each in live if each.salvaged and not was_deleted):
+        version = versions.branched(versions.NONE) if replica.salvaged else replica.version
+        copy = copies.read(db, replica._replace(version=version, wanted_name=replica.wanted_name or name))
+        if copies.mend(db, damaged, copy):
+            sessions.delete(db, row)
+            return False
+    if row.name != name:
+        sessions.rename(db, row, naming.free_name(db, row.user, name), user=row.user)
+    if live or was_deleted:  # Otherwise its successor would replace it, or a delete of that would take it.
+        replicas.put_as_change(
+            db, Replica(row.id, replicas.new_conversation(), versions.NONE, replica.known_erasures)
+        )
+    return True
