@@ -33,6 +33,25 @@ def make_folders(path: Path) -> None:
         sync_folder(path.parent)
 
 
+def make_shared_folder(path: Path) -> None:
+    """On a share, where the umask decides which other boards' accounts may use it."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o777)
+
+
+@contextlib.contextmanager
+def undoing_folders(path: Path) -> Iterator[None]:
+    """If the block fails, remove those of `path` and its parents that it made and left empty."""
+    missing = [folder for folder in (path, *path.parents) if not exists(folder)]
+    try:
+        yield
+    except BaseException:
+        for folder in missing:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        raise
+
+
 def create(path: Path) -> int:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
@@ -41,6 +60,11 @@ def create(path: Path) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def create_shared(path: Path) -> int:
+    """Like `make_shared_folder`."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
 
 def open_existing(path: Path | str) -> int:
@@ -94,9 +118,13 @@ def _transfer(
 def sync(descriptor: int) -> None:
     """After a failure the kernel may have dropped the pages: abandon the file, never sync it again."""
     if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # On macOS, fsync stops at the drive's cache.
-    else:
-        os.fsync(descriptor)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # On macOS, fsync stops at the drive's cache.
+            return
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:  # A network share may have only fsync.
+                raise
+    os.fsync(descriptor)
 
 
 def sync_folder(path: Path) -> None:
@@ -107,6 +135,10 @@ def sync_folder(path: Path) -> None:
 def unlink(path: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def unlink_existing(path: Path) -> None:
+    os.unlink(path)
 
 
 def rename(source: Path, target: Path) -> None:

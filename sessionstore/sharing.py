@@ -52,10 +52,10 @@ class Remote:
             RemoteError: The remote cannot be reached or written, or the key is not its own.
             InvalidInput: The URL or the key file is malformed, or the store has another remote.
         """
-        from sessionstore.remote import link
+        from sessionstore.remote import connecting
 
         with self._folder.doing("connect") as folder:
-            made_key = link.connect(folder, url, Path(key_file).expanduser().absolute())
+            made_key = connecting.connect(folder, url, Path(key_file).expanduser().absolute())
         self.refresh()
         return made_key
 

@@ -1,11 +1,13 @@
 """Commands that share a store with other boards."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sessionstore import RemoteStatus, Store
+from sessionstore import RemoteError, RemoteStatus, Store, disk
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Json, StoreDir
 from sessionstore.common.units import format_size, plural
@@ -24,13 +26,45 @@ def connect(
     store: StoreDir = None,
 ) -> None:
     """Tie the store to a remote, and sync. Credentials and the endpoint come from the AWS_ variables."""
-    with Store(options.store_path(store)) as opened:
+    path = options.store_path(store)
+    with _undoing_new_store(path), Store(path) as opened:
         if opened.remote.connect(url, key_file):
             output.note(f"made the key {key_file}; every other board needs a copy")
             output.note(
                 "keep one away from this board too: if the key is lost, so is everything on the remote"
             )
-        _show(opened.remote.sync())
+        try:
+            _show(opened.remote.sync())
+        except RemoteError as error:
+            raise RemoteError(f"the store is connected, but its first sync failed: {error}") from None
+
+
+@contextlib.contextmanager
+def _undoing_new_store(path: Path) -> Iterator[None]:
+    """Makes a missing store. If the block fails, it goes again, unless some process has changed it or has it open."""
+    if Store.exists(path):
+        yield
+        return
+    with disk.undoing_folders(path):
+        others = set(disk.names(path))
+        Store(path).close()
+        made = {
+            name: (path / name).read_bytes()
+            for name in set(disk.names(path)) - others
+            if (path / name).is_file()
+        }
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError), disk.closing(disk.open_existing(path)) as lock:
+                if (
+                    disk.try_lock(lock, exclusive=True)
+                    and set(disk.names(path)) == others | set(made)
+                    and all((path / name).read_bytes() == data for name, data in made.items())
+                ):
+                    for name in made:
+                        disk.unlink(path / name)
+            raise
 
 
 @commands.command()

@@ -1,21 +1,22 @@
-"""The only calls to the object store. They run side by side on one thread, and any can be given up."""
+"""The only way to the remote. Calls run side by side, each has a deadline, and any can be given up."""
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from obstore import exceptions
-from obstore.store import LocalStore, S3Store
-
 from sessionstore.errors import InvalidInput, RemoteError
+from sessionstore.remote import claims
+from sessionstore.remote.client import Client, Refused
+from sessionstore.remote.folder_client import FolderClient
+from sessionstore.remote.s3_client import S3Client
 
 Outcome = TypeVar("Outcome")
 
@@ -24,14 +25,7 @@ MAX_OBJECT_BYTES = 2**30
 AT_ONCE = 8
 _STALL_SECONDS = 15
 _SLOWEST_BYTES_A_SECOND = 2**15
-_PIECE_BYTES = 2**17
-# Without one of these, the client would ask a cloud's metadata address, and a board would wait for that in vain.
-_CREDENTIALS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-)
+_REFUSALS = (errno.EACCES, errno.EDQUOT, errno.ENOENT, errno.ENOSPC, errno.EPERM, errno.EROFS)
 
 
 class Listed(NamedTuple):
@@ -62,10 +56,9 @@ def folder_of(url: str) -> Path | None:
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
-        try:
-            self._store = LocalStore(folder) if (folder := folder_of(url)) else _s3(url)
-        except exceptions.BaseError as error:
-            raise self._failure("reach", error) from None
+        with self._explained("reach"):
+            folder = folder_of(url)
+            self._client: Client = FolderClient(folder) if folder else S3Client(url, _STALL_SECONDS)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="sessionstore-bucket", daemon=True
@@ -82,7 +75,7 @@ class Bucket:
             self._is_closed = True
         for call in list(self._running):
             call.cancel()
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), self._loop).result()  # They end meanwhile.
+        asyncio.run_coroutine_threadsafe(_calls_ended(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -91,54 +84,52 @@ class Bucket:
         """Gives None if there is no such object. `arrived` hears of each piece's size."""
 
         async def call(deadline: asyncio.Timeout) -> bytes | None:
-            with contextlib.suppress(FileNotFoundError):
-                found, pieces = await self._store.get_async(name), []
-                if found.meta["size"] > MAX_OBJECT_BYTES:
-                    return b""
-                async for piece in found.stream(_PIECE_BYTES):
-                    pieces.append(piece)
-                    arrived(len(piece))
-                    deadline.reschedule(self._loop.time() + _STALL_SECONDS)
-                return b"".join(pieces)
-            return None
+            def progress(size: int) -> None:
+                arrived(size)
+                self._renew(deadline)
+
+            return await self._client.get(name, MAX_OBJECT_BYTES, progress)
 
         return self._start("read from", call)
 
     def put(self, name: str, data: bytes, *, only_if_absent: bool = False) -> Future[None]:
+        """`only_if_absent` takes five requests, and is for small objects."""
+
         async def call(deadline: asyncio.Timeout) -> None:
-            deadline.reschedule(self._loop.time() + _STALL_SECONDS + len(data) / _SLOWEST_BYTES_A_SECOND)
-            with contextlib.suppress(*[exceptions.AlreadyExistsError] * only_if_absent):
-                mode: Any = "create" if only_if_absent else "overwrite"
-                await self._store.put_async(name, data, mode=mode, use_multipart=False)
+            if only_if_absent:
+                await claims.put_if_absent(self._client, name, data, lambda: self._renew(deadline))
+            else:
+                self._renew(deadline, len(data) / _SLOWEST_BYTES_A_SECOND)
+                await self._client.put(name, data)
 
         return self._start("write to", call)
 
     def delete(self, name: str) -> Future[None]:
-        async def call(_: asyncio.Timeout) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                await self._store.delete_async(name)
-
-        return self._start("delete from", call)
+        return self._start("delete from", lambda _: self._client.delete(name))
 
     def listing(self, folder: str) -> list[Listed]:
-        async def call(deadline: asyncio.Timeout) -> list[Listed]:
-            found = []
-            async for page in self._store.list(folder, chunk_size=1000):
-                found += [Listed(each["path"], each["last_modified"].timestamp()) for each in page]
-                deadline.reschedule(self._loop.time() + _STALL_SECONDS)
-            return found
+        call = self._start(
+            "list", lambda deadline: self._client.listing(folder, lambda _: self._renew(deadline))
+        )
+        return [Listed(*found) for found in sorted(outcome(call).items())]
 
-        return outcome(self._start("list", call))
+    def sweep(self, before: float) -> None:
+        """Remove what killed writers had staged before that time of the remote's clock. No listing shows it."""
+        outcome(
+            self._start("sweep", lambda deadline: self._client.sweep(before, lambda _: self._renew(deadline)))
+        )
+
+    def _renew(self, deadline: asyncio.Timeout, more_seconds: float = 0) -> None:
+        if not deadline.expired():
+            deadline.reschedule(self._loop.time() + _STALL_SECONDS + more_seconds)
 
     def _start(
         self, action: str, call: Callable[[asyncio.Timeout], Coroutine[Any, Any, Outcome]]
     ) -> Future[Outcome]:
         async def bounded() -> Outcome:
-            try:
+            with self._explained(action):
                 async with asyncio.timeout(_STALL_SECONDS) as deadline:
                     return await call(deadline)
-            except (exceptions.BaseError, OSError) as error:
-                raise self._failure(action, error) from None
 
         with self._starting:
             if self._is_closed:
@@ -148,33 +139,22 @@ class Bucket:
         future.add_done_callback(self._running.discard)
         return future
 
-    def _failure(self, action: str, error: Exception) -> RemoteError:
-        text = str(error) or "it does not answer"
-        # The client's message is a page long. The server's own words, or else the system's, name the cause.
-        found = re.findall(r"<Code>(\w+)</Code>\s*<Message>([^<]*)", text) or re.findall(
-            r'(message): "([^"]*)', text
-        )
-        cause = ": ".join(found[-1]).removeprefix("message: ") if found else text.partition("\n")[0]
-        return RemoteError(f"cannot {action} the remote {self.url}: {cause[:300]}")
+    @contextlib.contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        failed = f"cannot {action} the remote {self.url}"
+        try:
+            yield
+        except RemoteError as error:
+            raise type(error)(f"{failed}: {error}") from None
+        except OSError as error:
+            kind = Refused if error.errno in _REFUSALS else RemoteError
+            raise kind(f"{failed}: {error.strerror or 'it does not answer'}") from None
 
 
-def _s3(url: str) -> S3Store:
-    if not any(map(os.environ.get, _CREDENTIALS)):
-        raise RemoteError(
-            f"the remote {url} needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-        )
-    bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    return S3Store(
-        bucket,
-        prefix=prefix or None,
-        # Objects are sealed, so plain HTTP shows no more than the server sees anyway.
-        client_options={
-            "allow_http": True,
-            "connect_timeout": timedelta(seconds=5),
-            "timeout": timedelta(days=1),
-        },
-        retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=_STALL_SECONDS)},
-    )
+async def _calls_ended() -> None:
+    await asyncio.sleep(0.01)  # obstore's threads learn meanwhile that their requests were cancelled.
+    if ending := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(ending)
 
 
 def outcome(call: Future[Outcome], seconds: float | None = None) -> Outcome:

@@ -1,68 +1,27 @@
 """An open store's work with its remote: the order in which it receives and sends."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from sessionstore import disk
 from sessionstore.catalogue import ledger, remote_log, remote_state
 from sessionstore.catalogue.remote_log import Settings
 from sessionstore.catalogue.remote_state import Fate
-from sessionstore.common import atomic
 from sessionstore.common.units import plural
-from sessionstore.errors import InvalidInput, RemoteError
+from sessionstore.errors import RemoteError
 from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry
 from sessionstore.operations import removal, retention
-from sessionstore.remote import bucket, fetching, pruning, transcripts, uploading
+from sessionstore.remote import fetching, pruning, transcripts, uploading
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
-from sessionstore.remote.sealing import Key
-from sessionstore.remote.vault import MARKER, Vault
+from sessionstore.remote.vault import Vault
 from sessionstore.remote.versions import Writer
 from sessionstore.results import Removed
 
 _LOCK_FILE = "remote.lock"
-
-
-def connect(folder: Folder, url: str, key_file: Path) -> bool:
-    """Returns whether it made the key."""
-    settings = Settings(bucket.checked_url(url), str(key_file))
-    with folder.catalogue.read() as db:
-        if (current := remote_log.settings(db)) and current.url != settings.url:
-            raise InvalidInput(
-                f"this store is connected to {current.url}; run `sessionstore remote disconnect` first"
-            )
-    if place := bucket.folder_of(settings.url):
-        atomic.refuse_inside(folder.root, place / MARKER, "a remote")
-        if key_file.resolve().is_relative_to(place.resolve()):
-            raise InvalidInput(f"{key_file} lies on the remote that it locks; keep it elsewhere")
-        disk.make_folders(place)
-    with contextlib.closing(bucket.Bucket(settings.url)) as probe:
-        is_new = bucket.outcome(probe.get(MARKER)) is None
-        makes_key = is_new and not os.path.lexists(key_file)
-        if is_new:  # A key is made only for a place that takes objects.
-            bucket.outcome(probe.put(f"{MARKER}-trial", b""))
-            bucket.outcome(probe.delete(f"{MARKER}-trial"))
-        elif not os.path.lexists(key_file):
-            raise RemoteError(
-                f"{settings.url} has a key already; copy its file from another board to {key_file}"
-            )
-    if makes_key:
-        Key.make(key_file)
-    vault = Vault(settings)
-    with contextlib.closing(vault.bucket):
-        if is_new:
-            vault.found()
-        vault.require_ours()
-    with folder.catalogue.write() as db:
-        if is_new:
-            remote_log.disconnect(db)
-        remote_log.connect(db, settings)
-    return makes_key
 
 
 class Link:

@@ -1,5 +1,6 @@
 """The remote's key, and the cipher that binds each object to its name."""
 
+import contextlib
 import hmac
 import os
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from sessionstore.common import atomic
+from sessionstore import disk
 from sessionstore.errors import InvalidInput, RemoteError
 
 KEY_BYTES = 32
@@ -31,8 +32,14 @@ class Key:
 
     @staticmethod
     def make(path: Path) -> None:
+        """In place, since a rename could replace a key that another process has just made."""
         try:
-            atomic.write(path, f"{os.urandom(KEY_BYTES).hex()}\n".encode(), overwrite=False)
+            with disk.closing(disk.create(path)) as descriptor, contextlib.ExitStack() as on_failure:
+                on_failure.callback(disk.unlink, path)
+                disk.write(descriptor, [memoryview(f"{os.urandom(KEY_BYTES).hex()}\n".encode())], 0)
+                disk.sync(descriptor)
+                disk.sync_folder(path.parent)
+                on_failure.pop_all()
         except OSError as error:
             raise RemoteError(f"cannot write the key file {path}: {error.strerror}") from None
 
