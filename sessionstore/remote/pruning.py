@@ -90,6 +90,7 @@ def trash_orphans(folder: Folder, vault: Vault, log: Log, *, all_state: bool) ->
     """
     found = [each for kind in (STATE, TRANSCRIPTS, SNAPSHOTS, DELETES) for each in vault.bucket.listing(kind)]
     now = max((each.written_at for each in (*found, *vault.bucket.listing(LOG))), default=0)
+    vault.bucket.sweep(now - ORPHAN_SECONDS)
     if log.receive():  # An entry that cannot be read may name any of them.
         return
     with folder.catalogue.read() as db:
