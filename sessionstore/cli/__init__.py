@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import typer
 
-from sessionstore.cli import output
+from sessionstore.cli import output, repeats
 from sessionstore.errors import StoreError
 
 _COMMANDS_BY_MODULE = {
@@ -47,6 +47,7 @@ def app_for(command: str | None = None) -> typer.Typer:
 def run(arguments: Sequence[str]) -> int:
     try:
         command = typer.main.get_command(app_for(arguments[0] if arguments else None))
+        repeats.refuse(command, arguments)
         status = command(list(arguments) or ["--help"], prog_name="sessionstore", standalone_mode=False)
         sys.stdout.flush()
         return status if isinstance(status, int) else 0

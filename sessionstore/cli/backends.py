@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Self, TypeVar
 import typer
 
 from sessionstore import Geometry, InvalidInput, Session, Store
-from sessionstore.cli import ggufs, options, output
-from sessionstore.common import atomic, caches
+from sessionstore.cli import ggufs, llama_flags, options, output
+from sessionstore.common import atomic, caches, checks
 from sessionstore.common.units import format_size
 
 if TYPE_CHECKING:
@@ -93,17 +93,12 @@ class Choice:
                 weights=self.weights or remembered.get("weights"),
             )
         flags = session.metadata.get("llama_args")
-        if (
-            self.llama_args is not None
-            or self.kv_type
-            or not isinstance(flags, list)
-            or str(choice.gguf()) != model
-        ):
+        if self.llama_args == "" or not isinstance(flags, list) or str(choice.gguf()) != model:
             return choice
-        from sessionstore.adapters.llamacpp.probing import model_flags
-
-        # They are filtered again, since an imported session may say anything.
-        return replace(choice, llama_args=shlex.join(model_flags(list(map(str, flags)))))
+        flags = llama_flags.with_remembered(
+            llama_flags.split(self.llama_args), list(map(str, flags)), has_kv_type=self.kv_type is not None
+        )
+        return replace(choice, llama_args=shlex.join(flags))
 
     def gguf(self) -> Path | None:
         from sessionstore.adapters.llamacpp.supervision import program
@@ -121,8 +116,16 @@ class Choice:
             raise typer.BadParameter(
                 "--weights is for the bundled engine; a GGUF file is used as it was quantised"
             )
+        if self.llama_server == "":  # An unset shell variable must not start some other server.
+            raise typer.BadParameter("--llama-server is empty; give its URL")
         if self.llama_server and (self.context, self.kv_type, self.threads) != (None, None, None):
             raise typer.BadParameter("a running llama-server has its own --context, --kv-type and --threads")
+        if self.is_llama and not self.llama_server:
+            for name, count in (("the context", self.context), ("threads", self.threads)):
+                if count is not None:
+                    checks.integer(count, name, low=1)
+            ours = {"--context": self.context, "--kv-type": self.kv_type, "--threads": self.threads}
+            llama_flags.refuse_clashes(llama_flags.split(self.llama_args), ours)
         return self
 
     def start(self, store: Store | None) -> "Backend":
@@ -133,11 +136,7 @@ class Choice:
         from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
         from sessionstore.adapters.llamacpp.supervision import Supervised
 
-        try:
-            flags = shlex.split(self.llama_args or "")
-        except ValueError as error:
-            raise typer.BadParameter(f"--llama-args: {error}") from None
-        file = self.gguf()
+        flags, file = llama_flags.split(self.llama_args), self.gguf()
         server: Endpoint
         if self.llama_server and self.slot_dir:
             server = Attached(self.llama_server, os.environ.get("LLAMA_API_KEY"), self.slot_dir, file, flags)
@@ -151,7 +150,13 @@ class Choice:
                 threads=self.threads,
                 saves=store is not None,
             )
-        return _noted(LlamaBackend(server, store))
+        backend = _noted(LlamaBackend(server, store))
+        self.tell_of_less_context(backend, "llama-server gives this model no more")
+        return backend
+
+    def tell_of_less_context(self, backend: "Backend", cause: str) -> None:
+        if self.context and backend.context < self.context:
+            output.note(f"the context is {backend.context:,} tokens, not {self.context:,}: {cause}")
 
     def engine(self, store: Store | None) -> "Engine":
         """Compiled kernels are kept also without a store: they hold nobody's text, and take long to make."""

@@ -75,8 +75,8 @@ def chat(
     llama_server: LlamaServer = None,
     slot_dir: SlotDir = None,
     llama_args: LlamaArgs = None,
-    wait_for_stdin: Annotated[
-        bool, typer.Option("--stdin", help="Wait for the piped text, however long it takes to start.")
+    from_stdin: Annotated[
+        bool, typer.Option("--stdin", help="Read stdin to its end as one text, even from a terminal.")
     ] = False,
     no_save: Annotated[
         bool, typer.Option("--no-save", help="Read no store, and keep no text or state.")
@@ -92,9 +92,12 @@ def chat(
     Sampling(**sampling)  # Bad values are refused before the model loads.
     name = dialogue.new_name() if session is None else checks.name(session, "a session's name")
     checks.name(user, "a user's name")
-    if wait_for_stdin or message is not None:
-        document = reading.piped_document(wait=wait_for_stdin or message == "-")
-        message = "\n\n".join(text for text in (document, message) if text and text != "-")
+    if no_save and session is not None:
+        raise typer.BadParameter("--no-save neither resumes nor keeps a session, so it takes no --session")
+    if message == "-":
+        message = reading.piped_document(is_asked_for=True)
+    elif from_stdin or message is not None:
+        message = "\n\n".join(filter(None, (reading.piped_document(is_asked_for=from_stdin), message)))
     choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights)
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None

@@ -8,6 +8,7 @@ import typer
 from sessionstore import Store, StoreError, foreign
 from sessionstore.cli import backends, ggufs, options, output, sizing
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
+from sessionstore.common import checks
 from sessionstore.common.units import format_size, plural
 from sessionstore.results import DEFAULT_USER
 
@@ -42,8 +43,12 @@ def import_(
     weights: options.Weights = None,
     kv_type: options.KvType = None,
     tolerance: Annotated[
-        float, typer.Option(metavar="SHARE", help="The relative error that --model accepts.")
-    ] = foreign.DEFAULT_TOLERANCE,
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help=f"The relative error that --model accepts; {foreign.DEFAULT_TOLERANCE} by default.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Bring in files of Kestrel or Colibrì, or our own exports."""
@@ -56,8 +61,8 @@ def import_(
     }
     if session is not None and (len(paths) > 1 or paths[0].is_dir()):
         raise typer.BadParameter("--session names one file's session; several are named after their files")
-    if model is None and (weights or kv_type):
-        raise typer.BadParameter("--weights and --kv-type go with --model")
+    if model is None and (weights, kv_type, tolerance) != (None, None, None):
+        raise typer.BadParameter("--weights, --kv-type and --tolerance go with --model")
     imported, failed, engine = [], False, None
     with Store(options.store_path(store)) as opened:
         if model is not None:
@@ -71,7 +76,7 @@ def import_(
                         session=session,
                         user=user,
                         engine=engine,
-                        tolerance=tolerance,
+                        tolerance=foreign.DEFAULT_TOLERANCE if tolerance is None else tolerance,
                         progress=progress,
                     )
             except StoreError as error:
@@ -170,11 +175,15 @@ def inspect(
 ) -> None:
     """Explain a file field by field, or say how large a model and its state are and what fits this machine."""
     path, problem = Path(subject).expanduser(), ""
+    if context is not None:
+        checks.integer(context, "the context", low=1)
     if ggufs.is_one(subject):
         facts = sizing.of_gguf(backends.Choice(subject, weights=weights, kv_type=kv_type), store, context)
     elif path.is_file() and path.name != "config.json":
         from sessionstore.formats import inspect_file
 
+        if (context, weights, kv_type) != (None, None, None):
+            raise typer.BadParameter("--context, --weights and --kv-type size a model, and this file is none")
         found = inspect_file(path)
         facts, problem = (
             found.fields | {"expected size": found.expected_size, "actual size": found.size},

@@ -1,7 +1,9 @@
 """Read people's text from a file or a pipe."""
 
-import select
+import os
+import stat
 import sys
+import threading
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -9,27 +11,42 @@ from sessionstore import InvalidInput
 from sessionstore.cli import output
 from sessionstore.transcript import MAX_MESSAGE_BYTES
 
-# A program may start us with a pipe that it never writes to or closes, so this wait has an end.
-_PIPE_WAIT_SECONDS = 2
+_SECONDS_BEFORE_NOTE = 2
+_WAITING = "waiting for the text on stdin to end; to send the message alone, run the command with </dev/null"
 
 
 def whole(stream: BinaryIO) -> str:
-    return _decoded(stream.read(MAX_MESSAGE_BYTES + 1))
+    return _decoded(_blocking(stream).read(MAX_MESSAGE_BYTES + 1))
 
 
 def lines(stream: BinaryIO) -> Iterator[str]:
-    while line := stream.readline(MAX_MESSAGE_BYTES + 1):
+    while line := _blocking(stream).readline(MAX_MESSAGE_BYTES + 1):
         yield _decoded(line).strip()
 
 
-def piped_document(*, wait: bool) -> str:
-    """What stdin holds, unless it is a terminal. Without `wait`, a pipe that stays silent is left alone."""
-    if sys.stdin is None or (sys.stdin.isatty() and not wait):
+def piped_document(*, is_asked_for: bool) -> str:
+    """All that stdin holds, however long it takes. A terminal is read only if that was asked for."""
+    if sys.stdin is None or (sys.stdin.isatty() and not is_asked_for):
         return ""
-    if not wait and not select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
-        output.note("nothing has come on stdin, so the message is sent alone; --stdin waits for a slow pipe")
-        return ""
-    return whole(sys.stdin.buffer).strip()
+    # A program may start us with a pipe that it never closes, and its author needs to know what we wait for.
+    note = threading.Timer(_SECONDS_BEFORE_NOTE, output.note, [_WAITING])
+    try:
+        if not is_asked_for:
+            note.start()
+        return whole(sys.stdin.buffer).rstrip().lstrip("\n")
+    finally:
+        note.cancel()
+
+
+def is_piped() -> bool:
+    """Whether stdin is a pipe or a file, and not a terminal or /dev/null."""
+    return sys.stdin is not None and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+
+
+def _blocking(stream: BinaryIO) -> BinaryIO:
+    """A pipe may be inherited in non-blocking mode, where a pause would read as its end."""
+    os.set_blocking(stream.fileno(), True)
+    return stream
 
 
 def _decoded(data: bytes) -> str:

@@ -72,10 +72,8 @@ def serve(
         else:
             backend = engine = choice.engine(kept)
             engine.serve_many(memory)
+            choice.tell_of_less_context(engine, "--memory holds no more")
         stack.callback(backend.close)
-        if context and backend.context < context:
-            cause = "llama-server gives this model no more" if choice.is_llama else "--memory holds no more"
-            output.note(f"the context is {backend.context:,} tokens, not {context:,}: {cause}")
         backends.warn_of_small_limits(backend, DEFAULT_USER)
         hosting.run(
             create_app(backend, gate), listener, lambda url: output.note(f"serving {backend.name} at {url}")
@@ -115,6 +113,10 @@ def warm(
         raise typer.BadParameter("give the system prompt with one of --system and --file")
     if file:
         system = _text_of(file)
+    elif system is None and tools != Path("/dev/stdin") and reading.is_piped():
+        output.note(
+            "stdin is not read; to warm a piped system prompt with these tools, add --file /dev/stdin"
+        )
     if system is not None and not system.strip():
         raise InvalidInput("the system prompt is empty")
     try:

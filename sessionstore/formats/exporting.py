@@ -86,6 +86,10 @@ def export_session(
     """
     found, target = store.session(session, user=user), Path(path)
     kind, notes = _format(format, target), found.metadata
+    if block is not None and kind not in _KESTREL_VERSIONS:
+        raise InvalidInput(f"a block size is only for Kestrel's formats, and this export is {kind}")
+    if vocabulary is not None and kind is not Format.COLIBRI:
+        raise InvalidInput(f"a vocabulary is only for Colibrì's format, and this export is {kind}")
     ids, is_foreign = found.tokens[: found.cached_tokens], kind in (*_KESTREL_VERSIONS, Format.COLIBRI)
     if is_foreign and not ids:
         raise InvalidInput(f"session {session!r} has no state in the store; its next turn computes it again")

@@ -92,9 +92,11 @@ def import_session(
     )
     if pinned := foreign.is_unbound(geometry):
         store.pin(name, user=user)
-    error = binding.error if binding else None
+    error, warning = binding.error if binding else None, source.warning
+    if engine and not source.length:
+        warning = "it holds no state to check, so the session keeps its own model until a chat names another"
     return Imported(
-        name, str(source.fields["format"]), len(source.tokens), saved.length, pinned, error, source.warning
+        name, str(source.fields["format"]), len(source.tokens), saved.length, pinned, error, warning
     )
 
 

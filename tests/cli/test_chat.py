@@ -53,7 +53,7 @@ def test_a_real_chat_survives_sigkill(tmp_path):
     (before,) = report("ls", *store)
 
     arguments = [COMMAND[0], "-c", COUNTING, "chat", *store, "-s", "trip", *GREEDY, second]
-    resumed = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=True)
+    resumed = subprocess.run(list(map(str, arguments)), input="", capture_output=True, text=True, check=True)
     after, expected = report("show", "trip", *store), report("show", "trip", "--store", never_stopped)
     assert (after["tokens"], after["messages"]) == (expected["tokens"], expected["messages"])
     assert resumed.stdout == expected["messages"][-1]["content"] + "\n" and "Turin" in resumed.stdout
@@ -96,7 +96,19 @@ def test_each_piped_line_is_a_turn(tiny, store, typed):
 
 def test_ctrl_c_stops_the_reply_and_keeps_the_work(store):
     with start(
-        "chat", "--store", store.path, "-m", REAL, "-s", "s", "--temperature", 0, "Write a very long story."
+        *(
+            "chat",
+            "--store",
+            store.path,
+            "-m",
+            REAL,
+            "-s",
+            "s",
+            "--temperature",
+            0,
+            "Write a very long story.",
+        ),
+        stdin=subprocess.DEVNULL,
     ) as chat:
         shown = chat.stdout.read(10)
         chat.send_signal(signal.SIGINT)

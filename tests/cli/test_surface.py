@@ -29,6 +29,8 @@ This page is generated from `--help` by `make docs`.
 Results go to stdout; progress and status go to stderr. The exit status is 0 on success, 1 on a failure or a
 finding, and 2 on wrong usage. `sessionstore --install-completion` sets up your shell.
 
+An option may be given only once, unless its help says that it can be repeated.
+
 Sizes are read as `500MB` (thousands), or `2G` and `1.5GiB` (1,024s); counts as `8,192` or `8k`; ages as `7d`,
 `12 hours` or `1h 30m`.
 

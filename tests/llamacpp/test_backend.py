@@ -179,6 +179,20 @@ def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(tmp_pa
 def test_a_context_beyond_the_models_is_announced(tmp_path, store):
     with Server("--store", store.path, "-m", tiny.llama(tmp_path / "m.gguf"), "--context", 65536) as server:
         assert "the context is 8,192 tokens, not 65,536: llama-server" in "".join(server.log)
+    chat = ("chat", *server.arguments, "--max-tokens", 1, "Hi")
+    assert "the context is 8,192 tokens, not 65,536" in run(*chat).stderr
+
+
+def test_penalties_in_the_flags_apply_unless_the_request_has_its_own(tmp_path, store):
+    letters = {"logit_bias": dict.fromkeys(map(str, range(81, 91)), 100), "max_tokens": 20}
+    with serving(
+        store, tiny.llama(tmp_path / "m.gguf"), "--frequency-penalty 2 --presence-penalty -0.5"
+    ) as server:
+        usual, same, none = (
+            text_of(server.chat("Hi", **letters, **own))
+            for own in ({}, {"frequency_penalty": 2, "presence_penalty": -0.5}, {"frequency_penalty": 0})
+        )
+    assert usual == same != none
 
 
 def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(gguf, store):
@@ -366,6 +380,14 @@ def test_a_session_gets_its_adapter_back_but_no_other_flag(tmp_path, store):
     flags = {"llama_args": ["--log-file", str(tmp_path / "written"), "--lora", str(adapter)]}
     store.save(session.geometry, session.tokens, None, session="s", metadata=session.metadata | flags)
     assert "from disk" in run(*chat, "Two").stderr and not (tmp_path / "written").exists()
+    lora = ["--lora", str(adapter)]
+    for options, remembered in [
+        (["--llama-args", "-b 128 -ctk f32"], [*lora, "-ctk", "f32"]),
+        (["--kv-type", "float16"], ["-ctk", "f16", "-ctv", "f16", *lora]),
+        (["--llama-args", ""], []),
+    ]:
+        run(*chat, *options, "More")
+        assert store.session("s").metadata["llama_args"] == remembered
 
 
 def test_every_command_takes_a_gguf_by_its_folder_or_without_its_suffix(tmp_path, store):

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def output_of(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    done = subprocess.run(list(map(str, command)), input="", capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout + done.stderr
 

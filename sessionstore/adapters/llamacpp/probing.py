@@ -23,6 +23,9 @@ from sessionstore.geometry import Shapes, State, shapes_of
 
 log = logging.getLogger(__name__)
 
+FLAG = re.compile("--?[a-z]")
+"""Tells a flag from its value, which may be a negative number."""
+
 _PROBE = "A store keeps what the model computed, and checks it first."
 _CUT = 5
 # These flags change the rows, and the server does not report them. Its files show cache types, and its API adapters.
@@ -33,6 +36,7 @@ _MODEL_FLAGS = _STATE_FLAGS + r"|--(lora|cache-type-[kv]$|chat-template|flash-at
 _MODEL_FLAGS += rf"|{_PROJECTOR_FLAGS}|(-md|--model-draft|--spec-draft-model|--spec-type)$"
 _SAMPLING = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _SAMPLING |= {"repetition_penalty": "repeat_penalty"}
+_SIGNED_SAMPLING = ("presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ def facts_of(endpoint: Endpoint) -> Facts:
             settings["n_ctx"],
             tuple((lora["path"], lora["scale"]) for lora in endpoint.call("/lora-adapters") if lora["scale"]),
             props.get("eos_token", ""),
-            {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()},
+            {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()}
+            | {name: round(settings["params"][name], 6) for name in _SIGNED_SAMPLING},
             tuple(kind for kind, is_taken in props.get("modalities", {}).items() if is_taken),
             _projector(endpoint),
         )
@@ -254,7 +259,7 @@ def _matching(flags: Sequence[str], pattern: str) -> list[str]:
     """The flags that match, with their values."""
     kept, is_kept = [], False
     for word in flags:
-        if re.match("--?[a-z]", word):
+        if FLAG.match(word):
             is_kept = bool(re.match(pattern, word))
         if is_kept:
             kept.append(word)
