@@ -78,6 +78,12 @@ def test_damage_is_computed_again(store):
     assert first_fed(model, store, cache_implementation="dynamic") == 1
 
 
+def test_a_session_keeps_its_ids_when_its_state_cannot_be_written(store):
+    (store.path / "payloads").touch()
+    said = generate(load(TINY / "qwen3"), IDS, store=store, session="s", **GREEDY)
+    assert (store.session("s").tokens, store.session("s").cached_tokens) == (said[0].tolist(), 0)
+
+
 def test_the_identity_follows_the_weights_in_memory_and_is_not_computed_again(store, monkeypatch):
     model = load(TINY / "qwen3")
     weight, seen = model.model.layers[0].self_attn.k_proj.weight, [identity_of(model)]

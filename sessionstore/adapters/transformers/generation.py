@@ -53,6 +53,14 @@ def generate(
             raise
         except StoreError as error:  # A full disk costs the cache, not the reply.
             log.warning("the state was not saved: %s", error)
+            if name is not None:
+                save_ids_alone(all_ids, name)
+
+    def save_ids_alone(all_ids: list[int], name: str) -> None:
+        try:
+            store.save(transfer.geometry_of(model, cache), all_ids, None, session=name, user=user, turn=turn)
+        except StoreError as error:
+            log.error("session %r was not saved: %s", name, error)
 
     before_reply = max(0, len(ids) - _REPLY_OPENING_TOKENS) if layers.is_checkpointed(cache) else 0
     stops = checkpoints.positions(prompt.store_ids, Landmarks(before_reply=before_reply), fed, matched)

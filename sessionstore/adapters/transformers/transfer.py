@@ -104,15 +104,22 @@ def save_ids(
         raise InvalidInput(f"the cache has {stop:,} rows for {len(ids):,} ids; give all ids that were fed")
     if len(cache.layers) != len(layers.new_cache(model).layers):
         raise InvalidInput(f"the cache has {len(cache.layers)} layers, which this model has not")
-    label = (model.config.name_or_path or type(model).__name__)[-checks.MAX_NAME_CHARS :]
-    geometry = Geometry(
-        _identity(model, cache), layers.planes_of(cache), label=label, checkpointed=is_checkpointed
-    )
+    geometry = geometry_of(model, cache)
     # Only new rows leave the device, and the one before them, which a checkpoint after shared rows needs.
     start = max(0, min(stop, store.match(geometry, ids, user=user, rows_only=True)) - 1)
     taken = {**earlier, stop: layers.checkpoint_of(cache)} if is_checkpointed else None
     state = layers.state_of(cache, start)
     return store.save(geometry, ids, state, start=start, stop=stop, user=user, checkpoints=taken, **turn)
+
+
+def geometry_of(model: Any, cache: Any) -> Geometry:
+    label = (model.config.name_or_path or type(model).__name__)[-checks.MAX_NAME_CHARS :]
+    return Geometry(
+        _identity(model, cache),
+        layers.planes_of(cache),
+        label=label,
+        checkpointed=layers.is_checkpointed(cache),
+    )
 
 
 def _identity(model: Any, cache: Any) -> str:
