@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
+from sessionstore.chat.shapes import Shape, shapes_of
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 
@@ -19,6 +20,7 @@ MAX_SCHEMA_BYTES = 2**19
 Schema: TypeAlias = dict[str, Any]
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_OFFERED_UNASKED = ("web_search", "image_generation", "tool_search")
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -27,6 +29,8 @@ class Tool:
     name: str
     description: str
     parameters: Schema
+    has_grammar: bool = False
+    """Its input should follow a grammar, which the model is shown but not held to."""
 
     @classmethod
     def from_json(cls, fields: object) -> Self:
@@ -44,6 +48,10 @@ class Tool:
                 f"the description of tool {name!r} must be text, and its parameters a JSON schema"
             )
         tool = cls(name, description, parameters)
+        match fields.get("format"):
+            case {"type": "grammar", "syntax": str(syntax), "definition": str(grammar)}:
+                told = f"{description}\n\nThe input must follow this {syntax} grammar:\n{grammar}".lstrip()
+                tool = cls(name, told, parameters, has_grammar=True)
         if len(tool.properties) > MAX_ARGUMENTS:
             raise InvalidInput(f"tool {name!r} has more than the limit of {MAX_ARGUMENTS:,} arguments")
         return tool
@@ -53,43 +61,41 @@ class Tool:
         return {"type": "function", "function": function}
 
     @cached_property
-    def root(self) -> Schema:
-        """Its parameters, with a reference at their top followed."""
-        return self._resolved(self.parameters)
+    def shapes(self) -> list[Shape]:
+        """The forms that its arguments may have together. Raises InvalidInput if there are too many."""
+        return shapes_of(self.parameters, self._resolved)
 
     @cached_property
-    def properties(self) -> dict[str, Schema]:
-        """The schema of each argument, likewise."""
-        listed = self.root.get("properties")
-        return (
-            {name: self._resolved(schema) for name, schema in listed.items()}
-            if isinstance(listed, dict)
-            else {}
-        )
+    def properties(self) -> dict[str, list[Schema]]:
+        """The schemas that each argument has in those forms."""
+        found: dict[str, list[Schema]] = {}
+        with contextlib.suppress(InvalidInput):  # Only a required call is refused for that.
+            for shape in self.shapes:
+                for name, schema in shape.properties.items():
+                    found.setdefault(name, []).append(schema)
+        return found
 
     @property
     def arguments_schema(self) -> Schema:
         """A model that may make up further arguments will do so, although few schemas say that it must not."""
-        closed = {"additionalProperties": False} if "properties" in self.parameters else {}
+        listed = self.parameters.get("properties")
+        lists_all = isinstance(listed, dict) and self.properties.keys() <= listed.keys()
+        closed = {"additionalProperties": False} if lists_all else {}
         return {"type": "object"} | closed | self.parameters
 
-    def choices_of(self, argument: str) -> list[Any]:
-        """All values that it may have. Empty unless its schema lists them."""
-        listed = [_listed_values(option) for option in self._options_of(argument)]
-        return [value for values in listed for value in values] if all(listed) else []
-
     def types_of(self, argument: str) -> set[str]:
-        """The JSON types that it may have. Empty if its schema does not say."""
-        found: set[str] = set()
-        for option in self._options_of(argument):
-            named = option.get("type") or list(map(type_of, _listed_values(option)))
-            found |= set(map(str, named)) if isinstance(named, list) else {str(named)}
-        return found
+        """The JSON types that it may have. Empty if its schemas do not say."""
+        return types_among(
+            [option for schema in self.properties.get(argument, ()) for option in self.options_of(schema)]
+        )
 
-    def _options_of(self, argument: str) -> list[Schema]:
-        schema = self.properties.get(argument, {})
+    def options_of(self, schema: Schema) -> list[Schema]:
+        """The alternatives of an argument's schema, each with what the schema itself demands of a text."""
         options = schema.get("anyOf") or schema.get("oneOf")
-        return list(map(self._resolved, options)) if isinstance(options, list) else [schema]
+        shared = {name: schema[name] for name in ("pattern", "minLength", "maxLength") if name in schema}
+        return (
+            [shared | self._resolved(option) for option in options] if isinstance(options, list) else [schema]
+        )
 
     def _resolved(self, schema: object) -> Schema:
         if isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/"):
@@ -114,6 +120,11 @@ class Toolset:
             raise InvalidInput(f"tool_choice names {name!r:.80}, which is not among the tools")
         if self.choice == "required" and not self.callable:
             raise InvalidInput("tool_choice asks for a call, but there are no tools")
+        for tool in self.callable if self.choice == "required" else ():
+            if tool.has_grammar:
+                raise InvalidInput(
+                    f"the grammar of tool {tool.name!r} cannot be enforced, so its call cannot be required"
+                )
 
     @classmethod
     def from_json(cls, listed: object) -> Self:
@@ -137,6 +148,20 @@ class Toolset:
         return [tool.to_json() for tool in self.tools]
 
 
+def choices_among(options: list[Schema]) -> list[Any]:
+    """All values that these schemas allow. Empty unless each lists them."""
+    listed = list(map(_listed_values, options))
+    return [value for values in listed for value in values] if all(listed) else []
+
+
+def types_among(options: list[Schema]) -> set[str]:
+    found: set[str] = set()
+    for option in options:
+        named = option.get("type") or list(map(type_of, _listed_values(option)))
+        found |= set(map(str, named)) if isinstance(named, list) else {str(named)}
+    return found
+
+
 def _listed_values(schema: Schema) -> list[Any]:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else [None] * (schema.get("type") == "null")
@@ -153,9 +178,15 @@ def full_name(namespace: object, name: str) -> str:
 
 
 def run_by_the_client(tools: list[Any]) -> list[Any]:
-    """OpenAI runs tools of other types itself. Codex offers its web search to any server, so they are left out."""
-    kinds = ("function", "custom", "namespace")
-    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") in kinds]
+    """Tools of other types cannot be run here. They are refused, but for those that Codex offers to any server."""
+    kept = []
+    for tool in tools:
+        kind = tool.get("type", "function") if isinstance(tool, dict) else "function"
+        if kind in ("function", "custom", "namespace"):
+            kept.append(tool)
+        elif not str(kind).startswith(_OFFERED_UNASKED):
+            raise InvalidInput(f"a tool of type {kind!r:.60} is not supported; offer it as a function")
+    return kept
 
 
 def as_functions(tools: list[Any], namespace: str | None = None) -> list[Any]:

@@ -1,9 +1,11 @@
 """Tool calls in each kind of format. The templates are our own, and spell calls as the named families' do."""
 
 import json
+import re
 
 import pytest
 
+from sessionstore import InvalidInput
 from sessionstore.chat import turn
 from sessionstore.chat.calls import CallParser
 from sessionstore.chat.events import TextDelta
@@ -57,6 +59,13 @@ FORMATS = {
     ),
     "none": None,
 }
+# It escapes nothing, so it serves only calls with plain texts.
+SINGLE_QUOTES = tuple(
+    part.replace(
+        "value if value is boolean", """"'" ~ value ~ "'" if value is string else value if value is boolean"""
+    )
+    for part in FORMATS["lfm2"]
+)
 NOTE = Tool(
     "note",
     "",
@@ -72,8 +81,8 @@ ASKED = [Message.of("user", "Lights")]
 
 @pytest.fixture(params=FORMATS)
 def engine(request, tiny, store):
-    if FORMATS[request.param]:
-        before, call, between, after = FORMATS[request.param]
+    if parts := (FORMATS | {"single quotes": SINGLE_QUOTES})[request.param]:
+        before, call, between, after = parts
         (tiny / "chat_template.jinja").write_text(
             "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
             "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
@@ -192,3 +201,46 @@ def test_a_tool_whose_schema_is_broken_can_still_be_chosen_and_leaves_the_others
         script_reply(engine, engine.tokenizer.encode(spelt_by_the_template(engine, "", meant) + "<|im_end|>"))
         (call,) = calls_of(ask(engine, ASKED, toolset).message)
         assert is_valid(*call) if meant is wrong else [call] == meant
+
+
+@pytest.mark.parametrize("engine", ["qwen3", "qwen3.5", "glm", "lfm2", "single quotes"], indirect=True)
+def test_patterns_and_choices_around_all_arguments_are_enforced(engine):
+    code = {"anyOf": [{"type": "string", "pattern": r"^\d/[\d/]$|^x$"}, {"type": "null"}]}
+    note = {"type": "string", "pattern": "b", "maxLength": 1}
+    forms = [
+        {
+            "properties": {"kind": {"const": kind}, name: schema},
+            "required": ["kind", name],
+            "additionalProperties": False,
+        }
+        for kind, name, schema in [("1", "code", code), ("2", "note", note)]
+    ]
+    tool = Tool("set", "", {"allOf": [{"$ref": "#/$defs/Form"}], "$defs": {"Form": {"anyOf": forms}}})
+    toolset = Toolset((tool,), "required", parallel=False)
+
+    def made(**sampling):
+        ((_, arguments),) = calls_of(ask(engine, ASKED, toolset, **sampling).message)
+        return arguments
+
+    assert made(logit_bias={engine.tokenizer.id_of("1"): -100}) == {"kind": "2", "note": "b"}
+    for seed in range(2):
+        arguments = made(temperature=1, seed=seed, logit_bias={engine.tokenizer.id_of("2"): -100})
+        assert list(arguments) == ["kind", "code"] and arguments["kind"] == "1"
+        assert arguments["code"] is None or re.fullmatch("[0-9]/[0-9/]|x", arguments["code"])
+
+
+@pytest.mark.parametrize("engine", ["qwen3.5"], indirect=True)
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"text": {"type": "string", "pattern": "(?=a)b"}}},
+        {"$ref": "#/$defs/circle", "$defs": {"circle": {"allOf": [{"$ref": "#/$defs/circle"}]}}},
+        {"allOf": [{"anyOf": [{}, {}]}] * 40},
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_only_if_the_call_is_required(engine, schema):
+    tools, meant = (Tool("note", "", schema),), [("note", {"text": "a"})]
+    with pytest.raises(InvalidInput, match="cannot be enforced"):
+        ask(engine, ASKED, Toolset(tools, "required"))
+    script_reply(engine, engine.tokenizer.encode(spelt_by_the_template(engine, "", meant) + "<|im_end|>"))
+    assert calls_of(ask(engine, ASKED, Toolset(tools)).message) == meant
