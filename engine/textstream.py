@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sessionstore.chat.stops import StopFinder
 from sessionstore.engine.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
@@ -14,12 +15,14 @@ class TextStream:
         """Control tokens are left out, but for those that `kept` spells."""
         self._kept = set(map(tokenizer.id_of, tokenizer.special.findall(kept)))
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._stops = StopFinder(stops)
         # The first `_context` ids are text already. The rest wait for a whole character.
         self._ids: list[int] = []
         self._context = 0
-        self._held = ""
-        self.stop_text: str | None = None
+
+    @property
+    def stop_text(self) -> str | None:
+        return self._stops.found
 
     def push(self, token: int) -> str:
         if token in self._tokenizer.special_ids and token not in self._kept:
@@ -30,24 +33,12 @@ class TextStream:
             return ""
         self._ids = self._ids[self._context :]
         self._context = len(self._ids)
-        return self._release(new, final=False)
+        return self._stops.push(new)
 
     def finish(self) -> str:
         """What was held back, but for a character that the reply ended in the middle of."""
-        return "" if self.stop_text else self._release(self._waiting_text().rstrip(_INCOMPLETE), final=True)
+        return self._stops.push(self._waiting_text().rstrip(_INCOMPLETE), final=True)
 
     def _waiting_text(self) -> str:
         known = self._tokenizer.decode(self._ids[: self._context])
         return self._tokenizer.decode(self._ids)[len(known) :]
-
-    def _release(self, new: str, *, final: bool) -> str:
-        text = self._held + new
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
-            end, self.stop_text = min(found)
-            return text[:end]
-        starts = range(0 if self._stops and not final else len(text), len(text))
-        safe = next(
-            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
-        )
-        self._held = text[safe:]
-        return text[:safe]

@@ -265,3 +265,20 @@ class CallParser:
             take(self._held)
             self._held = ""
             yield from self._more()
+
+
+class CallOrJsonParser(CallParser):
+    """For a reply that is one JSON value. It is a call, without its tags, if it opens with a tool's name."""
+
+    def _reply(self) -> _Steps[None]:
+        form = self._form
+        openings = [
+            form.opening.removeprefix(form.marker) + name + form.before_arguments for name in self._tools
+        ]
+        if opening := (yield from self._skip(openings)):
+            self._held = form.marker + opening + self._held
+            return (yield from super()._reply())
+        while True:
+            self._found += [TextDelta(self._held)] if self._held else []
+            self._held = ""
+            yield from self._more()

@@ -70,6 +70,8 @@ class Request:
     """The reply must be JSON of this schema, unless it calls a tool."""
     continues_reply: bool = False
     """The last message is the beginning of the reply."""
+    names_stop: bool = False
+    """The caller needs the reply's `stop_text`."""
     logprobs: int | None = None
     """Report how likely each token was, beside this many of the likeliest."""
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import shutil
@@ -6,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from sessionstore import StoreError
 from sessionstore.adapters.llamacpp import slotfile
+from sessionstore.adapters.llamacpp.backend import LlamaBackend
+from sessionstore.adapters.llamacpp.endpoint import Attached
 from sessionstore.common import caches
 from sessionstore.engine import hub
 from sessionstore.engine.tokenizer import Tokenizer
@@ -17,6 +21,7 @@ from tests.support.llama_server import llama_server
 from tests.support.models import REAL
 from tests.support.server import Server, cached, piece_of, text_of
 from tests.support.state import GEOMETRY, file_at, flip, payloads, said, save
+from tests.support.tools import TOOLS
 
 STORY = "The river Po flows east through Turin. " * 30
 IDS = random.Random(0).choices(range(100, 40_000), k=3000)
@@ -268,6 +273,51 @@ def test_tool_calls_pass_through(tmp_path, gguf, store):
     call = first["choices"][0]["message"]["tool_calls"][0]["function"]
     assert call["name"] == "lamp" and set(json.loads(call["arguments"])) == {"on"}
     assert cached(again) == first["usage"]["prompt_tokens"] - 1
+
+
+@pytest.mark.parametrize("knows_tools", [False, True])
+def test_a_model_that_must_answer_in_json_may_call_a_tool_instead(tmp_path, store, knows_tools):
+    (tmp_path / "tools.jinja").write_text(tiny.TOOLS_TEMPLATE)
+    flags, id_of = (
+        f"--chat-template-file {tmp_path}/tools.jinja" * knows_tools,
+        Tokenizer(hub.locate(REAL)).id_of,
+    )
+    schema = {
+        "type": "object",
+        "properties": {"n": {"$ref": "#/$defs/n"}},
+        "required": ["n"],
+        "$defs": {"n": {"const": 7}},
+    }
+    with serving(store, tiny.llama(tmp_path / "m.gguf"), flags) as server:
+
+        def ask(**steering):
+            biases = {"{": 60, "}": 90, '"': 50, "n": 40} | steering
+            return server.chat(
+                "Lock it.",
+                tools=TOOLS,
+                response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+                logit_bias={str(id_of(text)): bias for text, bias in biases.items()},
+                max_tokens=100,
+            )["choices"][0]
+
+        answered, called = ask(), ask(name=80, door=80)
+    assert (answered["finish_reason"], json.loads(answered["message"]["content"])) == ("stop", {"n": 7})
+    assert (called["finish_reason"], called["message"]["content"]) == ("tool_calls", "")
+    assert [call["function"]["name"] for call in called["message"]["tool_calls"]] == ["door"]
+
+
+@pytest.mark.parametrize("cache_ram", [0, 100])
+def test_a_running_server_that_brings_back_other_prompts_is_refused(tmp_path, cache_ram):
+    class AnySlot(Attached):
+        """Some builds use their cache of prompts only when they choose the slot themselves."""
+
+        def call(self, path, body=None):
+            return super().call(path, body and body | {"id_slot": -1})
+
+    with llama_server(tiny.llama(tmp_path / "m.gguf"), tmp_path, "-np", 1, "--cache-ram", cache_ram) as llama:
+        server = AnySlot(str(llama.base_url), None, tmp_path, None, [])
+        with pytest.raises(StoreError, match="--cache-ram 0") if cache_ram else contextlib.nullcontext():
+            LlamaBackend(server, None).close()
 
 
 def test_a_server_that_cannot_start_says_why(tmp_path, store):

@@ -141,7 +141,7 @@ def test_one_user_never_gets_less_than_from_a_bare_server(store, model, budget):
         ask(*history, user("Something else entirely"))
 
 
-@pytest.mark.parametrize("harm", ["flipped", "refused", "fatal"])
+@pytest.mark.parametrize("harm", ["flipped", "refused", "fatal", "not finite"])
 def test_a_bad_checkpoint_spoils_no_reply(store, model, harm):
     with pair(store, model) as both:
         first, geometry = both.ask([SYSTEM, QUESTION], session=SessionOptions("s")), both.backend.geometry
@@ -153,6 +153,8 @@ def test_a_bad_checkpoint_spoils_no_reply(store, model, harm):
             rest = hit.checkpoint["rest"]
             # llama-server refuses a state that has no layers. One that is cut short makes it abort.
             bad = {"rest": np.concatenate([rest[:12], 0 * rest[12:]]) if harm == "refused" else rest[:-100]}
+            if harm == "not finite":
+                bad = {"rest": np.concatenate([rest[:-4], np.full(4, 0xFF, np.uint8)])}
             store.save(geometry, ids[: hit.length], hit.state, checkpoints={hit.length: bad})
         both.kill()
         if harm == "fatal":

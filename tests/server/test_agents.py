@@ -205,10 +205,12 @@ def test_anthropics_client(server, keys):
         **later, tool_choice={"type": "none"}, stop_sequences=[word], extra_body={"temperature": 0}
     )
     assert "".join(block.text for block in stopped.content) == answer.content[0].text.partition(word)[0]
-    if (
-        server.call("GET", "/health").get("slot_version", 4) >= 4
-    ):  # An older llama-server does not say why it stopped.
-        assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", word)
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", word)
+    assert 0 < stopped.usage.output_tokens <= 9
+    unmet = client.messages.create(
+        **later, tool_choice={"type": "none"}, stop_sequences=[word + "never"], extra_body={"temperature": 0}
+    )
+    assert (unmet.content[0].text, unmet.stop_reason) == (answer.content[0].text, "max_tokens")
     begun = client.messages.create(
         messages=[*HI, {"role": "assistant", "content": "Very well"}], max_tokens=4, **GREEDY
     )
@@ -342,6 +344,12 @@ def test_a_stored_response_takes_what_an_unstored_one_does_and_can_be_deleted_wh
         "namespace"
         in create(400, tools=[{"type": "namespace", "name": "n", "tools": None}])["error"]["message"]
     )
+    assert create(tools=[{"type": "web_search"}])["tools"] == []
+    assert "'file_search'" in create(400, tools=[{"type": "file_search"}])["error"]["message"]
+    free = {"type": "custom", "name": "patch"}
+    ruled = free | {"format": {"type": "grammar", "syntax": "lark", "definition": 'start: "yes" | "no"'}}
+    assert create(tools=[ruled])["usage"]["input_tokens"] > create(tools=[free])["usage"]["input_tokens"] + 9
+    assert "grammar" in create(400, tools=[ruled], tool_choice=free)["error"]["message"]
     assert "metadata" in create(400, metadata={"x": "y" * 2**20})["error"]["message"]
     server.say("resp_notes", "Hi")
     assert [session["name"] for session in server.call("GET", "/v1/sessions")["data"]] == ["resp_notes"]

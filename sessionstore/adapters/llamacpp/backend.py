@@ -6,7 +6,7 @@ from typing import Any
 
 from sessionstore import Geometry, InvalidInput, Session, Store, pictures, tokens
 from sessionstore.adapters.llamacpp import probing, prompts
-from sessionstore.adapters.llamacpp.endpoint import Endpoint
+from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
 from sessionstore.adapters.llamacpp.generation import LlamaGeneration
 from sessionstore.adapters.llamacpp.slots import LlamaSlot
 from sessionstore.chat.events import Emit
@@ -78,6 +78,8 @@ class LlamaBackend:
             self._loaded = facts
         if facts.has_other_files_than(self._loaded) and self.endpoint.reload():
             facts = self._loaded = probing.facts_of(self.endpoint)
+        if isinstance(self.endpoint, Attached):
+            probing.require_no_prompt_cache(self.endpoint)
         if self.store is None:
             probed = probing.without_cache(facts, "saving is off")
         elif facts.has_other_files_than(self._loaded):

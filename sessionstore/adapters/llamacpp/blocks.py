@@ -145,12 +145,12 @@ class Cells(NamedTuple):
         return {name: rows[start:stop] if is_sorted else rows[wanted] for name, rows in self.planes.items()}
 
 
-def read(cursor: Cursor, prefix: str, version: int, *, has_pictures: bool) -> Cells:
-    """Raises Unreadable unless the cursor is at rows for all positions from 0."""
+def read(cursor: Cursor, prefix: str, version: int, *, has_pictures: bool, is_window: bool = False) -> Cells:
+    """Raises Unreadable unless the cursor is at rows for all positions from 0, or for a window from any."""
     (streams,), cells, stream = cursor.numbers("I"), 0, 0
     while not cells and stream < streams:
         (cells,), stream = cursor.numbers("I"), stream + 1
-    table, order = _cell_table(cursor, cells, has_pictures=has_pictures)
+    table, order = _cell_table(cursor, cells, has_pictures=has_pictures, is_window=is_window)
     settings = cursor.numbers("4I" if version >= 4 else "2I")
     found = _sections(cursor, prefix, cells, *settings[:2])
     if cursor.words(streams - stream).any():
@@ -162,8 +162,19 @@ def read(cursor: Cursor, prefix: str, version: int, *, has_pictures: bool) -> Ce
     return Cells(block, planes, order, table[order, 0])
 
 
+def recurrent_sections(cursor: Cursor) -> list[tuple[Section, NDArray[Any]]]:
+    """The arrays of a recurrent state, which is one cell. They run to the end."""
+    cells, _, sequences, transposed, _ = cursor.numbers("IiIII")
+    if (cells, sequences, transposed) != (1, 0, 0):
+        raise Unreadable("this is no recurrent state")
+    sections = []
+    while cursor.left:
+        sections.append(_section(cursor, "recurrent", 1, 0))
+    return sections
+
+
 def _cell_table(
-    cursor: Cursor, count: int, *, has_pictures: bool
+    cursor: Cursor, count: int, *, has_pictures: bool, is_window: bool
 ) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
     """The file does not say how long a cell is. One length gives each position once, in one sequence."""
     for extras in _CELL_EXTRAS if count else ():
@@ -176,10 +187,11 @@ def _cell_table(
             if has_own_positions
             else np.argsort(table[:, 0])
         )
+        first = table[order[0], 0] if is_window else 0
         is_whole = (
-            table[order[0], 0] == 0
+            table[order[0], 0] == first
             if has_own_positions
-            else np.array_equal(table[order, 0], np.arange(count))
+            else np.array_equal(table[order, 0] - first, np.arange(count))
         )
         if is_whole and (table[:, 1] == 1).all() and (table[:, -1] == table[0, -1]).all():
             cursor.offset = trial.offset

@@ -1,11 +1,11 @@
 """Ask llama-server for tool calls and for JSON. It reads the calls that its template knows, and we read the others."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessionstore import InvalidInput
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected
-from sessionstore.chat.calls import HERMES, CallParser
+from sessionstore.chat.calls import HERMES, CallOrJsonParser, CallParser
 from sessionstore.chat.events import TextDelta
 from sessionstore.chat.requests import Request, Unsupported
 from sessionstore.chat.templating import Abilities, Fields, with_arguments_as_text
@@ -33,6 +33,8 @@ class Asking:
     parses_calls: bool = False
     is_bare_call: bool = False
     """The reply is one call as plain JSON. That is how a call is forced which llama-server cannot force itself."""
+    may_be_bare_call: bool = False
+    """The reply is either that or JSON of its own schema, beside which llama-server allows no call."""
 
     @classmethod
     def of(cls, request: Request, tools: list[Fields], *, knows_tools: bool) -> "Asking":
@@ -48,19 +50,32 @@ class Asking:
         is_bare_call = toolset.choice == "required" and (
             not knows_tools or len(toolset.callable) < len(tools)
         )
+        may_be_bare_call = schema is not None and toolset.choice == "auto" and bool(toolset.callable)
         if is_bare_call:
             schema = _call_schema(toolset.callable)
-            fields |= {"tool_choice": "none"} if fields else {}
+        elif may_be_bare_call:
+            # The arguments stay free, so that a tool which may never be called cannot have the request refused.
+            calls = _call_schema([replace(tool, parameters={}) for tool in toolset.callable])
+            schema = {
+                "anyOf": [{"$ref": "#/$defs/reply"}, *calls["anyOf"]],
+                "$defs": calls["$defs"] | {"reply": _moved(schema, "#/$defs/reply")},
+            }
         elif toolset.choice == "required":
             schema = None
+        if fields and (is_bare_call or may_be_bare_call):
+            fields["tool_choice"] = "none"
         if schema is not None:
             fields["response_format"] = {
                 "type": "json_schema",
                 "json_schema": {"name": "reply", "schema": schema},
             }
-        return cls(fields, is_bare_call or bool(toolset.callable and not knows_tools), is_bare_call)
+        return cls(
+            fields, is_bare_call or bool(toolset.callable and not knows_tools), is_bare_call, may_be_bare_call
+        )
 
     def parser(self, request: Request) -> CallParser | None:
+        if self.may_be_bare_call:
+            return CallOrJsonParser(HERMES, request.toolset)
         parser = CallParser(HERMES, request.toolset) if self.parses_calls else None
         if parser and self.is_bare_call:
             parser.push([TextDelta(HERMES.marker)])

@@ -14,11 +14,12 @@ from sessionstore.adapters.llamacpp.prompts import ChatPrompt
 from sessionstore.adapters.llamacpp.slotfile import Contents
 from sessionstore.adapters.llamacpp.slots import LlamaSlot, SlotApi, copied
 from sessionstore.chat import thinking
-from sessionstore.chat.events import Delta, Emit, Prefill
+from sessionstore.chat.events import Delta, Emit, Prefill, TextDelta
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import ContextFull, Request
 from sessionstore.chat.sampling import BANNING_BIAS
+from sessionstore.chat.stops import StopFinder
 from sessionstore.geometry import State
 from sessionstore.results import no_checkpoint
 
@@ -53,6 +54,10 @@ class LlamaGeneration(Generation[LlamaSlot]):
         self._store = None if self._why_not_stored else backend.store
         self._before_reply: dict[int, State] = {}
         self._parser = prompt.asking.parser(request) if isinstance(prompt, ChatPrompt) else None
+        # Not every build says which stop string it met, so they are sought here when that matters.
+        self._stops = (
+            StopFinder(request.sampling.stops) if request.names_stop and request.sampling.stops else None
+        )
         self._prefill_ms = 0.0
         self._least: int | None = None
         """The attempt's, until llama-server has said how much it reuses."""
@@ -169,15 +174,16 @@ class LlamaGeneration(Generation[LlamaSlot]):
                 if timings := chunk.get("timings"):
                     self._count_reused(timings.get("cache_n", self.reuse.tokens))
                     self.timings = self._with_earlier_requests(timings) if self._prefill_ms else timings
+                    self.completion_tokens = timings.get("predicted_n", self.completion_tokens)
                 if usage := chunk.get("usage"):
                     self.prompt_tokens, self.completion_tokens = (
                         usage["prompt_tokens"],
                         usage["completion_tokens"],
                     )
-                if word := chunk.get("__verbose", chunk).get("stopping_word"):
-                    self.stop_text = word
                 for choice in chunk["choices"]:
                     self._take(choice)
+                if self.stop_text:
+                    return None
                 if self.request.cancel.is_set() and not self.finish_reason:
                     return self._pass_on([], final=True)
         if not self.finish_reason:
@@ -188,13 +194,16 @@ class LlamaGeneration(Generation[LlamaSlot]):
             self.emit(logprob)
         reason = choice.get("finish_reason")
         self._pass_on(list(chunks.deltas(choice)), final=bool(reason))
-        if reason:
+        if reason := "stop" if self.stop_text else reason:
             self.finish_reason = (
                 "tool_calls" if reason == "stop" and self._parser and self._parser.calls else reason
             )
             self.note_first_token()
 
     def _pass_on(self, deltas: list[Delta], *, final: bool) -> None:
+        if self._stops:
+            deltas, self.stop_text = _before_stop(self._stops, deltas, final=final), self._stops.found
+            final = final or bool(self.stop_text)
         for delta in self._parser.push(deltas, final=final) if self._parser else deltas:
             self.emit(delta)
 
@@ -228,7 +237,9 @@ class LlamaGeneration(Generation[LlamaSlot]):
             "logit_bias": biases or None,
             # Its field `logprobs` is refused beside tools in a stream.
             "n_probs": None if request.logprobs is None else max(1, request.logprobs),
-            "verbose": True if sampling.stops else None,  # Only then does it say which stop string it met.
+            "timings_per_token": True
+            if self._stops
+            else None,  # A reply that we end gets no count otherwise.
         }
         if not isinstance(self.prompt, ChatPrompt):
             optional |= {"prompt": self.prompt.ids, "json_schema": request.schema}
@@ -238,7 +249,19 @@ class LlamaGeneration(Generation[LlamaSlot]):
             **(self.prompt.fields if isinstance(self.prompt, ChatPrompt) else {}),
             **{name: getattr(sampling, name) for name in names},
             **{name: value for name, value in optional.items() if value is not None},
-            "stop": sampling.stops,
+            "stop": () if self._stops else sampling.stops,
             "max_tokens": self._most,
             "n_predict": self._most,
         }
+
+
+def _before_stop(stops: StopFinder, deltas: list[Delta], *, final: bool) -> list[Delta]:
+    """Only text is searched. A thought or a call first releases the text that was held back."""
+    kept: list[Delta] = []
+    for delta in deltas:
+        if isinstance(delta, TextDelta):
+            kept.append(TextDelta(stops.push(delta.text)))
+        elif not stops.found:
+            kept += [TextDelta(stops.push("", final=True)), delta]
+    kept.append(TextDelta(stops.push("", final=final)))
+    return [delta for delta in kept if delta != TextDelta("")]

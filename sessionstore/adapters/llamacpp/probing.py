@@ -129,8 +129,7 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
     assert endpoint.slot_dir is not None
     if isinstance(endpoint, Attached):
         log.info(
-            "llama-server does not reveal its RoPE settings or control vectors: repeat such flags in --llama-args. "
-            "It must run with --cache-ram 0, or one user's prompt may speed up another's",
+            "llama-server does not reveal its RoPE settings or control vectors: repeat such flags in --llama-args",
             extra={"notice": True},
         )
     try:
@@ -154,6 +153,17 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
     return Probed(
         facts, geometry, SlotFiles(api, layout, lends), checkpoint_shapes=shapes_of(sample.checkpoint)
     )
+
+
+def require_no_prompt_cache(endpoint: Endpoint) -> None:
+    """llama-server does not report that cache, so it is asked for a prompt that has left its slot."""
+    slots, ids = SlotApi(endpoint), endpoint.tokenize(_PROBE)
+    slots.compute(0, ids, reuse=False)
+    slots.compute(0, ids[::-1])
+    if slots.compute(0, ids + ids):
+        raise StoreError(
+            "llama-server keeps earlier prompts, and would serve one user's to another; start it with --cache-ram 0"
+        )
 
 
 def without_cache(facts: Facts, why: str) -> Probed:

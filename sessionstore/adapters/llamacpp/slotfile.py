@@ -74,6 +74,22 @@ class Layout:
             (section.finite_rows(state[section.name][:length]) for section in sections), default=length
         )
 
+    def is_finite(self, checkpoint: State) -> bool:
+        """The model's own part of it, which is a window, a recurrent state, or one and then the other."""
+        rest, found = checkpoint.get(_REST, _NOTHING).data.cast("B"), []
+        cursor = Cursor(rest)
+        with contextlib.suppress(Unreadable):
+            window = blocks.read(
+                trial := Cursor(rest), "", self.version, has_pictures=self.keeps_media, is_window=True
+            )
+            found, cursor = (
+                [(section, window.planes[section.name]) for section in window.block.sections],
+                trial,
+            )
+        with contextlib.suppress(Unreadable):
+            found += blocks.recurrent_sections(cursor)
+        return all(section.finite_rows(rows) == len(rows) for section, rows in found)
+
 
 @dataclass(frozen=True)
 class Contents:

@@ -141,7 +141,7 @@ class LlamaSlot(Slot):
                 files.api.restore(self.number, files.layout, ids[:length], hit.state, hit.checkpoint)
             except (Rejected, Unreachable) as error:
                 self.clear()
-                if hit.checkpoint:  # Nobody else can check its bytes, and it would be refused again.
+                if hit.checkpoint:  # It would be refused again.
                     store.discard(self.geometry, ids, start=length - 1, user=self.user)
                 raise StoreError(f"the state at token {length:,} could not be restored: {error}") from None
             self.restored_to = length
@@ -151,7 +151,10 @@ class LlamaSlot(Slot):
 
     def _load_sound_rows(self, layout: Layout, store: Store, ids: list[int], into: State | None) -> Hit:
         hit = store.load(self.geometry, ids, fetch=False, user=self.user, into=into)
-        if (sound := layout.finite_rows(hit.state, hit.length)) == hit.length:
+        sound = layout.finite_rows(hit.state, hit.length)
+        if hit.checkpoint and not layout.is_finite(hit.checkpoint):
+            sound = min(sound, hit.length - 1)
+        if sound == hit.length:
             return hit
         return Hit(
             sound, hit.state, Reason.DAMAGED, discard_bad_rows(store, self.geometry, ids, sound, self.user)

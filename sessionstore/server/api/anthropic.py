@@ -120,6 +120,7 @@ def _request(services: Services, user: str, asked: _Counted) -> Request:
         toolset=_toolset(asked.tools, asked.tool_choice),
         schema=_schema(asked.output_config.get("format") or asked.output_format),
         continues_reply=messages[-1].role == "assistant",
+        names_stop=True,
     )
 
 
