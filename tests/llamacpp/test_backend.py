@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import shutil
@@ -6,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from sessionstore import StoreError
 from sessionstore.adapters.llamacpp import slotfile
+from sessionstore.adapters.llamacpp.backend import LlamaBackend
+from sessionstore.adapters.llamacpp.endpoint import Attached
 from sessionstore.common import caches
 from sessionstore.engine import hub
 from sessionstore.engine.tokenizer import Tokenizer
@@ -17,6 +21,7 @@ from tests.support.llama_server import llama_server
 from tests.support.models import REAL
 from tests.support.server import Server, cached, piece_of, text_of
 from tests.support.state import GEOMETRY, file_at, flip, payloads, said, save
+from tests.support.tools import TOOLS
 
 STORY = "The river Po flows east through Turin. " * 30
 IDS = random.Random(0).choices(range(100, 40_000), k=3000)
@@ -179,6 +184,20 @@ def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(tmp_pa
 def test_a_context_beyond_the_models_is_announced(tmp_path, store):
     with Server("--store", store.path, "-m", tiny.llama(tmp_path / "m.gguf"), "--context", 65536) as server:
         assert "the context is 8,192 tokens, not 65,536: llama-server" in "".join(server.log)
+    chat = ("chat", *server.arguments, "--max-tokens", 1, "Hi")
+    assert "the context is 8,192 tokens, not 65,536" in run(*chat).stderr
+
+
+def test_penalties_in_the_flags_apply_unless_the_request_has_its_own(tmp_path, store):
+    letters = {"logit_bias": dict.fromkeys(map(str, range(81, 91)), 100), "max_tokens": 20}
+    with serving(
+        store, tiny.llama(tmp_path / "m.gguf"), "--frequency-penalty 2 --presence-penalty -0.5"
+    ) as server:
+        usual, same, none = (
+            text_of(server.chat("Hi", **letters, **own))
+            for own in ({}, {"frequency_penalty": 2, "presence_penalty": -0.5}, {"frequency_penalty": 0})
+        )
+    assert usual == same != none
 
 
 def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(gguf, store):
@@ -254,6 +273,51 @@ def test_tool_calls_pass_through(tmp_path, gguf, store):
     call = first["choices"][0]["message"]["tool_calls"][0]["function"]
     assert call["name"] == "lamp" and set(json.loads(call["arguments"])) == {"on"}
     assert cached(again) == first["usage"]["prompt_tokens"] - 1
+
+
+@pytest.mark.parametrize("knows_tools", [False, True])
+def test_a_model_that_must_answer_in_json_may_call_a_tool_instead(tmp_path, store, knows_tools):
+    (tmp_path / "tools.jinja").write_text(tiny.TOOLS_TEMPLATE)
+    flags, id_of = (
+        f"--chat-template-file {tmp_path}/tools.jinja" * knows_tools,
+        Tokenizer(hub.locate(REAL)).id_of,
+    )
+    schema = {
+        "type": "object",
+        "properties": {"n": {"$ref": "#/$defs/n"}},
+        "required": ["n"],
+        "$defs": {"n": {"const": 7}},
+    }
+    with serving(store, tiny.llama(tmp_path / "m.gguf"), flags) as server:
+
+        def ask(**steering):
+            biases = {"{": 60, "}": 90, '"': 50, "n": 40} | steering
+            return server.chat(
+                "Lock it.",
+                tools=TOOLS,
+                response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+                logit_bias={str(id_of(text)): bias for text, bias in biases.items()},
+                max_tokens=100,
+            )["choices"][0]
+
+        answered, called = ask(), ask(name=80, door=80)
+    assert (answered["finish_reason"], json.loads(answered["message"]["content"])) == ("stop", {"n": 7})
+    assert (called["finish_reason"], called["message"]["content"]) == ("tool_calls", "")
+    assert [call["function"]["name"] for call in called["message"]["tool_calls"]] == ["door"]
+
+
+@pytest.mark.parametrize("cache_ram", [0, 100])
+def test_a_running_server_that_brings_back_other_prompts_is_refused(tmp_path, cache_ram):
+    class AnySlot(Attached):
+        """Some builds use their cache of prompts only when they choose the slot themselves."""
+
+        def call(self, path, body=None):
+            return super().call(path, body and body | {"id_slot": -1})
+
+    with llama_server(tiny.llama(tmp_path / "m.gguf"), tmp_path, "-np", 1, "--cache-ram", cache_ram) as llama:
+        server = AnySlot(str(llama.base_url), None, tmp_path, None, [])
+        with pytest.raises(StoreError, match="--cache-ram 0") if cache_ram else contextlib.nullcontext():
+            LlamaBackend(server, None).close()
 
 
 def test_a_server_that_cannot_start_says_why(tmp_path, store):
@@ -366,6 +430,14 @@ def test_a_session_gets_its_adapter_back_but_no_other_flag(tmp_path, store):
     flags = {"llama_args": ["--log-file", str(tmp_path / "written"), "--lora", str(adapter)]}
     store.save(session.geometry, session.tokens, None, session="s", metadata=session.metadata | flags)
     assert "from disk" in run(*chat, "Two").stderr and not (tmp_path / "written").exists()
+    lora = ["--lora", str(adapter)]
+    for options, remembered in [
+        (["--llama-args", "-b 128 -ctk f32"], [*lora, "-ctk", "f32"]),
+        (["--kv-type", "float16"], ["-ctk", "f16", "-ctv", "f16", *lora]),
+        (["--llama-args", ""], []),
+    ]:
+        run(*chat, *options, "More")
+        assert store.session("s").metadata["llama_args"] == remembered
 
 
 def test_every_command_takes_a_gguf_by_its_folder_or_without_its_suffix(tmp_path, store):

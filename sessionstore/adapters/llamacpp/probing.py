@@ -23,6 +23,9 @@ from sessionstore.geometry import Shapes, State, shapes_of
 
 log = logging.getLogger(__name__)
 
+FLAG = re.compile("--?[a-z]")
+"""Tells a flag from its value, which may be a negative number."""
+
 _PROBE = "A store keeps what the model computed, and checks it first."
 _CUT = 5
 # These flags change the rows, and the server does not report them. Its files show cache types, and its API adapters.
@@ -33,6 +36,7 @@ _MODEL_FLAGS = _STATE_FLAGS + r"|--(lora|cache-type-[kv]$|chat-template|flash-at
 _MODEL_FLAGS += rf"|{_PROJECTOR_FLAGS}|(-md|--model-draft|--spec-draft-model|--spec-type)$"
 _SAMPLING = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _SAMPLING |= {"repetition_penalty": "repeat_penalty"}
+_SIGNED_SAMPLING = ("presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ def facts_of(endpoint: Endpoint) -> Facts:
             settings["n_ctx"],
             tuple((lora["path"], lora["scale"]) for lora in endpoint.call("/lora-adapters") if lora["scale"]),
             props.get("eos_token", ""),
-            {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()},
+            {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()}
+            | {name: round(settings["params"][name], 6) for name in _SIGNED_SAMPLING},
             tuple(kind for kind, is_taken in props.get("modalities", {}).items() if is_taken),
             _projector(endpoint),
         )
@@ -124,8 +129,7 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
     assert endpoint.slot_dir is not None
     if isinstance(endpoint, Attached):
         log.info(
-            "llama-server does not reveal its RoPE settings or control vectors: repeat such flags in --llama-args. "
-            "It must run with --cache-ram 0, or one user's prompt may speed up another's",
+            "llama-server does not reveal its RoPE settings or control vectors: repeat such flags in --llama-args",
             extra={"notice": True},
         )
     try:
@@ -149,6 +153,17 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
     return Probed(
         facts, geometry, SlotFiles(api, layout, lends), checkpoint_shapes=shapes_of(sample.checkpoint)
     )
+
+
+def require_no_prompt_cache(endpoint: Endpoint) -> None:
+    """llama-server does not report that cache, so it is asked for a prompt that has left its slot."""
+    slots, ids = SlotApi(endpoint), endpoint.tokenize(_PROBE)
+    slots.compute(0, ids, reuse=False)
+    slots.compute(0, ids[::-1])
+    if slots.compute(0, ids + ids):
+        raise StoreError(
+            "llama-server keeps earlier prompts, and would serve one user's to another; start it with --cache-ram 0"
+        )
 
 
 def without_cache(facts: Facts, why: str) -> Probed:
@@ -254,7 +269,7 @@ def _matching(flags: Sequence[str], pattern: str) -> list[str]:
     """The flags that match, with their values."""
     kept, is_kept = [], False
     for word in flags:
-        if re.match("--?[a-z]", word):
+        if FLAG.match(word):
             is_kept = bool(re.match(pattern, word))
         if is_kept:
             kept.append(word)
