@@ -20,13 +20,17 @@ class Transcript:
     """A turn offers its whole history again. One encoding of it tells which part is stored already,
     and only the rest is checked and written message by message."""
 
-    def __init__(self, messages: Sequence[Message], length: int) -> None:
+    def __init__(
+        self, messages: Sequence[Message], length: int, entries: Sequence[tuple[int, str]] = ()
+    ) -> None:
+        """`entries` are those of messages that were read from the catalogue."""
         if not isinstance(messages, list | tuple):
             raise InvalidInput(f"messages must be a list of JSON objects, not {type(messages).__name__}")
         if len(messages) > MAX_MESSAGES:
             raise InvalidInput(f"{len(messages):,} messages are more than the limit of {MAX_MESSAGES:,}")
         self._messages = messages
         self._length = length
+        self._entries = dict(enumerate(entries))
         try:
             # Without the closing bracket, an earlier history is a prefix of this text.
             self._text = _encode(messages)[:-1]
@@ -54,7 +58,12 @@ class Transcript:
                 self.entry(number)
 
     def entry(self, number: int) -> tuple[int, str]:
-        """The position where a message ends, and its JSON."""
+        """The position where a message ends, and its JSON. It is kept, so that it is not made under the write lock."""
+        if number not in self._entries:
+            self._entries[number] = self._checked(number)
+        return self._entries[number]
+
+    def _checked(self, number: int) -> tuple[int, str]:
         message, what = self._messages[number], f"message {number}"
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise InvalidInput(

@@ -1,7 +1,8 @@
 """Named sessions: their rows, ids and messages."""
 
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore import tokens
@@ -190,9 +191,10 @@ def update(
 def _write_messages(db: Db, row: Row, transcript: Transcript) -> tuple[int, bytes]:
     kept = row.message_count
     if not transcript.starts_with(kept, row.message_hash):
-        stored = [body for _, body in _message_rows(db, row.id)]
         kept = 0
-        while kept < min(len(stored), len(transcript)) and stored[kept] == transcript.entry(kept)[1]:
+        for _, body in _message_rows(db, row.id):
+            if kept == len(transcript) or body != transcript.entry(kept)[1]:
+                break
             kept += 1
         db.execute("DELETE FROM messages WHERE session = ? AND number >= ?", (row.id, kept))
     db.executemany(
@@ -207,18 +209,23 @@ def read_ids(db: Db, session: int) -> bytes:
     return b"".join(part for (part,) in db.execute(sql, (session,)))
 
 
-def _message_rows(db: Db, session: int) -> list[tuple[int, str]]:
-    return list(db.execute("SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,)))
+def _message_rows(db: Db, session: int) -> Iterator[tuple[int, str]]:
+    yield from db.execute("SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,))
 
 
-def read_messages(db: Db, session: int, *, up_to: int | None = None) -> list[Message]:
+def read_messages(db: Db, session: int) -> list[Message]:
+    return _parsed(_message_rows(db, session))
+
+
+def _parsed(rows: Iterable[tuple[int, str]]) -> list[Message]:
+    """As one array, which takes half the time."""
+    return list(json.loads(f"[{','.join(body for _, body in rows)}]"))
+
+
+def read_transcript(db: Db, session: int, *, up_to: int | None) -> Transcript:
     """The messages, or only those before the first that ends after position `up_to`."""
-    messages = []
-    for stop, body in _message_rows(db, session):
-        if up_to is not None and stop > up_to:
-            break
-        messages.append(json.loads(body))
-    return messages
+    rows = list(itertools.takewhile(lambda row: up_to is None or row[0] <= up_to, _message_rows(db, session)))
+    return Transcript(_parsed(rows), tokens.MAX_TOKENS, rows)
 
 
 def first_messages(db: Db, session: int, count: int) -> list[Message]:

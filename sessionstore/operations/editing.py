@@ -10,7 +10,6 @@ from sessionstore.common.units import format_size
 from sessionstore.errors import StoreFull
 from sessionstore.operations import prefix, retention
 from sessionstore.operations.prefix import Path
-from sessionstore.transcript import Transcript
 
 
 def truncate(db: Db, row: sessions.Row, length: int) -> None:
@@ -21,7 +20,6 @@ def fork(db: Db, source: sessions.Row, name: str, length: int | None) -> None:
     sessions.require_free(db, source.user, name)
     target = sessions.create(db, source.user, name, source.geometry, ledger.tick(db))
     _take_prefix(db, source, target, length)
-    sessions.set_message_stops(db, target.id, sessions.message_stops(db, source.id))
     require_transcripts_fit(db, source.user)
 
 
@@ -31,8 +29,7 @@ def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int
         ids = tokens.cut(
             ids, 0, checks.integer(length, f"a length in session {source.name!r}", high=source.length)
         )
-    messages = sessions.read_messages(db, source.id, up_to=length)
-    transcript = Transcript(messages, tokens.MAX_TOKENS)
+    transcript = sessions.read_transcript(db, source.id, up_to=length)
     sessions.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
     record_stored_state(db, target._replace(geometry=source.geometry), ids)
 
