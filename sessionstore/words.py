@@ -9,16 +9,13 @@ import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-
-import xxhash
+from collections.abc import Iterable, Iterator, Sequence
 
 MAX_QUERY_CHARS = 256
 MAX_INDEXED_CHARS = 2**18
 """Of each message."""
 
 _SHORTEST_PREFIX, _LONGEST_PREFIX = 3, 16
-_TERM_DIGITS = 7
 # Thai, Lao, Burmese, Khmer, kana, Han and emoji.
 _UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\U00020000-\U0003ffff"
@@ -74,30 +71,31 @@ def text_of(body: bytes) -> str:
     return "" if message.get("role") == "system" else said[:MAX_INDEXED_CHARS]
 
 
-def terms_of_text(user: str, text: str) -> list[str]:
-    pieces: set[str] = set()
-    for word in words_of(text):
-        if _is_unspaced(word):
-            pieces.update(word, _pairs(word))
-        else:
-            pieces.update(word[:size] for size in range(_SHORTEST_PREFIX, min(len(word), _LONGEST_PREFIX)))
-            pieces.add(word[:_LONGEST_PREFIX])
-    return _hashed(user, pieces)
+def terms_of_text(text: str) -> list[bytes]:
+    return list(dict.fromkeys(map(_term, words_of(text))))
 
 
-def terms_of_word(user: str, word: str) -> list[str]:
-    """A text that holds the word has all of these. So may a few others."""
-    return _hashed(user, set(_pairs(word) or word) if _is_unspaced(word) else {word[:_LONGEST_PREFIX]})
+def _term(word: str) -> bytes:
+    """A capital marks where a word begins. A scan stops at it far less often than it would at each space."""
+    is_whole = len(word) <= _LONGEST_PREFIX or _is_unspaced(word)
+    return (word if is_whole else word[:_LONGEST_PREFIX]).encode().capitalize()
 
 
-def _pairs(word: str) -> list[str]:
-    return [word[at : at + 2] for at in range(len(word) - 1)]
+def listed(terms: Iterable[bytes]) -> bytes:
+    return b" ".join((b"", *terms, b""))
 
 
-def _hashed(user: str, pieces: set[str]) -> list[str]:
-    """FTS5 keeps the first letters of some terms even after a secure delete, so it gets no word to keep."""
-    seed = xxhash.xxh3_64_intdigest(user.encode())
-    return sorted(xxhash.xxh3_64_hexdigest(piece.encode(), seed)[:_TERM_DIGITS] for piece in pieces)
+def needle(word: str) -> bytes:
+    """The listed terms of a text that holds the word contain this. So may those of a few others."""
+    term = _term(word)
+    if _is_unspaced(word):
+        return term
+    return (b"" if term[:1].isupper() else b" ") + term + (b" " if len(word) < _SHORTEST_PREFIX else b"")
+
+
+def may_hold(text: str, word: str) -> bool:
+    """Far quicker than `occurrences`."""
+    return word in text.translate(_FOLDING)
 
 
 def occurrences(text: str, words: Sequence[str]) -> Iterator[tuple[str, int, int]]:

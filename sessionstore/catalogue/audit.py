@@ -4,7 +4,7 @@ import json
 import math
 
 from sessionstore import tokens
-from sessionstore.catalogue import sessions
+from sessionstore.catalogue import indexing, sessions
 from sessionstore.catalogue.connections import Db
 from sessionstore.catalogue.salvage import UNREADABLE
 from sessionstore.catalogue.segments import SIZE_WITH_CHECKPOINTS
@@ -26,14 +26,14 @@ _BYTES_AND_ENTRIES = (
 def corruption(db: Db) -> str | None:
     """SQLite's first complaint about the file."""
     try:
-        # FTS5's check trusts its cached list of segments, which only a query renews after another connection's commit.
-        db.execute("SELECT rowid FROM search LIMIT 1").fetchall()
         if (verdict := db.execute("PRAGMA integrity_check(1)").fetchall()[0][0]) != "ok":
             return " ".join(str(verdict).split())
         if broken := db.execute("PRAGMA foreign_key_check").fetchall():
             return f"a row of {broken[0][0]} refers to a missing row of {broken[0][2]}"
         if db.execute("SELECT count(*) FROM store").get != 1:
             return "its limits are missing"
+        if not indexing.is_sound(db):
+            return "its search index fails a checksum"
     except UNREADABLE as error:
         return str(error)
     return None

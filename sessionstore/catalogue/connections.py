@@ -3,6 +3,7 @@
 import contextlib
 import random
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -48,19 +49,20 @@ def configure(db: Db) -> Db:
         f"PRAGMA journal_size_limit = {2 * CHECKPOINT_PAGES * PAGE_BYTES}"
     ).fetchall()
     # The triggers that fill the search index call these.
-    db.create_scalar_function("name_terms", _name_terms, 2)
-    db.create_scalar_function("message_terms", _message_terms, 2)
+    db.create_scalar_function("terms_of", _terms_of, 1)
+    db.create_scalar_function("crc32", _crc32, 1)
+    # Migration 6 fills an index with these, and migration 7 drops it.
+    for name in ("name_terms", "message_terms"):
+        db.create_scalar_function(name, lambda *_: "", 2)
     return db
 
 
-def _name_terms(*values: Any) -> str:
-    user, name = values
-    return " ".join(words.terms_of_text(user, name))
+def _terms_of(*values: Any) -> bytes:
+    return words.listed(words.terms_of_text(*values))
 
 
-def _message_terms(*values: Any) -> str:
-    user, body = values
-    return _name_terms(user, words.text_of(body))
+def _crc32(*values: Any) -> int:
+    return zlib.crc32(*values)
 
 
 def copy_in_memory(db: Db) -> Db:

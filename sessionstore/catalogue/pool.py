@@ -10,7 +10,7 @@ from pathlib import Path
 import apsw
 
 from sessionstore import disk
-from sessionstore.catalogue import schema
+from sessionstore.catalogue import indexing, schema
 from sessionstore.catalogue.connections import (
     CHECKPOINT_PAGES,
     WAIT_SECONDS,
@@ -25,6 +25,7 @@ from sessionstore.errors import StoreError
 log = logging.getLogger(__name__)
 
 _BRIEF_WAIT_SECONDS = 0.25
+_TURN_SECONDS = 0.003  # Longer than a waiting process sleeps between its tries.
 _WAL_BOUND_PAGES = 4 * CHECKPOINT_PAGES
 _FREE_PAGES_TO_KEEP = 64
 _MOST_PAGES_TO_VACUUM = 2**14  # VACUUM holds them all in memory, and other writers wait for it.
@@ -57,16 +58,45 @@ class Catalogue:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Db]:
-        """A transaction that is on the disk when the block ends."""
+        """A transaction that is on the disk when the block ends, and whose messages are then in the search index."""
+        with self._locked() as db, transaction(db):
+            yield db
+            claim = indexing.index_or_claim(db)
+        if claim is not None:
+            self._index(claim)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Db]:
         with self._writing:
             if self.is_read_only and not self._closed:
                 self._require_same_files()
                 self._idle, self.is_read_only = [self._watched(schema.open_file(self._path))], False
             with self.borrow() as db:
-                with transaction(db):
-                    yield db
+                yield db
                 self._require_same_files()
                 self._bound_wal(db)
+
+    def _index(self, claim: float) -> None:
+        """Best effort: the commit stands, and a search reads the messages that the index lacks."""
+        try:
+            while True:
+                with self.read() as db:
+                    changes = indexing.claimed(db, claim)
+                if not changes:
+                    return
+                runs = {change.session: indexing.runs_of(change) for change in changes}
+                with self._locked() as db, transaction(db):
+                    indexing.put(db, claim, runs)
+        except (apsw.Error, OSError, StoreError) as error:
+            log.warning("indexing for search is put off: %s", error)
+
+    def index_left_over(self) -> None:
+        with self.read() as db:
+            sessions = indexing.left_over(db)
+        if sessions:
+            with self.write() as db:
+                indexing.withdraw_claims(db, sessions)
+            self.shrink()  # The index of an older format was larger.
 
     def note(self, change: Callable[[Db], object]) -> None:
         """Best effort, and unsynced: for what may be lost, such as recency and counters.
@@ -104,19 +134,24 @@ class Catalogue:
                 else:
                     return
                 self._bound_wal(db)
+            time.sleep(_TURN_SECONDS)
 
     def empty_wal(self, wait_seconds: float) -> bool:
         """Truncate the WAL, where old versions of pages linger. False if a reader holds on to it."""
-        with self._writing, self.borrow() as db, _waiting_at_most(db, wait_seconds):
-            deadline = time.monotonic() + wait_seconds
-            while True:
-                try:
-                    db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
-                    return True
-                except apsw.BusyError:  # SQLite does not wait while another process checkpoints.
-                    if time.monotonic() >= deadline:
-                        return False
-                    time.sleep(0.005)
+        deadline = time.monotonic() + wait_seconds
+        while True:
+            # Writers are shut out while it waits for readers, so they get a turn between the tries.
+            with (
+                self._writing,
+                self.borrow() as db,
+                _waiting_at_most(db, min(wait_seconds, _BRIEF_WAIT_SECONDS)),
+                contextlib.suppress(apsw.BusyError),
+            ):
+                db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_TURN_SECONDS)
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Db]:

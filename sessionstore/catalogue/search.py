@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from sessionstore import words
 from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.indexing import SESSION_SHIFT, key, last_key
 
-_SESSION_SHIFT = 20
+_HAS_WORD = f"""EXISTS (SELECT 1 FROM search
+    WHERE key >= id << {SESSION_SHIFT} AND key < (id + 1) << {SESSION_SHIFT} AND instr(terms, ?))"""
 _CHARS_BEFORE, _EXCERPT_CHARS = 40, 160
 
 
@@ -18,26 +20,27 @@ class Excerpt(NamedTuple):
 
 def find(db: Db, user: str, query: str, limit: int) -> dict[int, Excerpt]:
     """By the ids of the user's sessions that hold all of the words, the latest first."""
-    matches = {word: " ".join(words.terms_of_word(user, word)) for word in words.words_of(query)}
+    needles = {word: words.needle(word) for word in words.words_of(query)}
     found: dict[int, Excerpt] = {}
-    if not matches:
+    if not needles:
         return found
-    holders = f"SELECT rowid >> {_SESSION_SHIFT} FROM search WHERE search MATCH ?"
-    sql = f"""SELECT id, name FROM sessions WHERE id IN ({" INTERSECT ".join([holders] * len(matches))})
-              AND +user = ? ORDER BY +last_use DESC"""
-    for id_, name in db.execute(sql, (*matches.values(), user)):
+    sql = f"""SELECT id, name FROM sessions
+              WHERE user = ? AND (id IN (SELECT session FROM unindexed) OR {" AND ".join([_HAS_WORD] * len(needles))})
+              ORDER BY last_use DESC"""
+    # The longest word is likely the rarest, and so rules out most sessions.
+    for id_, name in db.execute(sql, (user, *sorted(needles.values(), key=len, reverse=True))):
         if len(found) == limit:
             break
-        if excerpt := _excerpt(db, id_, name, matches):
+        if excerpt := _excerpt(db, id_, name, needles):
             found[id_] = excerpt
     return found
 
 
-def _excerpt(db: Db, session: int, name: str, matches: dict[str, str]) -> Excerpt | None:
+def _excerpt(db: Db, session: int, name: str, needles: dict[str, bytes]) -> Excerpt | None:
     """Of the message with most of the words, among the first that holds each. None if a word is nowhere."""
-    missing, best, most = set(matches), None, 0
-    for number, text in _texts(db, session, name, matches, missing):
-        spans = list(words.occurrences(text, list(matches)))
+    missing, best, most = set(needles), None, 0
+    for number, text in _texts(db, session, name, needles, missing):
+        spans = list(words.occurrences(text, list(needles)))
         held = {word for word, _, _ in spans}
         missing -= held
         if len(held) > most:
@@ -46,19 +49,27 @@ def _excerpt(db: Db, session: int, name: str, matches: dict[str, str]) -> Excerp
 
 
 def _texts(
-    db: Db, session: int, name: str, matches: dict[str, str], missing: set[str]
+    db: Db, session: int, name: str, needles: dict[str, bytes], missing: set[str]
 ) -> Iterator[tuple[int | None, str]]:
     """Those that may hold a word which is still missing."""
-    sql = """SELECT number, CAST(body AS BLOB) FROM search CROSS JOIN messages
-             ON session = ?1 AND number = search.rowid - ?2 - 1
-             WHERE search MATCH ?3 AND search.rowid > ?2 AND search.rowid < ?4"""
-    first, following = session << _SESSION_SHIFT, (session + 1) << _SESSION_SHIFT
-    for word, match in matches.items():
-        for number, body in db.execute(sql, (session, first, match, following)):
+    for word, needle in needles.items():
+        for number, body in _messages(db, session, needle):
             if word not in missing:
                 break
-            yield number, words.text_of(body)
+            if words.may_hold(text := words.text_of(body), word):
+                yield number, text
     yield None, name
+
+
+def _messages(db: Db, session: int, needle: bytes) -> Iterator[tuple[int, bytes]]:
+    """Those of the runs that hold the needle, and then those that are not indexed yet."""
+    sql = """SELECT number, CAST(body AS BLOB) FROM search CROSS JOIN messages
+             ON session = ?1 AND number >= key - ?2 AND number < search.stop
+             WHERE key BETWEEN ?2 AND ?3 AND instr(terms, ?4)"""
+    yield from db.execute(sql, (session, key(session, 0), last_key(session), needle))
+    sql = """SELECT number, CAST(body AS BLOB) FROM unindexed CROSS JOIN messages USING (session)
+             WHERE session = ? AND number >= start"""
+    yield from db.execute(sql, (session,))
 
 
 def _around(number: int | None, text: str, spans: list[tuple[int, int]]) -> Excerpt:

@@ -9,6 +9,8 @@ from sessionstore.operations import removal, retention
 
 def recover(folder: Folder) -> None:
     """The payloads are listed only if there is a dead writer."""
+    with removal.best_effort():
+        folder.catalogue.index_left_over()
     with writer.dead_writers(folder.root) as dead:
         with folder.catalogue.read() as db:
             if not dead and not removal.is_unfinished(db):

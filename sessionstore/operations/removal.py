@@ -124,12 +124,15 @@ def finish(folder: Folder, *, wait: bool = True) -> str:
         totals = ledger.totals(db)
     is_erasing = totals.erasures_begun > totals.erasures_done
     _write_trims(folder, is_erasing=is_erasing)
-    if is_erasing:
+    if wait:  # This is long after a large delete, so it is not left to a save that comes by.
         with best_effort():
             folder.catalogue.shrink()
+    if is_erasing:
         if not folder.catalogue.empty_wal(_WAIT_FOR_READERS_SECONDS if wait else 0):
             return "another reader holds the catalogue's log, so the deleted text stays there until the next write"
         folder.catalogue.note(lambda db: ledger.end_erasures(db, totals.erasures_begun))
+    elif wait:  # A save has ended the erasure, but the file gets shorter only at a checkpoint.
+        folder.catalogue.empty_wal(0)
     reserve.take_back(folder.root)
     return ""
 

@@ -58,7 +58,7 @@ def test_an_erasure_that_outgrows_the_reserve_evicts_the_oldest_state(tmp_path, 
     with Store(tmp_path) as store:
         for number in range(12):
             save(store, ids(256, 256 * number), str(number), WIDE)
-        texts = (" ".join(f"{number}x{word}" for word in range(1000)) for number in range(50))
+        texts = (" ".join(f"{number}x{word}" for word in range(1000)) for number in range(120))
         save(store, ids(10, 10**6), "long", user="ada", messages=said(*texts))
     with small_disk(tmp_path, monkeypatch, 2**25) as fill:
         fill()
