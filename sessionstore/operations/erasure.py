@@ -37,7 +37,7 @@ _COMMON_FIRST_TOKENS = 8
 
 
 def commit(folder: Folder, erase: Callable[[Db, Tally], None]) -> Tally:
-    """Each erased word changes a page of the search index, so on a full disk the reserve may be too little.
+    """Erasing overwrites each page that held the text, so on a full disk the reserve may be too little.
 
     Then the oldest state makes room, twice as much at each attempt.
     """

@@ -14,7 +14,15 @@ from sessionstore.errors import RemoteError
 from sessionstore.folder.opened import Folder
 from sessionstore.geometry import Geometry
 from sessionstore.operations import copies, removal, retention
-from sessionstore.remote import assembling, conversations, fetching, inventory, pruning, transcripts, uploading
+from sessionstore.remote import (
+    assembling,
+    conversations,
+    fetching,
+    inventory,
+    pruning,
+    transcripts,
+    uploading,
+)
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
 from sessionstore.remote.vault import Vault
