@@ -573,11 +573,14 @@ class Store:
             What was removed.
         """
         checks.name(user, "a user's name")
+        with self.folder.doing("change", removes=True) as folder:
+            earlier = Tally() if anonymous_only else erasure.erase_most_sessions(folder, user)
         return self._remove(
             user,
             lambda db, tally: erasure.erase_user(
                 db, user, tally, anonymous_only=anonymous_only, end_users=end_users
             ),
+            earlier,
         )
 
     def erasures(self) -> int:
@@ -780,9 +783,11 @@ class Store:
         with self.folder.doing(f"write {_absolute(path)} from") as folder:
             return backup.write(folder, _absolute(path), overwrite=overwrite)
 
-    def _remove(self, user: str, remove: Callable[[Db, Tally], None]) -> Removed:
+    def _remove(
+        self, user: str, remove: Callable[[Db, Tally], None], earlier: Tally | None = None
+    ) -> Removed:
         with self.folder.doing("change", removes=True) as folder:
-            tally = erasure.commit(folder, remove)
+            tally = erasure.commit(folder, remove) + (earlier or Tally())
         with self.folder.doing("finish erasing from") as folder:
             detail = removal.finish(folder)
             with removal.best_effort():  # A pin that has gone may have held shared rows over a limit.

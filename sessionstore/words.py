@@ -12,9 +12,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 MAX_QUERY_CHARS = 256
-MAX_INDEXED_CHARS = 2**18
-"""Of each message."""
 
+_PASSAGE_CHARS = 2**18
 _SHORTEST_PREFIX, _LONGEST_PREFIX = 3, 16
 # Thai, Lao, Burmese, Khmer, kana, Han and emoji.
 _UNSPACED = (
@@ -68,11 +67,22 @@ def text_of(body: bytes) -> str:
         message.get("reasoning_content"),
     ]
     said = "\n".join(text for text in texts if isinstance(text, str))
-    return "" if message.get("role") == "system" else said[:MAX_INDEXED_CHARS]
+    return "" if message.get("role") == "system" else said
+
+
+def passages(text: str) -> Iterator[str]:
+    """A long text is searched a part at a time, in bounded memory. Every word lies whole in one of them."""
+    start = 0
+    while len(text) - start > _PASSAGE_CHARS:
+        stop = start + _PASSAGE_CHARS
+        space = max(text.rfind(char, start + MAX_QUERY_CHARS, stop) for char in " \n")
+        yield text[start : stop if space < 0 else space]
+        start = stop - MAX_QUERY_CHARS if space < 0 else space
+    yield text[start:]
 
 
 def terms_of_text(text: str) -> list[bytes]:
-    return list(dict.fromkeys(map(_term, words_of(text))))
+    return list(dict.fromkeys(_term(word) for passage in passages(text) for word in words_of(passage)))
 
 
 def _term(word: str) -> bytes:

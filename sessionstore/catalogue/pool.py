@@ -119,6 +119,10 @@ class Catalogue:
         finally:
             self._writing.release()
 
+    def let_others_write(self) -> None:
+        """Between the transactions of a long piece of work."""
+        time.sleep(_TURN_SECONDS)
+
     def shrink(self, *, at_any_cost: bool = False) -> None:
         """Give the pages that deletes have freed back to the file system, a short transaction at a time."""
         while True:
@@ -134,7 +138,7 @@ class Catalogue:
                 else:
                     return
                 self._bound_wal(db)
-            time.sleep(_TURN_SECONDS)
+            self.let_others_write()
 
     def empty_wal(self, wait_seconds: float) -> bool:
         """Truncate the WAL, where old versions of pages linger. False if a reader holds on to it."""
@@ -151,7 +155,7 @@ class Catalogue:
                 return True
             if time.monotonic() >= deadline:
                 return False
-            time.sleep(_TURN_SECONDS)
+            self.let_others_write()
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Db]:

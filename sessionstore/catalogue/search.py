@@ -56,8 +56,9 @@ def _texts(
         for number, body in _messages(db, session, needle):
             if word not in missing:
                 break
-            if words.may_hold(text := words.text_of(body), word):
-                yield number, text
+            for text in words.passages(words.text_of(body)):
+                if word in missing and words.may_hold(text, word):
+                    yield number, text
     yield None, name
 
 

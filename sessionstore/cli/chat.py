@@ -90,6 +90,10 @@ def chat(
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
     sampling: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     Sampling(**sampling)  # Bad values are refused before the model loads.
+    if max_tokens == 0:
+        raise typer.BadParameter(
+            "--max-tokens must be at least 1, since a message is saved together with its reply"
+        )
     name = dialogue.new_name() if session is None else checks.name(session, "a session's name")
     checks.name(user, "a user's name")
     if no_save and session is not None:

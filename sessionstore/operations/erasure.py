@@ -31,7 +31,7 @@ from sessionstore.transcript import positions
 
 log = logging.getLogger(__name__)
 
-_SESSIONS_PER_PAGE = 1000
+_SESSIONS_PER_PAGE, _SESSIONS_PER_TRANSACTION = 1000, 100
 _LONGEST_TEMPLATE_OPENING = 32
 _COMMON_FIRST_TOKENS = 8
 
@@ -143,6 +143,24 @@ def _opening_length(db: Db, row: sessions.Row) -> int:
             break
         system_end = min(end or 0, row.length - 1)
     return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
+
+
+def erase_most_sessions(folder: Folder, user: str) -> Tally:
+    """In short transactions, so that nobody waits long for `erase_user`, which takes the rest and binds the others."""
+    total = Tally()
+
+    def erase_some(db: Db, tally: Tally) -> None:
+        for row in sessions.page(db, user, None, _SESSIONS_PER_TRANSACTION):
+            replica = replicas.of_session(db, row.id)
+            tombstones.add(db, tombstones.new(replica.conversation, replica.version))
+            remove_session(db, row, tally)
+
+    while True:
+        with folder.catalogue.read() as db:
+            if len(sessions.page(db, user, None, _SESSIONS_PER_PAGE)) < _SESSIONS_PER_PAGE:
+                return total
+        total += commit(folder, erase_some)
+        folder.catalogue.let_others_write()
 
 
 def erase_user(db: Db, user: str, tally: Tally, *, anonymous_only: bool, end_users: bool = False) -> None:

@@ -32,6 +32,9 @@ class Tally:
     tokens: int = 0
     bytes: int = 0
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.segments + other.segments, self.tokens + other.tokens, self.bytes + other.bytes)
+
     def result(self, detail: str = "") -> Removed:
         return Removed(self.segments, self.tokens, self.bytes, detail)
 

@@ -142,3 +142,22 @@ def test_links_older_conversations_and_names_that_exist(page, server, store):
         ["Hi"],
         ["chat 0"],
     ]
+
+
+def test_a_turn_that_came_meanwhile_costs_no_reply_and_is_not_erased_unseen(page, server, store):
+    transcript(store, "s", "One", "A reply")
+    visit(page, f"{server.url}/#s")
+    begin(page, "Mine")
+    expect(page.locator("[aria-busy=true] article.assistant:last-child .body")).not_to_be_empty()
+    transcript(store, "s", "One", "A reply", "Theirs", "Another reply")
+    let_reply(page)
+    expect(page.locator("#notice")).to_contain_text("is kept in “s (fork ")
+    expect(page.locator("#title")).to_contain_text("s (fork ")
+    name = page.locator("#title").inner_text()
+    assert questions(store) == {"s": ["One", "Theirs"], name: ["One", "Mine"]}
+    transcript(store, name, "One", "A reply", "Unseen", "A third reply")
+    for notice in ("nothing was erased", None):
+        page.locator("#delete").click()
+        page.get_by_role("dialog").get_by_role("button", name="Erase").click()
+        expect(page.locator("#notice" if notice else "#title")).to_contain_text(notice or "New conversation")
+    assert list(questions(store)) == ["s"]

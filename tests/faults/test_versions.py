@@ -11,7 +11,7 @@ import pytest
 
 from sessionstore import Geometry, Store, StoreError
 from sessionstore.catalogue import schema
-from tests.support.state import GEOMETRY, ids, load, said, save, snapshot
+from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save, snapshot
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LATENT = Geometry.mla(
@@ -34,7 +34,7 @@ def write_fixture(root):
     (root / "reserve").unlink()
 
 
-@pytest.mark.parametrize("fixture", ["format-1"])
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
 def test_a_released_format_opens_whole(tmp_path, fixture):
     with Store(shutil.copytree(FIXTURES / fixture, tmp_path / "store")) as store:
         assert store.verify().problems == ()
@@ -65,14 +65,24 @@ def test_a_released_format_opens_whole(tmp_path, fixture):
         assert save(store, ids(45), "trip", user="ada").new_tokens == 5
 
 
+def test_a_released_checkpoint_and_a_released_backup_open_whole(tmp_path):
+    with Store(shutil.copytree(FIXTURES / "format-2", tmp_path / "store")) as store:
+        assert [load(store, ids(count, 2000), HYBRID, user="cy").length for count in (29, 30)] == [10, 30]
+    for root in (tmp_path / "store", tmp_path / "new card"):
+        assert Store.rebuild(root, backup=FIXTURES / "format-2.backup").sessions == 5
+        with Store(root) as store:
+            assert store.session("trip", user="ada").messages == said("héllo", "b") and store.verify().ok
+
+
 @pytest.mark.parametrize("is_migrated", [False, True])
-def test_a_released_store_is_salvaged_from_behind_a_ruined_first_page(tmp_path, is_migrated):
-    root = shutil.copytree(FIXTURES / "format-1", tmp_path / "store")
+@pytest.mark.parametrize(("fixture", "count"), [("format-1", 4), ("format-2", 5)])
+def test_a_released_store_is_salvaged_from_behind_a_ruined_first_page(tmp_path, fixture, count, is_migrated):
+    root = shutil.copytree(FIXTURES / fixture, tmp_path / "store")
     if is_migrated:
         Store(root).close()
     with open(root / "catalogue.db", "r+b") as file:
         file.write(b"\xff" * 4096)
-    assert "4 sessions salvaged" in Store.rebuild(root).problems[0].detail
+    assert f"{count} sessions salvaged" in Store.rebuild(root).problems[0].detail
     with Store(root) as store:
         assert store.session("cold", user="bob").geometry == LATENT and store.limits().max_sessions == 20
 

@@ -1,10 +1,12 @@
 """Three boards, and the random steps of their people and their luck. Each message is a number that is used once."""
 
+import collections
 import contextlib
 import itertools
 import os
 import random
 import shutil
+import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -90,6 +92,13 @@ class Household(contextlib.ExitStack):
             return seal(key, name, plain, *rest)
 
         monkeypatch.setattr(sealing.Key, "seal", noted)
+        # Names and versions are random, and decide ties. Other threads name only their staged files.
+        chance, urandom, main = random.Random(seed), os.urandom, threading.current_thread()
+        monkeypatch.setattr(
+            os,
+            "urandom",
+            lambda size: (chance.randbytes if threading.current_thread() is main else urandom)(size),
+        )
         for board in "abc":
             self.stores[board] = self.enter_context(Store(root / board))
             self.turn(board, None)
@@ -103,6 +112,11 @@ class Household(contextlib.ExitStack):
         self.stores[board] = store = self.enter_context(Store(self.root / board))
         if not store.remote.status():
             store.remote.connect(self.remote.url, self.root / "key")
+
+    def live(self, steps):
+        for _ in range(steps):
+            self.step()
+        return self.check()
 
     def step(self):
         board, (action,) = self.random.choice("abc"), self.random.choices(list(STEPS), list(STEPS.values()))
@@ -176,7 +190,12 @@ class Household(contextlib.ExitStack):
         self.oracle.erased(board, user)
 
     def sync(self, board, _):
-        self.stores[board].remote.sync()
+        try:
+            self.stores[board].remote.sync()
+        except RemoteError as error:
+            if "cannot be read" in str(error):  # It has sent all the same.
+                self.oracle.sent(board)
+            raise
         self.oracle.synced(board)
 
     def prune(self, board, _):
@@ -246,6 +265,7 @@ class Household(contextlib.ExitStack):
     # The end
 
     def check(self):
+        """Let all sync, and give the number of messages that had to be kept, and to be erased."""
         for round_ in range(4):
             for board in self.stores:
                 with contextlib.suppress(*[RemoteError] * (round_ < 2)):
@@ -276,4 +296,6 @@ class Household(contextlib.ExitStack):
             assert [
                 name for name, data in files.items() if any(needle in data for needle in needles)
             ] == [], message
-        assert self.oracle.obligations and secrets, "this seed checks nothing"
+        self.stores.pop("new").close()
+        shutil.rmtree(self.root / "new")
+        return collections.Counter(kept=self.oracle.obligations, erased=len(secrets))

@@ -87,20 +87,20 @@ class Oracle:
 
     def erased(self, board, user):
         self._erasures[user].append(self._act(board))
-        self._dropped_with_user(user)
-
-    def _dropped_with_user(self, user):
         self._owed = {key: act for key, act in self._owed.items() if key[1] != user}
 
     # What happens to them
 
-    def synced(self, board):
+    def sent(self, board):
         now = next(self._clock)
         for act in self._acts:
             if act.board == board and act.sent_at is None:
                 act.sent_at = now
+
+    def synced(self, board):
+        self.sent(board)
         if not self._unaware:
-            self._heard_at[board] = now
+            self._heard_at[board] = next(self._clock)
         self._unaware.discard(board)
 
     def log_damaged(self, boards):

@@ -5,9 +5,10 @@ import time
 import pytest
 
 from sessionstore import Store
-from tests.remote.conftest import only_folder
-from tests.support.commands import refusal, report, run
+from tests.remote.conftest import only_folder, sync, texts
+from tests.support.commands import refusal, report, run, start
 from tests.support.server import Server, cached, text_of
+from tests.support.state import ids, said, save
 
 
 @pytest.fixture
@@ -65,3 +66,38 @@ def test_two_servers_in_turn_keep_a_conversation_warm(two, tiny):
 
         b.call("DELETE", "/v1/sessions/s")
         wait_until(lambda: a.http.get("/v1/sessions/s").status_code == 404)
+
+
+@only_folder
+def test_rm_asks_for_news_and_erases_no_turn_that_it_brings(two, remote):
+    with Store(two[0][1]) as a, Store(two[1][1]) as b:
+        save(a, ids(9), "scratch", messages=said("one"))
+        sync(a, b)
+        save(a, ids(19), "scratch", messages=said("one", "two"))
+        a.remote.sync()
+        assert "nothing was erased" in refusal("rm", "scratch", *two[1])
+        assert texts(b) == {("default", "scratch"): ["one", "two"]}
+        save(a, ids(29), "scratch", messages=said("one", "two", "three"))
+        run("rm", "scratch", *two[1])
+        assert remote.names("transcripts") == []
+        a.remote.sync()
+        assert "is back" in run("remote", "sync", *two[1]).stderr
+        assert "its delete had not seen" in run("ls", *two[1]).stdout
+        run("rm", "scratch", *two[1])
+        a.remote.sync()
+        assert texts(a) == {}
+
+
+def test_a_chat_takes_in_a_turn_that_came_while_it_waited(store, tiny):
+    options = ("chat", "-s", "s", "--store", store.path, "--model", tiny, "--max-tokens", 2)
+    with start(*options) as waiting:
+        print("One", file=waiting.stdin, flush=True)
+        wait_until(store.sessions)
+        before = store.session("s")
+        store.save(before.geometry, before.tokens, None, session="s", messages=before.messages + said("Two"))
+        assert "changed elsewhere" in waiting.communicate("Three\n")[1] and waiting.returncode == 0
+    assert [each["content"] for each in store.session("s").messages if each["role"] == "user"] == [
+        "One",
+        "Two",
+        "Three",
+    ]

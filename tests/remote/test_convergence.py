@@ -28,9 +28,8 @@ def test_nothing_that_was_said_is_lost_and_nothing_that_was_deleted_is_left(
 ):
     monkeypatch.setattr(log, "MOST_ENTRIES", 8)
     with Household(remote, tmp_path, monkeypatch, seed) as home:
-        for _ in range(150):
-            home.step()
-        home.check()
+        checked = home.live(75) + home.live(75)
+    assert checked["kept"] and checked["erased"]
 
 
 DIE_IN_A_SYNC = """

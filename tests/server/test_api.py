@@ -13,7 +13,7 @@ from sessionstore.server.api.stored_responses import MAX_STORED_RESPONSES
 from tests.support.commands import refusal, run
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of
-from tests.support.state import payloads
+from tests.support.state import payloads, save
 
 HI = [{"role": "user", "content": "Name a river in Italy."}]
 
@@ -260,3 +260,23 @@ def test_only_a_users_latest_responses_are_kept(server, store):
     newest = create(previous_response_id=continued)
     kept = {session.name for session in store.sessions()}
     assert {continued, newest} < kept and oldest not in kept and len(kept) <= MAX_STORED_RESPONSES
+
+
+@pytest.mark.parametrize("use", ["follow-up", "unstored follow-up", "reading", "another board's follow-up"])
+def test_a_response_that_is_in_use_does_not_expire(server, store, use):
+    def create(**fields):
+        return server.call("POST", "/v1/responses", {"input": "Hi", "max_output_tokens": 1} | fields)["id"]
+
+    used, unused = create(instructions="Be brief"), create(input="Other")
+    for number in range(MAX_STORED_RESPONSES - 4):
+        store.fork(unused, f"{unused}{number}")
+    if use == "reading":
+        server.call("GET", f"/v1/responses/{used}")
+    elif use == "another board's follow-up":
+        save(store, [], f"{used}x", metadata={"response": {"previous_response_id": used}})
+    else:
+        create(previous_response_id=used, store=use == "follow-up")
+    for _ in range(3):
+        create(input="Another")
+    kept = {session.name for session in store.sessions()}
+    assert used in kept and f"{unused}0" not in kept

@@ -9,6 +9,7 @@ import pytest
 from sessionstore import Store
 from sessionstore.tokens import common_length
 from tests.support.commands import refusal, report, run
+from tests.support.remotes import second_board
 from tests.support.server import Server, cached, first_progress, piece_of, text_of
 from tests.support.state import holders, ids, said, save, spoil
 
@@ -318,3 +319,43 @@ def test_a_user_whose_transcripts_are_full_is_told_before_the_reply(server, stor
     )
     server.call("DELETE", "/v1/sessions/s")
     server.say("s", "Three")
+
+
+@pytest.mark.parametrize("meanwhile", ["turn", "delete"])
+def test_a_reply_outlives_what_another_board_does_meanwhile(server, store, meanwhile):
+    server.say("s", "One")
+    with second_board(store) as other:
+        before = other.session("s")
+        with server.stream("/v1/sessions/s/messages", content="Mine") as chunks:
+            next(filter(piece_of, chunks))
+            if meanwhile == "turn":
+                other.save(
+                    before.geometry,
+                    before.tokens,
+                    None,
+                    session="s",
+                    messages=before.messages + said("Theirs"),
+                )
+            else:
+                other.delete("s")
+            other.remote.sync(), store.remote.sync()
+            server.call("POST", "/v1/sessions/s/stop", status=204)
+            (name,) = [chunk["session"] for chunk in chunks if "session" in chunk]
+        store.remote.sync(), other.remote.sync()
+        assert {each.name: other.session(each.name).messages[2]["content"] for each in other.sessions()} == (
+            {"s": "Theirs", name: "Mine"} if meanwhile == "turn" else {"s": "Mine"}
+        )
+        assert other.session(name).messages[3]["finish_reason"] == "cancelled"
+    server.call("DELETE", "/v1/sessions/s?revision=0", status=409)
+
+
+def test_a_follow_up_that_is_not_stored_is_erased_with_its_response(server, store):
+    asked = {"input": "My diary says " * 9, "max_output_tokens": 2}
+    first = server.call("POST", "/v1/responses", asked | {"instructions": "Be brief"})["id"]
+    secret = store.session(first).tokens[-30:-15]
+    server.call(
+        "POST", "/v1/responses", asked | {"input": "More", "previous_response_id": first, "store": False}
+    )
+    assert len(set(holders(store.path, secret)) - {"catalogue.db", "catalogue.db-wal"}) == 2
+    server.call("DELETE", f"/v1/responses/{first}")
+    assert holders(store.path, secret) == []

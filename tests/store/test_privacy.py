@@ -4,7 +4,7 @@ import pytest
 
 from sessionstore import UNLIMITED, Geometry, SessionConflict, Store, StoreFull
 from sessionstore.folder.opened import Staging
-from sessionstore.operations import removal
+from sessionstore.operations import erasure, removal
 from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
 
 SECRET_IDS = ids(12, 777_000)
@@ -172,3 +172,44 @@ def test_a_session_is_handed_over_whole_and_its_giver_keeps_nothing(store):
         assert getattr(after, field) == getattr(before, field)
     assert (load(store, ids(600), user="ada").length, load(store, ids(600)).length) == (600, 10)
     assert not store.sessions(user="default") and store.verify().ok and store.stats().tokens == 600
+
+
+def test_the_state_of_a_prompt_that_quotes_a_session_goes_with_either(store):
+    for erase in (lambda: store.delete("s"), lambda: store.delete_user("default", anonymous_only=True)):
+        save(store, ids(40), "s"), save(store, ids(30, 500))
+        save(store, [7, *SECRET_IDS], turn=store.begin_turn(quotes="s"))
+        save(store, [7, *SECRET_IDS, 8])
+        erase()
+        assert holders(store.path, SECRET_IDS) == []
+    save(store, ids(30, 500))
+    turn = store.begin_turn(quotes="s")
+    store.delete("s")
+    with pytest.raises(SessionConflict, match="deleted"):
+        save(store, [7, *SECRET_IDS], turn=turn)
+    assert load(store, ids(30, 500)).length == 30
+
+
+def test_a_delete_after_a_rebuild_finds_former_branches_and_the_old_catalogue(store):
+    save(store, SECRET_IDS, "s", messages=said("a secret"))
+    save(store, ids(30), "s", messages=said("another secret"))
+    save(store, ids(30, 500), "kept"), save(store, ids(30, 900), user="bob")
+    store.close()
+    Store.rebuild(store.path)
+    assert "catalogue.damaged-1.db" in holders(store.path, "another secret")
+    with Store(store.path) as rebuilt:
+        rebuilt.delete("s")
+        assert holders(store.path, SECRET_IDS) == holders(store.path, "secret") == []
+        assert load(rebuilt, ids(30, 500)).length == load(rebuilt, ids(30, 900), user="bob").length == 30
+
+
+def test_a_user_with_many_sessions_is_erased_in_short_transactions(store, monkeypatch):
+    monkeypatch.setattr(erasure, "_SESSIONS_PER_PAGE", 6)
+    monkeypatch.setattr(erasure, "_SESSIONS_PER_TRANSACTION", 4)
+    for number in range(15):
+        save(store, ids(10, 100 * number), f"s{number}", messages=said("a secret"))
+    left = []
+    monkeypatch.setattr(
+        store.folder.catalogue, "let_others_write", lambda: left.append(len(store.sessions()))
+    )
+    assert store.delete_user("default").tokens == 150
+    assert left[:3] == [11, 7, 3] and holders(store.path, "secret") == payloads(store.path) == []

@@ -136,3 +136,15 @@ def test_an_index_that_another_process_has_changed_is_not_taken_for_corrupt(stor
             assert names(store, "word") == ["s"]
             other.delete("s")
             assert store.verify().problems == ()
+
+
+@pytest.mark.parametrize(("filler", "word"), [("and so on ", "zebra"), ("的", "北京大学")])
+def test_a_word_is_found_anywhere_in_a_long_message(store, filler, word):
+    for at in (2**18 - 2, 2**19 + 1000):
+        save(
+            store,
+            [],
+            "s",
+            messages=said(f"{(filler * 2**20)[: at - 1]}{filler[-1]}{word}{filler[-1]}{filler * 9}"),
+        )
+        assert marked(store, word) == [word]

@@ -94,3 +94,42 @@ def test_any_printable_text_is_a_name(store, name):
     save(store, ids(5), name, user=name)
     assert (store.session(name, user=name).name, load(store, ids(5), user=name).length) == (name, 5)
     assert store.verify().ok and store.delete(name, user=name).tokens == 5
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_turn_whose_session_was_moved_meanwhile_becomes_a_branch(store, exists):
+    if exists:
+        save(store, ids(5), "s", messages=said("one"))
+    turn = store.begin_turn("s")
+    save(store, ids(9), "s", messages=said("one", "theirs"))
+    with pytest.raises(SessionConflict):
+        save(store, ids(7), "s", turn=turn, if_revision=turn.session.revision if exists else 0)
+    first = save(store, ids(7), "s", messages=said("one", "ou"), turn=turn)
+    second = save(store, ids(8), "s", messages=said("one", "ours"), turn=turn)
+    assert first.session == second.session and first.session.startswith("s (fork ")
+    assert [store.session(name).messages for name in ("s", first.session)] == [
+        said("one", "theirs"),
+        said("one", "ours"),
+    ]
+
+
+def test_a_turn_follows_a_rename_and_stays_with_its_user_after_a_handover(store):
+    save(store, ids(5), "s", messages=said("one"))
+    turn = store.begin_turn("s")
+    store.rename("s", "t")
+    assert save(store, ids(7), "s", messages=said("one", "two"), turn=turn).session == "t"
+    turn = store.begin_turn("t")
+    store.hand_over("t", "ada")
+    assert save(store, ids(9), "t", messages=said("one", "two", "three"), turn=turn).session == "t"
+    assert [(each.user, each.message_count) for each in store.sessions(order="user")] == [
+        ("ada", 2),
+        ("default", 3),
+    ]
+
+
+def test_a_delete_can_insist_on_a_revision(store):
+    stale = save(store, ids(5), "s").revision
+    current = save(store, ids(6), "s").revision
+    with pytest.raises(SessionConflict):
+        store.delete("s", if_revision=stale)
+    assert store.delete("s", if_revision=current).tokens == 6
