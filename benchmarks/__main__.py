@@ -33,6 +33,7 @@ SUITES = {
     "hybrid-server": "hybrid_server",
     "agents": "agents",
     "remote": "remote",
+    "growth": "growth",
 }
 DOCS = Path(__file__).parents[1] / "docs"
 RESULTS = DOCS / "benchmarks" / "results.json"

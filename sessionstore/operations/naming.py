@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 
 from sessionstore.catalogue import replicas, sessions, versions
@@ -54,6 +55,7 @@ def settle_changes(db: Db) -> None:
 def _fork_name(db: Db, user: str, name: str, seed: str, session: int | None) -> str:
     """One that is free, or that this session has already."""
     digest = hashlib.sha256(seed.encode()).hexdigest()
+    name = re.sub(r"(?<=.) \(fork [0-9a-f]+\)$", "", name)
     endings = (f" (fork {digest[:digits]})" for digits in range(4, len(digest)))
     names = (name[: MAX_NAME_CHARS - len(ending)] + ending for ending in endings)
     return next(name for name in names if not (row := sessions.find(db, user, name)) or row.id == session)

@@ -104,7 +104,6 @@ class Household(contextlib.ExitStack):
             self.turn(board, None)
             self.back_up(board, None)
             self.open(board)
-            self.sync(board, None)
 
     def open(self, board):
         if board in self.stores:
@@ -112,6 +111,8 @@ class Household(contextlib.ExitStack):
         self.stores[board] = store = self.enter_context(Store(self.root / board))
         if not store.remote.status():
             store.remote.connect(self.remote.url, self.root / "key")
+            with contextlib.suppress(RemoteError):
+                self.sync(board, None)
 
     def live(self, steps):
         for _ in range(steps):
@@ -266,14 +267,13 @@ class Household(contextlib.ExitStack):
 
     def check(self):
         """Let all sync, and give the number of messages that had to be kept, and to be erased."""
+        self.open("new")
         for round_ in range(4):
             for board in self.stores:
                 with contextlib.suppress(*[RemoteError] * (round_ < 2)):
                     self.sync(board, None)
             if round_ == 1:
                 self.stores["a"].remote.prune(unreadable=True)
-        self.open("new")
-        self.sync("new", None)
         agreed = shown(self.stores["a"])
         assert self.oracle.lost(agreed) == []
         assert self.oracle.undeleted(agreed) == []

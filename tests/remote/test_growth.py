@@ -47,16 +47,23 @@ def cost(monkeypatch):
     return of_sync
 
 
-@pytest.mark.parametrize("rewrites_the_last", [False, True])
-def test_a_turn_sends_what_it_adds(board, cost, rewrites_the_last):
+def test_a_turn_sends_what_it_adds(board, cost):
     a, costs = board("a"), []
     for length in (150, 1500):
-        for turn in range(length, length + 4):
-            messages = [*lines(turn)[:-1], "draft"] if rewrites_the_last else lines(turn)
-            save(a, ids(4 * turn, length), str(length), messages=said(*messages))
+        for turn in range(length, length + 3):
+            save(a, ids(4 * turn, length), str(length), messages=said(*lines(turn)))
             spent = cost(a)
         costs.append(spent)
-    assert all(long < 1.5 * short for short, long in zip(*costs, strict=True)), costs
+    assert all(long < 1.2 * short for short, long in zip(*costs, strict=True)), costs
+    assert texts(board("b")) == texts(a)
+
+
+def test_only_the_first_edit_sends_a_long_session_again(board, cost, remote):
+    a, sent = board("a"), []
+    for turn in range(1500, 1504):
+        save(a, [], "s", messages=said(*lines(turn), f"a draft {turn}"))
+        sent.append(cost(a)[0])
+    assert max(sent[2:]) < sent[0] / 10 and len(remote.names("transcripts")) == 2
     assert texts(board("b")) == texts(a)
 
 
