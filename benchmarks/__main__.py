@@ -9,7 +9,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import psutil
@@ -35,6 +35,7 @@ SUITES = {
     "remote": "remote",
     "growth": "growth",
 }
+PACKAGES = ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch")
 DOCS = Path(__file__).parents[1] / "docs"
 RESULTS = DOCS / "benchmarks" / "results.json"
 
@@ -50,16 +51,15 @@ def machine(folder):
         (part for part in psutil.disk_partitions() if folder.is_relative_to(part.mountpoint)),
         key=lambda part: len(part.mountpoint),
     )
-    packages = ", ".join(
-        f"{name} {version(name)}"
-        for name in ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch")
-    )
+    installed = {each.name.replace("_", "-"): each.version for each in distributions()}
+    packages = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    peer = " llama.cpp is the one that llama-cpp-python ships, compiled for this CPU."
     return (
         f"Measured on {os.cpu_count()} cores of {cpu.get('model name', platform.machine())} ({vectors})"
         f"{' in a virtual machine' if 'hypervisor' in cpu.get('flags', '') else ''}, with "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB and "
-        f"{disk.fstype}. Python {platform.python_version()}, {packages}. llama.cpp is the one that "
-        "llama-cpp-python ships, compiled for this CPU."
+        f"{disk.fstype}. Python {platform.python_version()}, {packages}."
+        f"{peer if 'llama-cpp-python' in installed else ''}"
     )
 
 
