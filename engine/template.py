@@ -120,7 +120,9 @@ class ChatTemplate:
                 messages, tools=tools, continues_reply=continues_reply, thinking=thinking, now=now
             )
         words = list(map(words_of, guarded[len(spans) :]))
-        return kept + ids, spans + locate(words, rest, token_ends, self._tokenizer.special, len(kept))
+        special = self._tokenizer.special
+        closer = last if special.fullmatch(last := decode(kept[-1:])) else ""
+        return kept + ids, spans + locate(words, rest, token_ends, special, len(kept), closer)
 
     def _guarded(self, message: Fields, mark: str) -> Fields:
         """Break up text that looks like a control token, so that it stays text."""

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sessionstore import Store
+from sessionstore.common import caches
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -10,11 +11,14 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
-    """No test touches the user's own store or cache."""
+def private_folders(tmp_path_factory, pytestconfig):
+    """No test touches the user's own store or cache. Kernels are named after their source, so runs share them."""
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / caches.KERNELS).symlink_to(pytestconfig.cache.mkdir(caches.KERNELS))
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each command would compile the package anew.
         patch.setenv("SESSIONSTORE_DIR", str(tmp_path_factory.mktemp("default") / "store"))
-        patch.setenv("SESSIONSTORE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SESSIONSTORE_CACHE", str(cache))
         yield
 
 

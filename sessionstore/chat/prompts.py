@@ -126,9 +126,13 @@ def locate(
     token_ends: Sequence[int],
     control_token: re.Pattern[str],
     first_position: int = 0,
+    closer: str = "",
 ) -> list[Span]:
-    """Find each message's words in the rendered prompt. `token_ends` has the character where each token ends."""
-    spans, position, closer = [], 0, ""
+    """Find each message's words in the rendered prompt. `token_ends` has the character where each token ends.
+
+    If it is only the rest of a prompt, `closer` is the control token that closed the message before it.
+    """
+    spans, position = [], 0
     for number, (words, kind) in enumerate(messages_words):
         start, found = position, rendered.find(words, position) if words else -1
         if found >= 0 and kind != "call":

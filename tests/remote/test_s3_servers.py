@@ -36,7 +36,7 @@ def test_a_server_with_a_quirk_connects_syncs_deletes_and_prunes(server, monkeyp
         assert texts(a) == texts(b) == {("default", "kept"): ["one"]}
         assert a.remote.prune(max_bytes=0).tokens == 50
     kinds = [name.partition("/")[0] for name in server.names()]
-    assert [kind for kind in kinds if kind != "log"] == ["sessionstore", "transcripts"]
+    assert [kind for kind in kinds if kind != "log"] == ["deletes", "sessionstore", "transcripts"]
 
 
 @pytest.mark.parametrize("redirects", [False, True])

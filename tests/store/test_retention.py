@@ -220,6 +220,10 @@ def test_a_users_pins_stay_within_their_share(store):
 
 
 def test_transcripts_are_counted_and_limited_and_a_delete_gives_their_space_back(store):
+    def size():
+        return sum(file.stat().st_size for file in store.path.glob("catalogue.db*"))
+
+    empty = size()
     save(store, ids(5000), "long", messages=said("é" * 20_000), user="ada")
     one = 4 * 5000 + len('{"role":"user","content":""}') + 40_000 + len("{}")
     store.limits(max_user_transcript_bytes=50 * one)
@@ -236,6 +240,4 @@ def test_transcripts_are_counted_and_limited_and_a_delete_gives_their_space_back
     save(store, ids(1), "his", user="bob"), save(store, ids(5000), "long", user="ada")
     for number in range(49):
         store.delete(str(number), user="ada")
-    assert (
-        sum(file.stat().st_size for file in store.path.glob("catalogue.db*")) < 600_000 and store.verify().ok
-    )
+    assert size() - empty < 7 * one and store.verify().ok

@@ -222,6 +222,7 @@ def test_others_write_while_a_delete_waits_for_a_reader(store, monkeypatch):
 
 
 def test_a_save_during_a_delete_leaves_the_shrinking_to_the_delete(store, monkeypatch):
+    empty = (store.path / connections.FILE_NAME).stat().st_size
     write(store, "s", LONG)
     finish, sizes = removal.finish, []
 
@@ -233,7 +234,7 @@ def test_a_save_during_a_delete_leaves_the_shrinking_to_the_delete(store, monkey
 
     monkeypatch.setattr(removal, "finish", after_a_save)
     store.delete("s")
-    assert (store.path / connections.FILE_NAME).stat().st_size < sizes[0] / 2
+    assert (store.path / connections.FILE_NAME).stat().st_size - empty < (sizes[0] - empty) / 2
     assert holders(store.path, "x1y") == []
 
 
