@@ -11,13 +11,16 @@ ALTER TABLE sessions ADD COLUMN salvaged TEXT;                             -- wh
 ALTER TABLE sessions ADD COLUMN outlived_delete INTEGER NOT NULL DEFAULT 0;
 
 -- The time of its creation is all that a session without a replica has in common with its backups.
--- The program gives each connection the function next_version.
-UPDATE sessions SET conversation = CAST(created_at * 1e6 AS INTEGER), version = next_version('{}', id);
+-- The program gives each connection the functions upgraded_version and next_version.
+UPDATE sessions
+    SET conversation = CAST(created_at * 1e6 AS INTEGER),
+        version = upgraded_version('{}', user, name, token_hash, message_hash, metadata);
 UPDATE sessions
     SET conversation = r.conversation, wanted_name = r.wanted_name,
-        version = iif(r.is_changed, next_version(r.version, id), r.version)
+        version = iif(
+            r.is_changed, upgraded_version(r.version, user, name, token_hash, message_hash, metadata), r.version
+        )
     FROM replicas r WHERE r.session = id;
-DROP TABLE replicas;
 CREATE INDEX sessions_by_conversation ON sessions (conversation);
 CREATE INDEX displaced_sessions ON sessions (wanted_name) WHERE wanted_name IS NOT NULL;
 CREATE INDEX salvaged_sessions ON sessions (id) WHERE salvaged IS NOT NULL;
@@ -117,10 +120,14 @@ ALTER TABLE remote ADD COLUMN is_joining INTEGER NOT NULL DEFAULT 0;       -- it
 ALTER TABLE remote ADD COLUMN needs_inventory INTEGER NOT NULL DEFAULT 1;  -- the objects may differ from the log
 UPDATE remote SET state_bytes = (SELECT coalesce(sum(size), 0) FROM remote_state);
 
--- A second copy of the remote's address, for a repair. The URL outlasts a disconnect.
+-- A second copy of the remote's address, for a repair. The URL outlasts a disconnect, and is empty if that was
+-- in an earlier format.
 ALTER TABLE store ADD COLUMN remote_url TEXT;
 ALTER TABLE store ADD COLUMN remote_key_file TEXT;
 UPDATE store SET (remote_url, remote_key_file) = (SELECT url, key_file FROM remote);
+UPDATE store SET remote_url = ''
+    WHERE remote_url IS NULL AND (EXISTS (SELECT 1 FROM replicas) OR EXISTS (SELECT 1 FROM tombstones));
+DROP TABLE replicas;
 
 INSERT INTO pieces (object, conversation, base, kind, changes, depth, first_message, message_count, first_token, length,
                     words, used_at, size, is_lost, entry, fate)

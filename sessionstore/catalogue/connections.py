@@ -54,6 +54,7 @@ def configure(db: Db) -> Db:
         f"PRAGMA journal_size_limit = {2 * CHECKPOINT_PAGES * PAGE_BYTES}"
     ).fetchall()
     db.create_scalar_function("next_version", versions.Writer().next_version, 2)
+    db.create_scalar_function("upgraded_version", versions.upgraded, 6)
     # The triggers that fill the search index call these.
     db.create_scalar_function("terms_of", _terms_of, 1)
     db.create_scalar_function("crc32", _crc32, 1)

@@ -49,6 +49,11 @@ def _copy_remote(source: Db, target: Db) -> None:
         *_rows(source, "remote", "url, key_file"),
         *_rows(source, "store", "remote_url, remote_key_file"),
     )
+    # In format 2, only these rows tell of a remote that was disconnected.
+    if not copies and (
+        any(_rows(source, "replicas", "1")) or any(_scanned(source, "SELECT 1 FROM tombstones"))
+    ):
+        copies = (("", None),)
     for url, key_file in copies[:1]:
         if not any(is_joining for (is_joining,) in _rows(source, "remote", "is_joining")):
             target.execute("UPDATE store SET remote_url = ?", (url,))
@@ -80,7 +85,7 @@ def _copy_limits(source: Db, target: Db, columns: str) -> bool:
 
 
 def copy_sessions(
-    source: Db, target: Db, name_for: Callable[[sessions.Row, Replica], str | None]
+    source: Db, target: Db, name_for: Callable[[sessions.Row, Replica], str | None], *, is_backup: bool
 ) -> tuple[list[int], int]:
     """Add each session that is given a name. Returns their ids, and how many are lost but for some rows."""
     known = {}
@@ -88,7 +93,7 @@ def copy_sessions(
         with contextlib.suppress(InvalidInput):
             known[id_] = Geometry.from_json(description, label=label)
     new_ids: dict[int, int | None] = {}
-    for row, replica in _sessions(source):
+    for row, replica in _sessions(source, is_backup=is_backup):
         new_ids[row.id] = None
         if (name := name_for(row, replica)) is not None:
             geometry = geometries.register(target, known.get(row.geometry, _UNKNOWN))
@@ -110,7 +115,7 @@ def copy_sessions(
     return [id_ for id_ in new_ids.values() if id_], len(lost)
 
 
-def _sessions(source: Db) -> Iterator[tuple[sessions.Row, Replica]]:
+def _sessions(source: Db, *, is_backup: bool) -> Iterator[tuple[sessions.Row, Replica]]:
     width = len(sessions.Row._fields) - 1
     if "conversation" in {column for _, column, *_ in _scanned(source, "PRAGMA table_info(sessions)")}:
         for values in _rows(source, "sessions", f"{_SESSION_COLUMNS}, {', '.join(Replica._fields)}"):
@@ -122,17 +127,21 @@ def _sessions(source: Db) -> Iterator[tuple[sessions.Row, Replica]]:
         for row in _rows(source, "replicas", "session, conversation, version, is_changed, wanted_name")
     }
     for row in (sessions.Row(*values) for values in _rows(source, "sessions", _SESSION_COLUMNS)):
-        conversation, version, is_changed, wanted_name = met.get(row.id) or (
-            str(int(row.created_at * 1e6)),
-            "",
-            1,
-            None,
-        )
-        note = replicas.salvage_note(row.message_count, row.message_hash) if is_changed else None
-        yield (
-            row,
-            Replica(row.id, conversation, versions.NONE if is_changed else version, "[]", wanted_name, note),
-        )
+        unmet = str(int(row.created_at * 1e6)), versions.NONE, True, None
+        conversation, version, is_changed, wanted_name = met.get(row.id, unmet)
+        if not (isinstance(version, str) and versions.is_readable(version.encode())):
+            version, is_changed = versions.NONE, True
+        note = None
+        if is_changed and is_backup:  # Its store may have sent these changes afterwards.
+            version, note = (
+                versions.unsure(version),
+                replicas.salvage_note(row.message_count, row.message_hash),
+            )
+        elif is_changed:
+            version = versions.upgraded(
+                version, row.user, row.name, row.token_hash, row.message_hash, row.metadata
+            )
+        yield row, Replica(row.id, conversation, version, "[]", wanted_name, note)
 
 
 def _insert(db: Db, table: str, row: tuple[Any, ...]) -> bool:

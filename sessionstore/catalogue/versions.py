@@ -41,6 +41,17 @@ def tidied(version: str) -> str:
     return _text(_counts(version) | {_NOBODY + xxhash.xxh3_64_hexdigest(version.encode())[:12]: 1})
 
 
+def upgraded(*values: Any) -> str:
+    """For the changes that format 2 had not yet counted. The same contents give the same version in every copy."""
+    version, *contents = values
+    return _text(_counts(version) | {xxhash.xxh3_64_hexdigest(repr(contents).encode())[:12]: 1})
+
+
+def unsure(version: str) -> str:
+    """After changes that a later version may or may not have. None replaces it, but their deletes take it."""
+    return _text(_counts(version) | {_NOBODY + os.urandom(6).hex(): 1})
+
+
 def by_people(version: str) -> str:
     return _text({actor: count for actor, count in _counts(version).items() if actor[0] != _NOBODY})
 

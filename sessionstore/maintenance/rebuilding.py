@@ -69,7 +69,11 @@ def _build(path: Path, backup: Path | None) -> tuple[str, list[Problem]]:
         sources = [source for source in (own, saved) if source]
         target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
         with connections.transaction(target):
-            copied, lost = salvage.copy_sessions(own, target, lambda row, _: row.name) if own else ([], 0)
+            copied, lost = (
+                salvage.copy_sessions(own, target, lambda row, _: row.name, is_backup=False)
+                if own
+                else ([], 0)
+            )
             counts.update(copied=len(copied), lost=lost)
             damaged = _keep_what_reads(target, copied)
             # A store in use keeps its settings: an old backup must not bring back a key that was taken away.

@@ -1,11 +1,13 @@
 """Add a backup's sessions to a new catalogue, without undoing a board's delete or replacing a session that is there."""
 
 from collections import Counter
+from dataclasses import replace
 
 from sessionstore.catalogue import remote_log, replicas, salvage, sessions, tombstones, versions
-from sessionstore.catalogue.connections import Db
+from sessionstore.catalogue.connections import UNREADABLE, Db
 from sessionstore.catalogue.replicas import Replica
 from sessionstore.operations import copies, naming
+from sessionstore.operations.copies import Copy
 
 
 def restore(backup: Db, db: Db) -> Counter[str]:
@@ -24,7 +26,7 @@ def restore(backup: Db, db: Db) -> Counter[str]:
         ):
             counts["deleted"] += 1
             return None
-        if _is_there(db, row, replica):
+        if _is_there(backup, db, row, replica):
             return None
         name = naming.unused() if sessions.find(db, row.user, row.name) else row.name
         names[row.user, name] = row.name
@@ -32,7 +34,7 @@ def restore(backup: Db, db: Db) -> Counter[str]:
             undeleted.add((row.user, name))
         return name
 
-    copied, counts["lost"] = salvage.copy_sessions(backup, db, name_for)
+    copied, counts["lost"] = salvage.copy_sessions(backup, db, name_for, is_backup=True)
     restored = set(copied)
     for row in sessions.with_ids(db, copied):
         counts["copied"] += _settle(
@@ -42,13 +44,27 @@ def restore(backup: Db, db: Db) -> Counter[str]:
     return counts
 
 
-def _is_there(db: Db, row: sessions.Row, replica: Replica) -> bool:
+def _is_there(backup: Db, db: Db, row: sessions.Row, replica: Replica) -> bool:
     """Whether the session, or what it has become, has its name. A backup of format 2 may know it only by its age."""
     for live in replicas.rivals(db, row.user, replica.wanted_name or row.name):
         is_same = sessions.with_ids(db, [live.id])[0].created_at == row.created_at
-        if is_same and not live.salvaged and versions.includes(live.version, replica.version):
-            return True
+        if (
+            is_same
+            and not live.salvaged
+            and versions.includes(live.version, versions.by_people(replica.version))
+        ):
+            # Where another board may have written the live one, only the words tell if it has the last changes.
+            is_unsure = replica.salvaged and remote_log.has_had_remote(db)
+            return not is_unsure or _holds_all_of(copies.read(db, live), backup, row)
     return False
+
+
+def _holds_all_of(live: Copy, backup: Db, row: sessions.Row) -> bool:
+    try:
+        ids, messages = sessions.read_ids(backup, row.id), sessions.read_messages(backup, row.id)
+    except (ValueError, *UNREADABLE):
+        return False
+    return live.holds_all_of(replace(live, ids=ids, messages=messages))
 
 
 def _settle(db: Db, row: sessions.Row, name: str, restored: set[int], was_deleted: bool) -> bool:

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+import apsw
 import pytest
 import zstandard
 
@@ -253,3 +254,50 @@ def test_a_released_remote_is_read_without_its_log(released, board, remote):
     for name in remote.names("log"):
         del remote[name]
     assert texts(board("new")) == texts(board("newer")) == released
+
+
+@pytest.mark.parametrize("how", ["repair", "new card", "connected card"])
+@pytest.mark.parametrize("has_deleted_a_fork", [False, True])
+def test_turns_that_a_released_store_had_not_sent_outlast_its_repair_and_its_backup(
+    released, board, tmp_path, how, has_deleted_a_fork
+):
+    old = tmp_path / "away"
+    if has_deleted_a_fork:
+        fork = (
+            "INSERT INTO tombstones SELECT conversation, 'id', ?, '[]', NULL FROM replicas WHERE is_changed"
+        )
+        sql(old, fork, '{"0123456789ab":1}')
+    if how == "repair":
+        b = board("b")
+        b.delete("draft")
+        b.remote.sync()
+        Store.rebuild(old)
+    else:
+        if how == "connected card":
+            board("card").close()
+        Store.rebuild(tmp_path / "card", backup=old / "catalogue.db")
+    sync(board("away" if how == "repair" else "card"), c := board("c"))
+    assert ["start", "unsent"] in texts(c).values()
+    assert len(texts(c)) == len(released) + (how == "connected card")
+
+
+def test_copies_of_a_released_store_double_nothing(board, tmp_path):
+    for name in "ab":
+        shutil.copytree(FIXTURES / "format-2", tmp_path / name)
+    Store.rebuild(tmp_path / "b")
+    expected = texts(a := board("a"))
+    sync(a, b := board("b"))
+    assert texts(a) == texts(b) == expected
+
+
+@pytest.mark.parametrize("is_migrated", [False, True])
+def test_a_backup_undoes_no_delete_in_a_released_store_that_was_disconnected(released, tmp_path, is_migrated):
+    old = tmp_path / "away"
+    shutil.copy(old / "catalogue.db", tmp_path / "backup")
+    with contextlib.closing(apsw.Connection(str(old / "catalogue.db"))) as db:
+        db.execute("PRAGMA foreign_keys = ON; DELETE FROM remote; DELETE FROM sessions")
+    if is_migrated:
+        Store(old).close()
+    Store.rebuild(old, backup=tmp_path / "backup")
+    with Store(old) as store:
+        assert texts(store) == {}
