@@ -124,6 +124,7 @@ UPDATE remote SET state_bytes = (SELECT coalesce(sum(size), 0) FROM remote_state
 -- in an earlier format.
 ALTER TABLE store ADD COLUMN remote_url TEXT;
 ALTER TABLE store ADD COLUMN remote_key_file TEXT;
+ALTER TABLE store ADD COLUMN remote_key_id TEXT;  -- it tells two remotes apart that have had one URL
 UPDATE store SET (remote_url, remote_key_file) = (SELECT url, key_file FROM remote);
 UPDATE store SET remote_url = ''
     WHERE remote_url IS NULL AND (EXISTS (SELECT 1 FROM replicas) OR EXISTS (SELECT 1 FROM tombstones));

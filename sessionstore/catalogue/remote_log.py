@@ -51,6 +51,13 @@ def connect(db: Db, chosen: Settings) -> None:
     )
 
 
+def note_key(db: Db, key_id: str) -> None:
+    """With another key, it is another remote, also at the same URL."""
+    if db.execute("SELECT remote_key_id FROM store").get not in (None, key_id):
+        db.execute("DELETE FROM erasures; UPDATE remote SET is_joining = 1")
+    db.execute("UPDATE store SET remote_key_id = ?", (key_id,))
+
+
 def disconnect(db: Db) -> None:
     """Versions and deletes stay, so that connecting again neither doubles a session nor undoes a delete."""
     db.execute(
@@ -81,8 +88,9 @@ def ask_for_inventory(db: Db) -> None:
     db.execute("UPDATE remote SET needs_inventory = 1")
 
 
-def note_inventory(db: Db) -> None:
-    """The store now knows all that the remote holds."""
+def note_inventory(db: Db, key_id: str) -> None:
+    """The store now knows all that the remote holds. One that connected in format 2 learns its key's id here."""
+    db.execute("UPDATE store SET remote_key_id = ?", (key_id,))
     db.execute("UPDATE remote SET needs_inventory = 0, is_joining = 0")
 
 

@@ -57,6 +57,7 @@ def _copy_remote(source: Db, target: Db) -> None:
     for url, key_file in copies[:1]:
         if not any(is_joining for (is_joining,) in _rows(source, "remote", "is_joining")):
             target.execute("UPDATE store SET remote_url = ?", (url,))
+        _copy_limits(source, target, "remote_key_id")
         if key_file:
             remote_log.connect(target, remote_log.Settings(url, key_file))
         for row in _scanned(source, "SELECT user_hash, id, anonymous_only FROM erasures"):

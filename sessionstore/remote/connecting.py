@@ -54,6 +54,7 @@ def connect(folder: Folder, url: str, key_file: Path) -> bool:
         if is_new:
             remote_log.disconnect(db)
         remote_log.connect(db, settings)
+        remote_log.note_key(db, Key(key_file).id)
     return makes_key
 
 

@@ -41,4 +41,4 @@ def take(folder: Folder, vault: Vault) -> None:
         remote_state.drop(db, unstated)
         remote_state.set_fate(db, gone, remote_state.Fate.GOES)
         conversations.reconcile(db, pieces.drop(db, unstated) + pieces.mark_lost(db, gone))
-        remote_log.note_inventory(db)
+        remote_log.note_inventory(db, vault.key.id)

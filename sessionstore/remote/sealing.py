@@ -43,6 +43,11 @@ class Key:
         except OSError as error:
             raise RemoteError(f"cannot write the key file {path}: {error.strerror}") from None
 
+    @property
+    def id(self) -> str:
+        """It tells keys apart, and gives nothing of them away."""
+        return self._hash("id", "")[:8].hex()
+
     def new_name(self, folder: str) -> str:
         """It is never used twice, so no object changes, and equal contents do not show."""
         return f"{folder}/{self._hash('name', os.urandom(16).hex())[:16].hex()}"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sessionstore import SessionConflict
+from sessionstore import SessionConflict, Store
 from tests.remote.conftest import sync, texts
 from tests.support.state import GEOMETRY, holders, ids, load, said, save
 
@@ -126,3 +126,23 @@ def test_a_session_that_another_board_pins_or_uses_does_not_expire(board, keep):
         a.delete("s")
         sync(a, b)
     assert texts(b) == {} and b.match(GEOMETRY, ids(20)) == 0
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_an_erasure_does_not_cross_to_another_remote_at_the_same_url(board, tmp_path, is_repaired):
+    a = board("a")
+    a.delete_user("ada")
+    save(a, [], "ours", user="bob", messages=said("one"))
+    a.remote.sync()
+    a.remote.disconnect()
+    a.close()
+    if is_repaired:
+        Store.rebuild(a.path)
+    for name in ("remote", "key"):
+        (tmp_path / name).rename(tmp_path / f"first {name}")
+    b = board("b")
+    b.delete_user("bob")
+    save(b, [], "theirs", user="ada", messages=said("two"))
+    b.remote.sync()
+    sync(a := board("a"), b)
+    assert texts(a) == texts(b) == {("bob", "ours"): ["one"], ("ada", "theirs"): ["two"]}
