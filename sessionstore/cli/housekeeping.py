@@ -97,10 +97,10 @@ def _place(store: Store, name: str, user: str) -> tuple[int, int] | None:
 
 
 def _as_seen(store: Store, name: str, user: str, seen: tuple[int, int] | None) -> Session:
-    """The remote's news may have brought turns that nobody here has seen."""
-    if seen and _place(store, name, user) != seen:
+    """The remote's news may have brought turns that nobody here has seen, or the whole session."""
+    if _place(store, name, user) != seen:
         raise SessionConflict(
-            f"another board has changed or deleted session {name!r}, so nothing was erased; "
+            f"another board has made, changed or deleted session {name!r}, so nothing was erased; "
             "see `sessionstore ls`, and run `rm` again to erase it as it is now"
         )
     return store.session(name, user=user)

@@ -101,3 +101,15 @@ def test_a_chat_takes_in_a_turn_that_came_while_it_waited(store, tiny):
         "Two",
         "Three",
     ]
+
+
+@only_folder
+def test_rm_erases_no_session_that_only_its_news_has_brought(board):
+    a, b = board("a"), board("b")
+    save(a, [], "scratch", messages=said("one"))
+    sync(a, b)
+    b.delete("scratch")
+    save(a, [], "scratch", messages=said("one", "two"))
+    a.remote.sync()
+    assert "nothing was erased" in refusal("rm", "scratch", "--store", b.path)
+    assert texts(b) == {("default", "scratch"): ["one", "two"]}
