@@ -19,6 +19,8 @@ Db: TypeAlias = apsw.Connection
 FILE_NAME = "catalogue.db"
 SET_ASIDE = "catalogue.damaged-"
 """How the names of the files begin that a rebuild has replaced."""
+LEFT_BY_REBUILD = (SET_ASIDE, "catalogue.draft", "catalogue.rebuilt")
+"""Those, and what one leaves if it is cut off. None is in use while the store is open."""
 WAIT_SECONDS = 60.0
 CHECKPOINT_PAGES = 256
 PAGE_BYTES = 4096

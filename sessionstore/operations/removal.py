@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from sessionstore import disk
 from sessionstore.catalogue import checkpoints, entries, ledger, segments
 from sessionstore.catalogue.checkpoints import Checkpoint
-from sessionstore.catalogue.connections import SET_ASIDE, Db
+from sessionstore.catalogue.connections import LEFT_BY_REBUILD, Db
 from sessionstore.catalogue.segments import SHARED, Segment
 from sessionstore.folder import reserve, writer
 from sessionstore.folder.failures import DISK_ERRORS
@@ -133,7 +133,7 @@ def finish(folder: Folder, *, wait: bool = True) -> str:
             folder.catalogue.shrink()
     if is_erasing:
         writer.unlink_durably(
-            folder.root, (name for name in disk.names(folder.root) if name.startswith(SET_ASIDE))
+            folder.root, (name for name in disk.names(folder.root) if name.startswith(LEFT_BY_REBUILD))
         )
         if not folder.catalogue.empty_wal(_WAIT_FOR_READERS_SECONDS if wait else 0):
             return "another reader holds the catalogue's log, so the deleted text stays there until the next write"

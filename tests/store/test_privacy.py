@@ -213,3 +213,12 @@ def test_a_user_with_many_sessions_is_erased_in_short_transactions(store, monkey
     )
     assert store.delete_user("default").tokens == 150
     assert left[:3] == [11, 7, 3] and holders(store.path, "secret") == payloads(store.path) == []
+
+
+@pytest.mark.parametrize("name", ["catalogue.draft", "catalogue.rebuilt"])
+def test_a_delete_takes_the_copy_that_a_killed_repair_left(store, tmp_path, name):
+    save(store, ids(20), "diary", messages=said("a secret"))
+    store.backup(tmp_path / "copy")
+    (tmp_path / "copy").rename(store.path / name)
+    store.delete("diary")
+    assert holders(store.path, "secret") == []
