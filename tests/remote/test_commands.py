@@ -113,3 +113,18 @@ def test_rm_erases_no_session_that_only_its_news_has_brought(board):
     a.remote.sync()
     assert "nothing was erased" in refusal("rm", "scratch", "--store", b.path)
     assert texts(b) == {("default", "scratch"): ["one", "two"]}
+
+
+@pytest.mark.thorough
+@only_folder
+def test_a_response_goes_on_at_the_other_server_at_once(two, tiny):
+    with Server(*two[0], "--model", tiny) as a, Server(*two[1], "--model", tiny) as b:
+        for source, other in ((a, b), (b, a)):
+            source.say(name := str(source.port), "Hello")
+            wait_until(lambda at=other, name=name: at.http.get(f"/v1/sessions/{name}").status_code == 200)
+        body = {"input": "Go on.", "max_output_tokens": 16}
+        for server in (a, b, a, b):
+            body["previous_response_id"] = server.call("POST", "/v1/responses", body)["id"]
+            wait_until(
+                lambda at=server: 'waiting{what="sessions_to_send"} 0.0' in at.http.get("/metrics").text
+            )

@@ -29,6 +29,7 @@ def find(store: Store | None, user: str, response_id: str, param: str) -> Sessio
     """Reading a response or going on from it counts as a use."""
     with contextlib.suppress(SessionNotFound):
         if store and response_id.startswith(RESPONSE_PREFIX):
+            store.remote.catch_up()  # Another board may have made or deleted it a moment ago.
             session = store.session(response_id, user=user)
             if isinstance(session.metadata.get(_FIELDS), dict) and "cache" in [{}, *session.messages][-1]:
                 store.touch(response_id, user=user)
