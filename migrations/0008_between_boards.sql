@@ -194,3 +194,6 @@ CREATE INDEX sent_state_by_object ON sent_state (object);
 -- The conversation whose words an anonymous entry holds, or * where a repair cannot tell. Its delete takes the entry.
 ALTER TABLE entries ADD COLUMN quotes TEXT;
 CREATE INDEX entries_quoting ON entries (quotes) WHERE quotes IS NOT NULL;
+
+-- Users who had a delete while the store did not know the remote's state, and so could not tell what held their words.
+CREATE TABLE doubted_users (user_hash BLOB PRIMARY KEY) STRICT, WITHOUT ROWID;

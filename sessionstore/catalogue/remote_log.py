@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
+from sessionstore.catalogue import ledger
 from sessionstore.catalogue.connections import Db
 from sessionstore.results import RemoteStatus
 
@@ -67,9 +68,22 @@ def disconnect(db: Db) -> None:
 
 
 def _forget_remote(db: Db) -> None:
+    for (owner,) in db.execute("SELECT DISTINCT owner FROM remote_state WHERE fate = 1").fetchall():
+        db.execute("INSERT OR IGNORE INTO doubted_users VALUES (?)", (ledger.name_hash(owner),))
     tables = ("remote", "remote_log", "pieces", "remote_state", "removals", "remote_trash")
     for table in (*tables, "sent_sessions", "unsent_sessions", "unsent_segments"):
         db.execute(f"DELETE FROM {table}")
+
+
+def note_delete(db: Db, user_hash: bytes) -> None:
+    """Without a copy of the log, a delete cannot find the remote's anonymous state. The next inventory doubts it all."""
+    sql = """INSERT OR IGNORE INTO doubted_users SELECT ? FROM store WHERE remote_url IS NOT NULL
+             AND NOT EXISTS (SELECT 1 FROM remote_log) AND coalesce((SELECT needs_inventory FROM remote), 1)"""
+    db.execute(sql, (user_hash,))
+
+
+def take_doubted_users(db: Db) -> set[bytes]:
+    return {user_hash for (user_hash,) in db.execute("DELETE FROM doubted_users RETURNING user_hash")}
 
 
 def has_had_remote(db: Db) -> bool:

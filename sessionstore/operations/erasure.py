@@ -169,6 +169,7 @@ def erase_user(db: Db, user: str, tally: Tally, *, anonymous_only: bool, end_use
         erasure = tombstones.new_erasure(user_hash, anonymous_only=anonymous_only)
         if remote_log.settings(db):
             tombstones.add_erasure(db, erasure)
+        remote_log.note_delete(db, user_hash)
         _carry_out(db, erasure, tally)
 
 
@@ -247,6 +248,7 @@ def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tal
 
 def _begin(db: Db, user: str) -> None:
     ledger.begin_erasure(db)
+    remote_log.note_delete(db, ledger.name_hash(user))
     entries.forget_prompts(db, user)
 
 

@@ -1,6 +1,6 @@
 """Compare what the log names with what the remote holds. The transcripts and the deletes need no log to be found."""
 
-from sessionstore.catalogue import pieces, remote_log, remote_state
+from sessionstore.catalogue import ledger, pieces, remote_log, remote_state
 from sessionstore.catalogue.pieces import Piece
 from sessionstore.catalogue.remote_log import UNSTATED
 from sessionstore.folder.opened import Folder
@@ -41,4 +41,8 @@ def take(folder: Folder, vault: Vault) -> None:
         remote_state.drop(db, unstated)
         remote_state.set_fate(db, gone, remote_state.Fate.GOES)
         conversations.reconcile(db, pieces.drop(db, unstated) + pieces.mark_lost(db, gone))
+        if doubted := remote_log.take_doubted_users(db):
+            for owner in remote_state.owners(db):
+                if doubted.intersection(ledger.hashes_of_user(owner)):
+                    remote_state.doubt_owner(db, owner, "", anonymous_only=True)
         remote_log.note_inventory(db, vault.key.id)

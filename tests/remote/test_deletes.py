@@ -146,3 +146,23 @@ def test_an_erasure_does_not_cross_to_another_remote_at_the_same_url(board, tmp_
     b.remote.sync()
     sync(a := board("a"), b)
     assert texts(a) == texts(b) == {("bob", "ours"): ["one"], ("ada", "theirs"): ["two"]}
+
+
+@pytest.mark.parametrize("is_connected", [False, True])
+@pytest.mark.parametrize("what", ["session", "user", "anonymous"])
+def test_a_delete_reaches_the_remotes_anonymous_state_across_a_disconnect(board, what, is_connected):
+    a = board("a")
+    save(a, ids(60), user="ada"), save(a, ids(60), user="bob")
+    a.remote.sync()
+    if what == "session":
+        save(a, ids(70), "s", user="ada", messages=said("one"))
+        a.remote.sync()
+    if not is_connected:
+        a.remote.disconnect()
+    if what == "session":
+        a.delete("s", user="ada")
+    else:
+        a.delete_user("ada", anonymous_only=what == "anonymous")
+    a.remote.disconnect()
+    board("a")
+    assert [load(board("b"), ids(60), user=user).length for user in ("ada", "bob")] == [0, 60]
