@@ -17,6 +17,9 @@ class Tombstone(NamedTuple):
     unused_since: float | None = None
     """None unless the session only expired. A board that has used it since then, or pins it, keeps it."""
 
+    def spares(self, used_at: float, *, pinned: bool) -> bool:
+        return self.unused_since is not None and (pinned or used_at > self.unused_since)
+
 
 class Erasure(NamedTuple):
     user_hash: str

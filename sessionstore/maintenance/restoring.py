@@ -1,5 +1,6 @@
 """Add a backup's sessions to a new catalogue, without undoing a board's delete or replacing a session that is there."""
 
+import hashlib
 from collections import Counter
 from dataclasses import replace
 
@@ -15,12 +16,11 @@ def restore(backup: Db, db: Db) -> Counter[str]:
 
     In a store that has never shared its sessions, a backup is the one way to take back a delete.
     """
-    counts, names, undeleted = Counter[str](), {}, set()
+    counts, origins, undeleted = Counter[str](), {}, set()
 
     def name_for(row: sessions.Row, replica: Replica) -> str | None:
-        is_deleted = tombstones.covering(
-            tombstones.of_conversation(db, replica.conversation), replica.version
-        )
+        deletes = tombstones.covering(tombstones.of_conversation(db, replica.conversation), replica.version)
+        is_deleted = not all(each.spares(row.used_at, pinned=bool(row.pinned)) for each in deletes)
         if remote_log.has_had_remote(db) and (
             is_deleted or tombstones.is_erased(db, row.user, replica.known_erasures)
         ):
@@ -28,8 +28,18 @@ def restore(backup: Db, db: Db) -> Counter[str]:
             return None
         if _is_there(backup, db, row, replica):
             return None
+        if not any(each.salvaged for each in replicas.of_conversation(db, replica.conversation)):
+            apart = _conversation_apart(row, replica)
+            if any(
+                _holds_all_of(copies.read(db, each), backup, row)
+                for each in replicas.of_conversation(db, apart)
+            ):
+                return None
+            if remote_log.has_had_remote(db) and tombstones.of_conversation(db, apart):
+                counts["deleted"] += 1
+                return None
         name = naming.unused() if sessions.find(db, row.user, row.name) else row.name
-        names[row.user, name] = row.name
+        origins[row.user, name] = row
         if is_deleted:
             undeleted.add((row.user, name))
         return name
@@ -38,7 +48,7 @@ def restore(backup: Db, db: Db) -> Counter[str]:
     restored = set(copied)
     for row in sessions.with_ids(db, copied):
         counts["copied"] += _settle(
-            db, row, names[row.user, row.name], restored, (row.user, row.name) in undeleted
+            db, row, origins[row.user, row.name], restored, (row.user, row.name) in undeleted
         )
     counts["undeleted"] = len(undeleted)
     return counts
@@ -67,9 +77,15 @@ def _holds_all_of(live: Copy, backup: Db, row: sessions.Row) -> bool:
     return live.holds_all_of(replace(live, ids=ids, messages=messages))
 
 
-def _settle(db: Db, row: sessions.Row, name: str, restored: set[int], was_deleted: bool) -> bool:
+def _conversation_apart(row: sessions.Row, replica: Replica) -> str:
+    """For a backup's session that becomes a conversation of its own. A second restore finds it again by this."""
+    contents = replica.conversation, row.user, row.name, row.token_hash, row.message_hash
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
+
+
+def _settle(db: Db, row: sessions.Row, origin: sessions.Row, restored: set[int], was_deleted: bool) -> bool:
     """False if it has only mended a session that was salvaged."""
-    replica = replicas.of_session(db, row.id)
+    replica, name = replicas.of_session(db, row.id), origin.name
     live = [each for each in replicas.of_conversation(db, replica.conversation) if each.id not in restored]
     for damaged in (each for each in live if each.salvaged and not was_deleted):
         version = versions.branched(versions.NONE) if replica.salvaged else replica.version
@@ -81,6 +97,6 @@ def _settle(db: Db, row: sessions.Row, name: str, restored: set[int], was_delete
         sessions.rename(db, row, naming.free_name(db, row.user, name), user=row.user)
     if live or was_deleted:  # Otherwise its successor would replace it, or a delete of that would take it.
         replicas.put_as_change(
-            db, Replica(row.id, replicas.new_conversation(), versions.NONE, replica.known_erasures)
+            db, Replica(row.id, _conversation_apart(origin, replica), versions.NONE, replica.known_erasures)
         )
     return True

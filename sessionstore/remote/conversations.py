@@ -60,7 +60,7 @@ def reconcile(db: Db, conversations: Iterable[str]) -> None:
                 sessions.with_ids(db, [replica.id]),
                 tombstones.covering(deletes, replica.version),
             )
-            if not all(_is_spared(row, tombstone) for tombstone in covering):
+            if not all(tombstone.spares(row.used_at, pinned=bool(row.pinned)) for tombstone in covering):
                 erasure.remove_session(db, row, Tally())
                 freed.append((row.user, row.name))
                 continue
@@ -72,10 +72,6 @@ def reconcile(db: Db, conversations: Iterable[str]) -> None:
             fate = Fate.GOES if standing.can_spare(tip) else Fate.STAYS
             pieces.set_fate(db, tip, Fate.IS_WANTED if standing.lacks(tip) else fate)
     naming.settle(db, freed)
-
-
-def _is_spared(row: sessions.Row, tombstone: tombstones.Tombstone) -> bool:
-    return tombstone.unused_since is not None and bool(row.pinned or row.used_at > tombstone.unused_since)
 
 
 def _note_what_is_sent(

@@ -301,3 +301,31 @@ def test_a_backup_undoes_no_delete_in_a_released_store_that_was_disconnected(rel
     Store.rebuild(old, backup=tmp_path / "backup")
     with Store(old) as store:
         assert texts(store) == {}
+
+
+def test_a_second_restore_doubles_nothing_and_undoes_no_delete(board, tmp_path):
+    a = board("a")
+    for name in ("kept", "deleted"):
+        save(a, [], name, messages=said(name))
+    a.backup(tmp_path / "backup")
+    a.rename("kept", "one"), a.rename("deleted", "two")
+    a.close()
+    Store.rebuild(a.path, backup=tmp_path / "backup")
+    with Store(a.path) as store:
+        store.delete("deleted")
+    Store.rebuild(a.path, backup=tmp_path / "backup")
+    assert sorted(name for _, name in texts(board("a"))) == ["kept", "one", "two"]
+
+
+def test_a_backup_brings_back_a_pinned_session_that_expired_elsewhere(board, tmp_path):
+    a, b = board("a"), board("b")
+    save(a, [], "s", messages=said("one"))
+    sync(a, b)
+    b.pin("s")
+    b.backup(tmp_path / "backup")
+    a.expire("s")
+    a.remote.sync()
+    board("card").close()
+    Store.rebuild(tmp_path / "card", backup=tmp_path / "backup")
+    sync(board("card"), a)
+    assert texts(a) == {("default", "s"): ["one"]}
