@@ -76,7 +76,7 @@ def _forget_remote(db: Db) -> None:
 
 
 def note_delete(db: Db, user_hash: bytes) -> None:
-    """Without a copy of the log, a delete cannot find the remote's anonymous state. The next inventory doubts it all."""
+    """Without a copy of the log, a delete cannot find the remote's anonymous state. An inventory then doubts it."""
     sql = """INSERT OR IGNORE INTO doubted_users SELECT ? FROM store WHERE remote_url IS NOT NULL
              AND NOT EXISTS (SELECT 1 FROM remote_log) AND coalesce((SELECT needs_inventory FROM remote), 1)"""
     db.execute(sql, (user_hash,))
