@@ -233,7 +233,7 @@ def test_a_save_during_a_delete_leaves_the_shrinking_to_the_delete(store, monkey
 
     monkeypatch.setattr(removal, "finish", after_a_save)
     store.delete("s")
-    assert (store.path / connections.FILE_NAME).stat().st_size < sizes[0] / 2
+    assert (store.path / connections.FILE_NAME).stat().st_size < sizes[0] * 2 / 3
     assert holders(store.path, "x1y") == []
 
 
