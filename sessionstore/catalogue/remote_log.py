@@ -69,7 +69,7 @@ def disconnect(db: Db) -> None:
 
 def _forget_remote(db: Db) -> None:
     for (owner,) in db.execute("SELECT DISTINCT owner FROM remote_state WHERE fate = 1").fetchall():
-        db.execute("INSERT OR IGNORE INTO doubted_users VALUES (?)", (ledger.name_hash(owner),))
+        db.execute("INSERT OR IGNORE INTO doubted_users VALUES (?)", (ledger.name_hash(str(owner)),))
     tables = ("remote", "remote_log", "pieces", "remote_state", "removals", "remote_trash")
     for table in (*tables, "sent_sessions", "unsent_sessions", "unsent_segments"):
         db.execute(f"DELETE FROM {table}")
