@@ -19,6 +19,8 @@ Db: TypeAlias = apsw.Connection
 FILE_NAME = "catalogue.db"
 SET_ASIDE = "catalogue.damaged-"
 """How the names of the files begin that a rebuild has replaced."""
+LEFT_BY_REBUILD = (SET_ASIDE, "catalogue.draft", "catalogue.rebuilt")
+"""Those, and what one leaves if it is cut off. None is in use while the store is open."""
 WAIT_SECONDS = 60.0
 CHECKPOINT_PAGES = 256
 PAGE_BYTES = 4096
@@ -54,6 +56,7 @@ def configure(db: Db) -> Db:
         f"PRAGMA journal_size_limit = {2 * CHECKPOINT_PAGES * PAGE_BYTES}"
     ).fetchall()
     db.create_scalar_function("next_version", versions.Writer().next_version, 2)
+    db.create_scalar_function("upgraded_version", versions.upgraded, 6)
     # The triggers that fill the search index call these.
     db.create_scalar_function("terms_of", _terms_of, 1)
     db.create_scalar_function("crc32", _crc32, 1)

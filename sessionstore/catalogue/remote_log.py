@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
+from sessionstore.catalogue import ledger
 from sessionstore.catalogue.connections import Db
 from sessionstore.results import RemoteStatus
 
@@ -51,6 +52,13 @@ def connect(db: Db, chosen: Settings) -> None:
     )
 
 
+def note_key(db: Db, key_id: str) -> None:
+    """With another key, it is another remote, also at the same URL."""
+    if db.execute("SELECT remote_key_id FROM store").get not in (None, key_id):
+        db.execute("DELETE FROM erasures; UPDATE remote SET is_joining = 1")
+    db.execute("UPDATE store SET remote_key_id = ?", (key_id,))
+
+
 def disconnect(db: Db) -> None:
     """Versions and deletes stay, so that connecting again neither doubles a session nor undoes a delete."""
     db.execute(
@@ -60,9 +68,22 @@ def disconnect(db: Db) -> None:
 
 
 def _forget_remote(db: Db) -> None:
+    for (owner,) in db.execute("SELECT DISTINCT owner FROM remote_state WHERE fate = 1").fetchall():
+        db.execute("INSERT OR IGNORE INTO doubted_users VALUES (?)", (ledger.name_hash(str(owner)),))
     tables = ("remote", "remote_log", "pieces", "remote_state", "removals", "remote_trash")
     for table in (*tables, "sent_sessions", "unsent_sessions", "unsent_segments"):
         db.execute(f"DELETE FROM {table}")
+
+
+def note_delete(db: Db, user_hash: bytes) -> None:
+    """Without a copy of the log, a delete cannot find the remote's anonymous state. An inventory then doubts it."""
+    sql = """INSERT OR IGNORE INTO doubted_users SELECT ? FROM store WHERE remote_url IS NOT NULL
+             AND NOT EXISTS (SELECT 1 FROM remote_log) AND coalesce((SELECT needs_inventory FROM remote), 1)"""
+    db.execute(sql, (user_hash,))
+
+
+def take_doubted_users(db: Db) -> set[bytes]:
+    return {user_hash for (user_hash,) in db.execute("DELETE FROM doubted_users RETURNING user_hash")}
 
 
 def has_had_remote(db: Db) -> bool:
@@ -81,8 +102,9 @@ def ask_for_inventory(db: Db) -> None:
     db.execute("UPDATE remote SET needs_inventory = 1")
 
 
-def note_inventory(db: Db) -> None:
-    """The store now knows all that the remote holds."""
+def note_inventory(db: Db, key_id: str) -> None:
+    """The store now knows all that the remote holds. One that connected in format 2 learns its key's id here."""
+    db.execute("UPDATE store SET remote_key_id = ?", (key_id,))
     db.execute("UPDATE remote SET needs_inventory = 0, is_joining = 0")
 
 
