@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sessionstore import Geometry, InvalidInput, Session, Store, tokens
 from sessionstore.chat import turn
+from sessionstore.chat.abilities import Abilities
 from sessionstore.chat.events import Delta, Emit, Event, Prefill
 from sessionstore.chat.history import History
+from sessionstore.chat.messages import Media
 from sessionstore.chat.pool import SlotPool
 from sessionstore.chat.prompts import Prompt, Span, require_tokenisable
 from sessionstore.chat.requests import Reply, Request, Result, SessionOptions, Unsupported
 from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.settings import Settings
 from sessionstore.common import checks
 from sessionstore.common.units import format_size
 from sessionstore.engine import binding, hub, memory, sampling
@@ -59,7 +62,6 @@ class Engine:
     """A model and, optionally, a store. Calls from several threads take turns."""
 
     kind = "engine"
-    takes_pictures = False
 
     def __init__(self, model: Model, store: Store | None, context: int | None) -> None:
         self.model = model
@@ -239,10 +241,24 @@ class Engine:
 
     # The rest is what `chat.backend.Backend` asks for.
 
+    takes_pictures = False
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.template.abilities
+
+    def why_unreadable(self, part: Media) -> str:
+        return "the bundled engine reads no images, audio or files, only text"
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)
 
-    def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+    def render(
+        self, request: Request, history: History, settings: Settings, stored: Session | None
+    ) -> Prompt:
         for option in request.required_options:
             raise Unsupported(option, "the bundled engine cannot honour it; llama.cpp as the back end may")
         family = self.model.family
@@ -255,8 +271,7 @@ class Engine:
                 tools=request.toolset.to_json(),
                 continues_reply=request.continues_reply,
                 stored=known_ids,
-                thinking=history.thinking,
-                now=history.started,
+                settings=settings,
                 context=self.context,
             )
         elif isinstance(request.prompt, str):
@@ -270,11 +285,11 @@ class Engine:
             raise InvalidInput(
                 "the prompt holds an image or a video; the engine runs only this model's text part"
             )
-        return Prompt(ids, self.geometry_of(stored), lambda: spans)
+        return Prompt(ids, self.geometry_of(stored), lambda: spans, settings=settings)
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> EngineGeneration:
         needs_text = self._tokenizer or request.sampling.stops or request.schema is not None
-        reader = ReplyReader(self, request, prompt.ids) if needs_text else None
+        reader = ReplyReader(self, request, prompt) if needs_text else None
         return EngineGeneration(request, prompt, emit, self, reader)
 
     def health(self) -> dict[str, Any]:

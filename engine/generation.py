@@ -52,6 +52,10 @@ class EngineGeneration(Generation[EngineSlot]):
         self._saving: Future[None] | None = None
 
     @property
+    def has_shared_prompt(self) -> bool:
+        return self.has_prefilled and (self._saving is None or self._saving.done())
+
+    @property
     def rows_needed(self) -> int:
         return min(capacity_for(len(self.ids)), self._engine.context) + self._engine.checkpoint_rows
 
@@ -160,6 +164,8 @@ class EngineGeneration(Generation[EngineSlot]):
             raise NotFinite
         if self.prompt_logits is None:
             self.prompt_logits = logits.copy()
+            if self.is_awaited and not chunk.after:
+                self._save_rows(chunk)
             self.note_first_token()
         if len(self.ids) >= self._longest:
             return self._end("length")
@@ -187,13 +193,16 @@ class EngineGeneration(Generation[EngineSlot]):
                 self._saving is None or self._saving.done()
             )
         if is_due:
-            self._saved_to = chunk.stop
-            rows = Rows(self._slot.state, 0, chunk.stop, {chunk.stop: chunk.after} if chunk.after else {})
-            self._saving = _prefill_saver.submit(self._save_early, rows)
+            self._save_rows(chunk)
+
+    def _save_rows(self, chunk: Chunk) -> None:
+        self._saved_to = chunk.stop
+        rows = Rows(self._slot.state, 0, chunk.stop, {chunk.stop: chunk.after} if chunk.after else {})
+        self._saving = _prefill_saver.submit(self._save_early, rows)
 
     def _end(self, reason: Finish) -> None:
         if self._reader:
-            self.outbox += self._reader.finish()
+            self.outbox += self._reader.finish(is_whole=reason == "stop")
             self.stop_text = self._reader.stop_text
         self.finish_reason = (
             "tool_calls" if reason == "stop" and self._reader and self._reader.has_calls else reason

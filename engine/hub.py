@@ -21,6 +21,7 @@ _SMALL_FILES = [
     "tokenizer*.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/*",
 ]
 
 
@@ -53,6 +54,16 @@ def locate_tokenizer(model: str) -> Path:
     if "/" not in model or not _NAME.fullmatch(model):
         raise ModelError(f"there is no folder {model!r} with a tokenizer.json")
     return download(model, ["tokenizer.json"])
+
+
+def locate_template(model: str) -> Path:
+    """A folder with all but the weights."""
+    folder = locate(model, config_only=True)
+    return (
+        folder
+        if os.path.isdir(model) or (folder / "tokenizer_config.json").exists()
+        else download(model, _SMALL_FILES)
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sessionstore.chat import thinking
-from sessionstore.chat.calls import CallParser
 from sessionstore.chat.events import Delta, TextDelta
+from sessionstore.chat.prompts import Prompt
+from sessionstore.chat.reading import ReplyParser
 from sessionstore.chat.requests import Request
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.textstream import TextStream
@@ -17,25 +18,24 @@ if TYPE_CHECKING:
 
 
 class ReplyReader:
-    def __init__(self, engine: "Engine", request: Request, prompt: list[int]) -> None:
+    def __init__(self, engine: "Engine", request: Request, prompt: Prompt) -> None:
         tokenizer, toolset = engine.tokenizer, request.toolset
-        self._engine, self._toolset = engine, toolset
+        self._engine, self._request = engine, request
         self._written: list[str] = []
-        last_words = tokenizer.decode(prompt[-4:]).rstrip() if request.prompt is None else ""
+        self._unsettled = ""
+        """Text that may yet turn out to be a stop string."""
+        last_words = tokenizer.decode(prompt.ids[-4:]).rstrip() if request.prompt is None else ""
         self._begins_in_thought = last_words.endswith(thinking.OPEN)
         can_think = request.prompt is None and tokenizer.id_of(thinking.CLOSE) is not None
-        self._splitter = self._parser = self._banned = None
-        if can_think and request.splits_thinking:
-            self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought)
-        self._form = engine.template.call_format if toolset.tools else None
-        if self._form and toolset.callable:
-            self._parser = CallParser(self._form, toolset)
+        self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought) if can_think else None
+        form = engine.abilities.tools.form if toolset.tools else None
+        self._form, self._banned = form if toolset.callable else None, None
+        if self._form:
             engine.vocabulary  # noqa: B018 - It is built now, and not in a step that others wait for.
-        elif self._form and self._form.marker:
-            self._banned = tokenizer.id_of(self._form.marker)
-        self._text = TextStream(
-            tokenizer, request.sampling.stops, kept=self._form.text if self._form and self._parser else ""
-        )
+        elif form and form.marker:
+            self._banned = tokenizer.id_of(form.marker)
+        self._parser = ReplyParser(request.sampling.stops, toolset, self._form)
+        self._text = TextStream(tokenizer, kept=self._form.text if self._form else "")
         self._constraint: Constraint | None = None
         self._is_free = request.schema is None and toolset.choice != "required"
         if not self._is_free:
@@ -47,17 +47,17 @@ class ReplyReader:
                 self._form,
                 in_thought=self._begins_in_thought and can_think,
                 may_think=can_think
-                and request.thinking is not False
+                and prompt.settings.thinking is not False
                 and not last_words.endswith(thinking.CLOSE),
             )
 
     @property
     def stop_text(self) -> str | None:
-        return self._text.stop_text
+        return self._parser.stops.found
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._parser and self._parser.calls)
+        return self._parser.has_calls
 
     @property
     def has_ended(self) -> bool:
@@ -75,27 +75,35 @@ class ReplyReader:
     def push(self, token: int) -> list[Delta]:
         if self._constraint:
             self._constraint.advance(token)
-        deltas = self._read(self._text.push(token))
-        if self._is_free and self._form and self._parser and self._parser.announced:
+        text = self._text.push(token)
+        deltas, calls = self._parser.push(self._split(text)), self._parser.calls
+        if self._is_free and self._form and calls and calls.announced:
             from sessionstore.engine import constraints
 
             self._is_free = False
             self._constraint = constraints.Constraint.of_begun_calls(
-                self._engine.vocabulary, self._toolset, self._form, self._parser.announced
+                self._engine.vocabulary, self._request.toolset, self._form, calls.announced
             )
-        return deltas
+        return self._reported(text, deltas)
 
-    def finish(self) -> list[Delta]:
-        return self._read(self._text.finish(), final=True)
+    def finish(self, *, is_whole: bool) -> list[Delta]:
+        text = "" if self.stop_text else self._text.finish()
+        deltas = self._parser.push(self._split(text, final=True))
+        return self._reported(text, deltas + self._parser.finish(is_whole=is_whole))
 
     def as_written(self) -> dict[str, Any]:
         """A reply is stored as it was written, so that its ids still spell it in the next turn."""
         text = "".join(self._written)
         return {"role": "assistant", "content": text} | thinking.mark(text, begun=self._begins_in_thought)
 
-    def _read(self, text: str, *, final: bool = False) -> list[Delta]:
-        self._written.append(text)
-        deltas: list[Delta] = [TextDelta(text)] if text else []
-        if self._splitter:
-            deltas = self._splitter.push(text, final=final)
-        return self._parser.push(deltas, final=final) if self._parser else deltas
+    def _split(self, text: str, *, final: bool = False) -> list[Delta]:
+        return self._splitter.push(text, final=final) if self._splitter else [TextDelta(text)]
+
+    def _reported(self, text: str, deltas: list[Delta]) -> list[Delta]:
+        text = self._unsettled + text
+        end = len(text) - self._parser.stops.withheld - (self._splitter.undecided if self._splitter else 0)
+        settled, self._unsettled = text[:end], text[end:]
+        self._written.append(settled)
+        if self._request.splits_thinking:
+            return deltas
+        return [TextDelta(settled)] if settled else []

@@ -1,28 +1,20 @@
 """Turn a reply's ids into text as they come."""
 
-from collections.abc import Sequence
-
-from sessionstore.chat.stops import StopFinder
 from sessionstore.engine.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 
 
 class TextStream:
-    """Holds back half a character, and text that may yet turn out to be a stop string."""
+    """Holds back half a character."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, kept: str = "") -> None:
+    def __init__(self, tokenizer: Tokenizer, *, kept: str = "") -> None:
         """Control tokens are left out, but for those that `kept` spells."""
         self._kept = set(map(tokenizer.id_of, tokenizer.special.findall(kept)))
         self._tokenizer = tokenizer
-        self._stops = StopFinder(stops)
         # The first `_context` ids are text already. The rest wait for a whole character.
         self._ids: list[int] = []
         self._context = 0
-
-    @property
-    def stop_text(self) -> str | None:
-        return self._stops.found
 
     def push(self, token: int) -> str:
         if token in self._tokenizer.special_ids and token not in self._kept:
@@ -33,11 +25,11 @@ class TextStream:
             return ""
         self._ids = self._ids[self._context :]
         self._context = len(self._ids)
-        return self._stops.push(new)
+        return new
 
     def finish(self) -> str:
         """What was held back, but for a character that the reply ended in the middle of."""
-        return self._stops.push(self._waiting_text().rstrip(_INCOMPLETE), final=True)
+        return self._waiting_text().rstrip(_INCOMPLETE)
 
     def _waiting_text(self) -> str:
         known = self._tokenizer.decode(self._ids[: self._context])

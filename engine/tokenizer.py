@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sessionstore.engine.errors import ModelError
 from sessionstore.errors import InvalidInput
 
 _LONG_TEXT_CHARS = 2**16
+_MARKER = re.compile("[|｜]|^[<\\[].*(think|tool|start_of|end_of)", re.IGNORECASE)
 
 
 class Tokenizer:
@@ -25,14 +27,42 @@ class Tokenizer:
         self.settings = hub.read_json(folder / "special_tokens_map.json") | hub.read_json(
             folder / "tokenizer_config.json"
         )
-        by_id = self._tokenizer.get_added_tokens_decoder()
-        added = by_id.values()
+        self._folder, by_id = folder, self._tokenizer.get_added_tokens_decoder()
+        self._added = added = by_id.values()
         self.special_ids = frozenset(id_ for id_, token in by_id.items() if token.special)
         self.special = _any_of(token.content for token in added if token.special)
         """Control tokens, such as the end of a turn."""
-        self.added = _any_of(token.content for token in added if token.content.strip())
-        """Those, and markers that a model also writes inside its reply, such as <think>."""
         self._marks_the_start = len(self.encode("\n")) > 1
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        """Control tokens, and those that give a reply its form, such as <think>. Gemma's <table> is only a word."""
+        source = " ".join(self.chat_templates.values())
+        return _any_of(
+            token.content
+            for token in self._added
+            if token.content.strip()
+            and (token.special or _MARKER.search(token.content) or token.content in source)
+        )
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By their names. The usual one is `default`."""
+        if (file := self._folder / "chat_template.jinja").exists():
+            named = {path.stem: path for path in self._folder.glob("additional_chat_templates/*.jinja")}
+            return {
+                name: path.read_text(encoding="utf-8-sig", errors="replace")
+                for name, path in (named | {"default": file}).items()
+            }
+        given = self.settings.get("chat_template") or hub.read_json(self._folder / "chat_template.json").get(
+            "chat_template"
+        )
+        entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        return {
+            str(entry.get("name")): entry["template"]
+            for entry in entries
+            if isinstance(entry, dict) and isinstance(entry.get("template"), str)
+        }
 
     def named_tokens(self) -> dict[str, str]:
         """bos_token, eos_token and their kin, as templates know them."""

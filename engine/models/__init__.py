@@ -13,9 +13,11 @@ from sessionstore.engine.models.llama import Llama
 from sessionstore.engine.models.mistral import Mistral
 from sessionstore.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL
 from sessionstore.engine.models.qwen3_5 import Qwen35, Qwen35Moe
+from sessionstore.engine.models.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
+    "smollm3": SmolLM3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,

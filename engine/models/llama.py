@@ -41,7 +41,7 @@ class Llama(Family):
         """For queries and keys, before RoPE."""
         return None
 
-    def rope_and_window(self, layer: int) -> tuple[Rope, int]:
+    def rope_and_window(self, layer: int) -> tuple[Rope | None, int]:
         """A window's rows are all kept, so that its state can be resumed at any token."""
         return self.rope, NO_WINDOW
 
@@ -65,8 +65,11 @@ class Llama(Family):
             )
             if norms:
                 q, k = norms[0](q), norms[1](k)
-            q = kernels.rotate(q, *batch.angles(rope))
-            batch.keep(keys, kernels.rotate(k, *batch.angles(rope)))
+            if rope:
+                q, k = (kernels.rotate(part, *batch.angles(rope)) for part in (q, k))
+            else:
+                q = q.copy()  # The kernels take contiguous queries.
+            batch.keep(keys, k)
             batch.keep(values, v)
             mixed = batch.attend(q, {keys: width}, values, self.scale, window).reshape(len(x), -1)
             if self.has_output_gate:

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from sessionstore import Geometry, Session, Store
+from sessionstore.chat.abilities import Abilities
 from sessionstore.chat.events import Emit
 from sessionstore.chat.generation import Generation
 from sessionstore.chat.history import History
+from sessionstore.chat.messages import Media
 from sessionstore.chat.pool import SlotPool
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import Request
+from sessionstore.chat.settings import Settings
 
 
 class Backend(Protocol):
@@ -43,9 +46,20 @@ class Backend(Protocol):
     def session_metadata(self) -> Mapping[str, Any]:
         """What a session remembers, so that it can go back to this model."""
 
+    @property
+    def abilities(self) -> Abilities:
+        """Those of its chat template."""
+
+    def why_unreadable(self, part: Media) -> str:
+        """Empty if the model can be given it."""
+
+    def encode(self, text: str) -> list[int]: ...
+
     def decode(self, ids: list[int]) -> str: ...
 
-    def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+    def render(
+        self, request: Request, history: History, settings: Settings, stored: Session | None
+    ) -> Prompt:
         """The ids of the request's prompt, or else those that ask for a reply to the history's messages."""
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> Generation[Any]: ...

@@ -13,6 +13,8 @@ from sessionstore.chat.tools import Tool, Toolset, parsed_literal, spelt, type_o
 
 ANY_ID = "\0" * 9
 """Stands for a call's id in a format. Mistral's templates refuse any id but one of nine letters and digits."""
+ANY_NUMBER = "\1"
+"""Stands for a call's number."""
 
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
@@ -50,7 +52,8 @@ class CallFormat:
 
     def spell(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         written = (name + self.before_arguments + self._spell(arguments) for name, arguments in calls)
-        return self.opening + (self.ending.next_call or "").join(written) + self.ending.closing
+        text = self.opening + (self.ending.next_call or "").join(written) + self.ending.closing
+        return text.replace(ANY_ID, "a" * len(ANY_ID)).replace(ANY_NUMBER, "0")
 
     def _spell(self, arguments: dict[str, Any]) -> str:
         return spelt(arguments)
@@ -61,20 +64,36 @@ class KeyedFormat(CallFormat):
     """Its arguments come one by one: each between tags with its strings bare, or as in Python with them quoted."""
 
     before_value: str
+    before_text: str
+    """It takes the place of `before_value` for a string. If the two differ, they tell a value's type."""
     after_value: str
     """The tag that ends a value, if there is one."""
     between_arguments: str
     quote: str
+    """If it is a tag, as Gemma 4's is, a string has no escapes, and the keys inside a value are bare too."""
     true: str
     bare_ending: Ending
     """What follows the name of a call that has no arguments."""
 
+    @property
+    def tells_types(self) -> bool:
+        return self.before_text != self.before_value
+
+    @property
+    def has_quoting_tag(self) -> bool:
+        return len(self.quote) > 1
+
     def _spell(self, arguments: dict[str, Any]) -> str:
-        """Only for `PYTHON`. Any other such format comes from a template, which prints it itself."""
-        values = {
-            key: str(value) if isinstance(value, bool) else spelt(value) for key, value in arguments.items()
-        }
-        return self.between_arguments.join(key + self.before_value + value for key, value in values.items())
+        def written(value: Any) -> str:
+            if isinstance(value, str) and self.quote != '"':
+                return self.before_text + self.quote + value + self.quote
+            return self.before_value + (
+                str(value) if isinstance(value, bool) and self.true.istitle() else spelt(value)
+            )
+
+        return self.between_arguments.join(
+            key + written(value) + self.after_value for key, value in arguments.items()
+        )
 
 
 HERMES = CallFormat(
@@ -88,6 +107,7 @@ PYTHON = KeyedFormat(
     "(",
     Ending("), ", ")]<|tool_call_end|>"),
     "=",
+    "=",
     "",
     ", ",
     '"',
@@ -95,6 +115,9 @@ PYTHON = KeyedFormat(
     Ending("(), ", "()]<|tool_call_end|>"),
 )
 """LFM2's. Its first templates list the tools, and expect the calls in a message's text."""
+_GRANITE = CallFormat('<|tool_call|>[{"name": "', '", "arguments": ', Ending('}, {"name": "', "}]"))
+UNPRINTED_FORMATS = (HERMES, PYTHON, _GRANITE)
+"""Those of the models whose templates list tools, but print no calls."""
 
 
 def new_id() -> str:
@@ -117,6 +140,12 @@ class CallParser:
         self.calls = 0
         self.announced: str | None = None
         """The text that began the calls, with all that had come by then."""
+        self._is_past_calls = False
+
+    @property
+    def rest(self) -> str | None:
+        """What follows the calls. It is None until they are whole."""
+        return self._held if self._is_past_calls else None
 
     def push(self, deltas: Sequence[Delta], *, final: bool = False) -> list[Delta]:
         """Text that may be the start of a call is held back. Thinking passes as it is."""
@@ -155,6 +184,9 @@ class CallParser:
             return
         while (yield from self._call()) and self._parallel:
             pass
+        if not isinstance(form, KeyedFormat):
+            yield from self._skip([form.ending.closing])
+        self._is_past_calls = True
 
     def _call(self) -> _Steps[bool]:
         """Read from a name on. True if another call follows."""
@@ -178,10 +210,11 @@ class CallParser:
         another, ending, comma = form.before_arguments, form.bare_ending, ""
         while (found := (yield from self._skip([*ending, another]))) == another:
             pieces: list[str] = []
-            yield from self._until([form.before_value], pieces.append)
+            before = yield from self._until([form.before_value, form.before_text], pieces.append)
             key = "".join(pieces).strip()
             self._write(f"{comma}{spelt(key)}: ")
-            yield from self._value(form, tool.types_of(key))
+            told_types = {"string"} if before == form.before_text else set()
+            yield from self._value(form, told_types if form.tells_types else tool.types_of(key))
             another, ending, comma = form.between_arguments, form.ending, ", "
         self._write("}")
         return found is not None and found == ending.next_call
@@ -190,7 +223,11 @@ class CallParser:
         """Between tags, only the schema tells the number 5 from the text 5."""
         pieces: list[str] = []
         if form.quote:
-            yield from self._literal(pieces.append)
+            yield from (
+                self._tagged(form.quote, pieces.append)
+                if form.has_quoting_tag
+                else self._literal(pieces.append)
+            )
             self._write(spelt(parsed_literal("".join(pieces))))
         elif types == {"string"}:
             self._write('"')
@@ -232,11 +269,12 @@ class CallParser:
         for option in sorted(filter(None, options), key=lambda text: -len("".join(text.split()))):
             at = 0
             for wanted in "".join(option.split()):
-                while not (rest := self._held[at:].lstrip()) and not self._is_final:
+                passed = string.digits if wanted == ANY_NUMBER else None
+                while not (rest := self._held[at:].lstrip(passed)) and not self._is_final:
                     yield
-                if not rest or wanted not in (rest[0], ANY_ID[0]):
+                if not rest or wanted not in (rest[0], ANY_ID[0], ANY_NUMBER):
                     break
-                at = len(self._held) - len(rest) + 1
+                at = len(self._held) - len(rest) + (wanted != ANY_NUMBER)
             else:
                 self._held = self._held[at:]
                 return option
@@ -266,19 +304,21 @@ class CallParser:
             self._held = ""
             yield from self._more()
 
-
-class CallOrJsonParser(CallParser):
-    """For a reply that is one JSON value. It is a call, without its tags, if it opens with a tool's name."""
-
-    def _reply(self) -> _Steps[None]:
-        form = self._form
-        openings = [
-            form.opening.removeprefix(form.marker) + name + form.before_arguments for name in self._tools
-        ]
-        if opening := (yield from self._skip(openings)):
-            self._held = form.marker + opening + self._held
-            return (yield from super()._reply())
+    def _tagged(self, quote: str, take: Callable[[str], object]) -> _Steps[None]:
+        """Hand over, as JSON, one value whose strings lie between two tags."""
+        depth = 0
         while True:
-            self._found += [TextDelta(self._held)] if self._held else []
-            self._held = ""
-            yield from self._more()
+            pieces: list[str] = []
+            mark = yield from self._until([quote, *"{}[],:"], pieces.append)
+            if word := "".join(pieces).strip():
+                take(spelt(word if mark == ":" else parsed_literal(word)))
+            if mark == quote:
+                take('"')
+                yield from self._until([quote], lambda text: take(spelt(text)[1:-1]))
+                take('"')
+            elif mark in ",}]" and not depth:
+                self._held = mark + self._held
+                return
+            else:
+                depth += (mark in "{[") - (mark in "}]")
+                take(mark)

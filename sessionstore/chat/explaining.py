@@ -48,6 +48,10 @@ def explain(backend: Backend, generation: Generation[Any], asked: History, held:
         elif found:
             fork = Fork.of(found, number, role, backend.decode)
             detail = fork.sentence if reuse.reason is Reason.DIVERGED else f"{fork.sentence}; {reuse.detail}"
+            if prompt.dropped_messages and fork.cause == "dropped_turns":
+                detail = (
+                    "truncation has dropped further turns, and the next requests will go on from this one"
+                )
             generation.reuse = replace(reuse, detail=detail, fork=fork)
 
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,17 @@ from numpy.typing import NDArray
 from sessionstore import Divergence, pictures
 
 Decode: TypeAlias = Callable[[list[int]], str]
+Cause: TypeAlias = Literal["date", "dropped_turns"]
 
 _TOKENS_BEFORE, _TOKENS_AFTER, _MOST_CHARS = 12, 16, 80
+_SHIFTED_TOKENS = 32
+_DATE = re.compile(r" ?(\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]{2,8} \d{4}|[A-Z][a-z]{2,8} \d\d?,? \d{4})")
+_CAUSES: dict[Cause | None, str] = {
+    None: "",
+    "date": "; the date has changed, and `serve --date` fixes the one that a chat template prints",
+    "dropped_turns": "; old turns were dropped there, and a client that does so at each request is always cold; "
+    'have it send them all, with `truncation: "auto"` or `serve --truncate`',
+}
 # How templates open a message. Several of them give a tool's result as a user's message.
 _HEADER = re.compile(
     r"<(?:\|im_start\||\|start_header_id\||\|start_of_role\||\|start\||start_of_turn|\|turn)>(?P<named>[a-z]+)"
@@ -40,6 +49,8 @@ class Fork:
     stored: str | None
     """None if they are those of shared state."""
     new: str
+    cause: Cause | None = None
+    """Only for the forks that have a known remedy."""
 
     @classmethod
     def of(cls, found: Divergence, message: int | None, role: str | None, decode: Decode) -> Self:
@@ -51,7 +62,12 @@ class Fork:
             for ids in (found.stored, found.new)
         )
         quoted = None if found.is_shared else stored
-        return cls(message, role, found.position, found.cost, before[-_MOST_CHARS:], quoted, new)
+        cause: Cause | None = None
+        if all(_has_date_at(before + rest, len(before)) for rest in (stored, new)):
+            cause = "date" if role == "system" else None
+        if role != "system" and _drops_turns(found, decode):
+            cause = "dropped_turns"
+        return cls(message, role, found.position, found.cost, before[-_MOST_CHARS:], quoted, new, cause)
 
     @property
     def sentence(self) -> str:
@@ -60,7 +76,20 @@ class Fork:
         if self.role == "system" and not self.message:
             where = " in the system prompt or the tools"
         cost = f", which cost {self.cost:,} tokens" if self.cost else ""
-        return f"the prompt leaves a stored one{where}, at token {self.position:,}{cost}"
+        return f"the prompt leaves a stored one{where}, at token {self.position:,}{cost}{_CAUSES[self.cause]}"
+
+
+def _has_date_at(text: str, at: int) -> bool:
+    return any(found.start() <= at < found.end() for found in _DATE.finditer(text))
+
+
+def _drops_turns(found: Divergence, decode: Decode) -> bool:
+    """Whether the new prompt goes on as the stored one does a turn or more later."""
+    following = found.new[:_SHIFTED_TOKENS].tobytes()
+    skipped = found.stored.tobytes().find(following) // found.stored.itemsize
+    return (
+        bool(found.cost) and skipped > 0 and "assistant" in roles_in(text_of(found.stored[:skipped], decode))
+    )
 
 
 def text_of(ids: NDArray[np.int32], decode: Decode) -> str:

@@ -44,10 +44,17 @@ class Generation(abc.ABC, Generic[OwnSlot]):
         self.prompt_logits: NDArray[np.float32] | None = None
         self.timings: dict[str, Any] = {}
         self.warning = ""
+        self.is_awaited = False
+        """Whether another request with much the same prompt waits for this one's state."""
 
     @property
     def has_prefilled(self) -> bool:
         return self.first_token_seconds is not None
+
+    @property
+    def has_shared_prompt(self) -> bool:
+        """Whether a request that waits for it has nothing more to gain."""
+        return self.has_prefilled
 
     @property
     def rows_needed(self) -> int:
@@ -97,4 +104,5 @@ class Generation(abc.ABC, Generic[OwnSlot]):
             reuse=self.reuse,
             first_token_seconds=self.first_token_seconds,
             warning=self.warning,
+            dropped_messages=self.prompt.dropped_messages,
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from sessionstore import Geometry, InvalidInput, Session, SessionSummary
-from sessionstore.chat.messages import Message
+from sessionstore.chat.messages import Message, with_results_in_order
 from sessionstore.common import checks
 from sessionstore.foreign import IMPORTED_ROLE, is_unbound
 
@@ -15,8 +15,9 @@ _FIRST_SESSION = "carried_from"
 """A key of the metadata. It tells which sessions carry on the same conversation, and holds no name."""
 
 
-def _starting_now() -> dict[str, Any]:
-    return {"started": datetime.datetime.now().isoformat(timespec="seconds")}
+def starting(day: datetime.date | None = None) -> dict[str, Any]:
+    """Metadata for a conversation that begins on that day, or today."""
+    return {"started": (day or datetime.date.today()).isoformat()}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class History:
     name: str = ""
     messages: tuple[Message, ...] = ()
     ids: list[int] = field(default_factory=list, repr=False)
-    metadata: dict[str, Any] = field(default_factory=_starting_now)
+    metadata: dict[str, Any] = field(default_factory=starting)
     revision: int = 0
     """0 until the session is first saved."""
     source: str | None = None
@@ -44,9 +45,7 @@ class History:
                     "go on with that model, or choose another session"
                 )
             messages = (replace(Message.of(IMPORTED_ROLE, decode(session.tokens)), end=session.length),)
-        return cls(
-            session.name, messages, session.tokens, _starting_now() | session.metadata, session.revision
-        )
+        return cls(session.name, messages, session.tokens, starting() | session.metadata, session.revision)
 
     @property
     def thinking(self) -> bool | None:
@@ -85,10 +84,24 @@ class History:
     def followed_by(self, messages: Sequence[Message]) -> Self:
         return replace(self, messages=(*self.messages, *messages))
 
-    def carried_over(self, name: str, first: Session | None, fits: Callable[["History"], bool]) -> "History":
+    def asked(self, messages: Sequence[Message], today: datetime.date) -> Self:
+        """With a request's messages. The starting date stays once there is a reply, and a later day is noted."""
+        has_reply = any(message.role == "assistant" for message in self.messages)
+        history = self if has_reply else replace(self, metadata=self.metadata | starting(today))
+        days = [history.started.date(), *(message.new_day for message in self.messages if message.new_day)]
+        added, is_known = [], days[-1] == today
+        for message in with_results_in_order([*self.messages[-1:], *messages])[bool(self.messages) :]:
+            is_first = not is_known and message.role in ("user", "tool")
+            added.append(replace(message, new_day=today if is_first else None))
+            is_known |= is_first
+        return history.followed_by(added)
+
+    def carried_over(
+        self, name: str, first: Session | None, today: datetime.date, fits: Callable[["History"], bool]
+    ) -> "History":
         """A new session with the system prompt, and as many of the latest turns as still fit."""
-        metadata = _starting_now() | ({_FIRST_SESSION: conversation_of(first)} if first else {})
-        messages = tuple(replace(message, start=None, end=None) for message in self.messages)
+        metadata = starting(today) | ({_FIRST_SESSION: conversation_of(first)} if first else {})
+        messages = tuple(replace(message, start=None, end=None, new_day=None) for message in self.messages)
 
         def from_message(number: int) -> History:
             kept = messages[: len(self.system)] + messages[number:]

@@ -1,5 +1,8 @@
 """Messages and their parts, and the JSON form in which the store keeps them and chat templates read them."""
 
+import contextlib
+import datetime
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -38,7 +41,7 @@ class ToolResult:
 
 @dataclass(frozen=True)
 class Media:
-    """An image, a sound or a video."""
+    """An image, a sound, a file, or whatever else is not text."""
 
     kind: str
     source: dict[str, Any]
@@ -46,6 +49,8 @@ class Media:
 
 Part: TypeAlias = Text | Thinking | ToolCall | ToolResult | Media
 Kind = TypeVar("Kind")
+
+_NEW_DAY = "new_day"
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Message:
     """The position in the session's ids where its own words begin."""
     end: int | None = None
     """The position after the control token that closes it."""
+    new_day: datetime.date | None = None
+    """The date, if this is the session's first message on a later day than it began."""
     source: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The JSON that it was read from. That is what is stored again, so no key of another program is lost."""
 
@@ -90,7 +97,11 @@ class Message:
             else:
                 parts.append(part)
         parts += _tool_calls(fields.get("tool_calls") or [])
-        return cls(role, tuple(parts), *positions(fields), source=without_positions(fields))
+        source, new_day = without_positions(fields), None
+        with contextlib.suppress(TypeError, ValueError):
+            new_day = datetime.date.fromisoformat(source.get(_NEW_DAY, ""))
+            del source[_NEW_DAY]
+        return cls(role, tuple(parts), *positions(fields), new_day, source)
 
     def find(self, kind: type[Kind]) -> list[Kind]:
         return [part for part in self.parts if isinstance(part, kind)]
@@ -100,10 +111,17 @@ class Message:
         """What it says, without its thinking."""
         return "\n".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
 
+    @property
+    def call_id(self) -> str:
+        """Of the call whose result it is."""
+        return next(
+            (result.call_id for result in self.find(ToolResult)), str(self.source.get("tool_call_id", ""))
+        )
+
     def to_json(self) -> dict[str, Any]:
         """As the store keeps it."""
-        known = {key: at for key, at in (("start", self.start), ("end", self.end)) if at is not None}
-        return (self.source or self.plain()) | known
+        notes = {"start": self.start, "end": self.end, _NEW_DAY: self.new_day and self.new_day.isoformat()}
+        return (self.source or self.plain()) | {key: note for key, note in notes.items() if note is not None}
 
     def for_template(self) -> dict[str, Any]:
         """A finished thought stays as the model wrote it, since each template has its own way to drop it."""
@@ -131,16 +149,26 @@ class Message:
         for part in self.parts:
             if isinstance(part, Thinking):
                 fields["reasoning_content"] = part.text
-            elif isinstance(part, ToolResult):
-                fields["tool_call_id"] = part.call_id
             elif isinstance(part, ToolCall):
                 function = {"name": part.name, "arguments": part.arguments}
                 fields.setdefault("tool_calls", []).append(
                     {"id": part.id, "type": "function", "function": function}
                 )
+        if self.role == "tool":
+            fields["tool_call_id"] = self.call_id
         if isinstance(self.source.get("name"), str):
             fields["name"] = self.source["name"]
         return fields
+
+
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Most templates print no ids, so a model pairs results with calls by their order."""
+    ordered: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+        calls = ordered[-1].find(ToolCall) if ordered and are_results else []
+        places = {call.id: number for number, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda result: places.get(result.call_id, len(calls)))
+    return ordered
 
 
 def without_billing_line(system: str) -> str:
@@ -176,6 +204,8 @@ def _tool_calls(listed: object) -> list[ToolCall]:
                 arguments = function.get("arguments", "{}")
                 text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
                 calls.append(ToolCall(str(others.get("id", "")), name, text))
+            case {"custom": {"name": str(name), "input": str(given)}, **others}:
+                calls.append(ToolCall(str(others.get("id", "")), name, json.dumps({"input": given})))
             case _:
                 raise InvalidInput("tool_calls must be a list, in which each call has a function with a name")
     return calls

@@ -70,6 +70,8 @@ class SlotPool:
         with self._changed:
             claim = _Claim(generation, ids, self._twin(generation.request.user, ids))
             self._claims.append(claim)
+            if claim.twin:
+                claim.twin.generation.is_awaited = True
         try:
             with self._changed:
                 while not self._admit(claim) and not generation.request.cancel.is_set():
@@ -149,7 +151,7 @@ class SlotPool:
         if claim.twin is None or claim.twin not in self._claims:
             return False
         earlier = claim.twin.generation
-        return not earlier.has_prefilled or earlier.request.cancel.is_set()
+        return not earlier.has_shared_prompt or earlier.request.cancel.is_set()
 
     def _admit(self, claim: _Claim) -> bool:
         running = Counter(other.user for other in self._claims if other.slot)

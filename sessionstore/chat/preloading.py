@@ -5,6 +5,7 @@ from sessionstore.chat.history import History
 from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import Request
 from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.settings import Settings
 
 
 def preload(backend: Backend, user: str, name: str) -> None:
@@ -14,7 +15,7 @@ def preload(backend: Backend, user: str, name: str) -> None:
     erasures, session = store.erasures(), store.session(name, user=user)
     request = Request(sampling=Sampling(max_tokens=1), user=user, prompt=[0])
     request.cancel.set()  # A cancelled request does not queue.
-    geometry = backend.render(request, History(), session).geometry
+    geometry = backend.render(request, History(), Settings(), session).geometry
     ids = [*session.tokens, 0]  # A restore leaves out the last token.
     if backend.caches and geometry == session.geometry and 1 < len(ids) < backend.context - 1:
         generation = backend.start(request, Prompt(ids, geometry), lambda event: None)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from sessionstore import Geometry
 from sessionstore.chat import thinking
 from sessionstore.chat.requests import ContextFull
+from sessionstore.chat.settings import Settings
 
 _MOST_CHARS_A_TOKEN = 64
 _WINDOW_CHARS = 2**15
@@ -41,6 +42,8 @@ class Prompt:
     find_spans: Callable[[], list[Span]] = field(default=list, repr=False)
     """They may take a while to find, and only a session, a checkpoint or the report of a fork needs them."""
     landmarks: Landmarks = field(default_factory=Landmarks, kw_only=True)
+    settings: Settings = field(default_factory=Settings, kw_only=True)
+    dropped_messages: int = field(default=0, kw_only=True)
 
     @cached_property
     def spans(self) -> list[Span]:

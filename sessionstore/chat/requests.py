@@ -1,5 +1,6 @@
 """What a caller asks of a turn, and what it gets back."""
 
+import datetime
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -59,6 +60,21 @@ class SessionOptions:
     """It only records one API request, and so takes whatever a request without a session would."""
 
 
+@dataclass(frozen=True)
+class Policy:
+    """What an operator has settled for all requests. No session remembers it."""
+
+    thinking: bool | None = None
+    """It overrules a request's."""
+    date: datetime.date | None = None
+    truncates: bool = False
+    """For a request that does not say."""
+
+    @property
+    def today(self) -> datetime.date:
+        return self.date or datetime.date.today()
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
     """It has either `messages`, which follow the session's if there is one, or a `prompt` that needs no template."""
@@ -71,13 +87,15 @@ class Request:
     quotes: str | None = None
     """Another session whose words the messages repeat, so that its delete erases this state too."""
     thinking: bool | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    truncates: bool | None = None
+    """Whether old turns are dropped if the prompt does not fit."""
+    policy: Policy = field(default_factory=Policy)
     toolset: Toolset = field(default_factory=Toolset)
     schema: Schema | None = None
     """The reply must be JSON of this schema, unless it calls a tool."""
     continues_reply: bool = False
     """The last message is the beginning of the reply."""
-    names_stop: bool = False
-    """The caller needs the reply's `stop_text`."""
     logprobs: int | None = None
     """Report how likely each token was, beside this many of the likeliest."""
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -144,6 +162,8 @@ class Result:
     first_token_seconds: float | None
     warning: str = ""
     """Why some of the state was not saved."""
+    dropped_messages: int = 0
+    """So many old messages were left out of the prompt, by truncation."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +182,11 @@ class Reply:
     was_moved: bool = False
     """Whether someone moved or renamed the session meanwhile, so that the turn was saved under another name."""
 
+    @property
+    def written_tokens(self) -> int:
+        """Of the prompt. Its last token is computed every time, so that never counts as written to the cache."""
+        return max(0, min(self.stored_tokens, self.result.prompt_tokens - 1) - self.result.cached_tokens)
+
 
 def cache_report(result: Result) -> dict[str, Any]:
     seconds = result.first_token_seconds
@@ -173,5 +198,6 @@ def cache_report(result: Result) -> dict[str, Any]:
         "fork": result.reuse.fork and asdict(result.reuse.fork),
         "cached_tokens": result.cached_tokens,
         "computed_tokens": result.computed_tokens,
+        "dropped_messages": result.dropped_messages,
         "first_token_ms": None if seconds is None else round(1000 * seconds, 1),
     }

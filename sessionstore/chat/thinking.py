@@ -16,6 +16,11 @@ class ThinkingSplitter:
         self._held = ""
         self._after_marker = begun
 
+    @property
+    def undecided(self) -> int:
+        """How many characters at the start may still turn out to open a thought."""
+        return len(self._held) if self._kind is None else 0
+
     def push(self, text: str, *, final: bool = False) -> list[Delta]:
         """Text that may be the start of a marker is held back until the next piece, or the `final` one."""
         self._held += text

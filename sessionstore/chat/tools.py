@@ -35,6 +35,10 @@ class Tool:
     @classmethod
     def from_json(cls, fields: object) -> Self:
         """From the form of any dialect, so that one tool has one spelling in the prompt."""
+        if isinstance(fields, dict) and isinstance(fields.get("custom"), dict):
+            raise InvalidInput(
+                "a tool of type 'custom' is taken only by /v1/responses; offer it here as a function"
+            )
         if isinstance(fields, dict):
             fields = fields.get("function", fields)
         if not isinstance(fields, dict):
@@ -63,7 +67,7 @@ class Tool:
     @cached_property
     def shapes(self) -> list[Shape]:
         """The forms that its arguments may have together. Raises InvalidInput if there are too many."""
-        return shapes_of(self.parameters, self._resolved)
+        return shapes_of(self.parameters, self.resolved)
 
     @cached_property
     def properties(self) -> dict[str, list[Schema]]:
@@ -94,10 +98,11 @@ class Tool:
         options = schema.get("anyOf") or schema.get("oneOf")
         shared = {name: schema[name] for name in ("pattern", "minLength", "maxLength") if name in schema}
         return (
-            [shared | self._resolved(option) for option in options] if isinstance(options, list) else [schema]
+            [shared | self.resolved(option) for option in options] if isinstance(options, list) else [schema]
         )
 
-    def _resolved(self, schema: object) -> Schema:
+    def resolved(self, schema: object) -> Schema:
+        """With its reference followed."""
         if isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/"):
             steps, schema = schema["$ref"].split("/")[1:], self.parameters
             for step in steps:
@@ -224,7 +229,7 @@ def spelt(value: object) -> str:
 def parsed_arguments(text: str) -> dict[str, Any]:
     """Text that is no JSON object, as when a reply was cut off in a call, becomes the one argument `input`."""
     with contextlib.suppress(ValueError, RecursionError):
-        checks.json_value(arguments := json.loads(text or "{}"), "the arguments")
+        checks.json_value(arguments := json.loads(checks.whole_characters(text) or "{}"), "the arguments")
         if isinstance(arguments, dict):
             return arguments
     return {"input": text}

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from sessionstore import InvalidInput, Saved, Session, SessionConflict, SessionNotFound, StoreError
-from sessionstore.chat import checkpoints
+from sessionstore.chat import checkpoints, rendering
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Emit
 from sessionstore.chat.explaining import explain
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.history import History, conversation_of
 from sessionstore.chat.messages import Media, Message
-from sessionstore.chat.prompts import Prompt, texts_in, texts_to_tokenise
+from sessionstore.chat.prompts import Prompt
 from sessionstore.chat.requests import (
     NEVER_RAN,
     ContextFull,
@@ -26,13 +26,10 @@ from sessionstore.chat.requests import (
 )
 from sessionstore.chat.slots import Slot
 from sessionstore.chat.tools import Toolset
-from sessionstore.common import bulky, checks
+from sessionstore.common import checks
 from sessionstore.results import TurnStart
 
 log = logging.getLogger(__name__)
-
-_USUAL_REPLY_TOKENS = 256
-_LONG_PROMPT_CHARS = 2**15
 
 
 def read_history(backend: Backend, user: str, name: str) -> History:
@@ -52,18 +49,18 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
 
 def count_tokens(backend: Backend, request: Request) -> int:
     """Of the prompt of a request that has no session."""
-    history = History(messages=tuple(request.messages)).changed(thinking=request.thinking)
-    return len(_render(backend, request, history, None).ids)
+    history = History().changed(thinking=request.thinking).asked(request.messages, request.policy.today)
+    return len(rendering.render(backend, request, history).ids)
 
 
 def carry_over(backend: Backend, request: Request, history: History, name: str) -> History:
     """A new session for the request, with as many of the latest turns as leave it half of the free context."""
     if stored_session(backend, request.user, checks.name(name, "a session's name")):
         raise InvalidInput(f"session {name!r} already exists; choose another name")
-    room = _reply_room(backend, request)
+    room, today = rendering.reply_room(backend, request), request.policy.today
 
     def length(candidate: History) -> int:
-        return len(_render(backend, request, candidate.followed_by(request.messages), None).ids)
+        return len(rendering.render(backend, request, candidate.asked(request.messages, today)).ids)
 
     least = length(History(name, history.system, metadata=history.metadata))
     if least + room > backend.context:
@@ -77,7 +74,7 @@ def carry_over(backend: Backend, request: Request, history: History, name: str) 
             return length(candidate) <= least + (backend.context - room - least) // 2
         return False
 
-    return history.carried_over(name, stored_session(backend, request.user, history.name), fits)
+    return history.carried_over(name, stored_session(backend, request.user, history.name), today, fits)
 
 
 class _Turn:
@@ -202,22 +199,17 @@ class _Turn:
 
     def _prompt(self) -> tuple[Prompt, History]:
         """The prompt, and the conversation up to the message that it answers."""
-        backend, asked = self._backend, self._history.followed_by(self._request.messages)
-        prompt = _render(backend, self._request, asked, self._stored)
-        if not prompt.ids:
-            raise InvalidInput("the prompt is empty; give at least one token")
-        room = _reply_room(backend, self._request)
-        if len(prompt.ids) + room > backend.context:
-            raise ContextFull(
-                f"{len(prompt.ids):,} tokens, and {room:,} for the reply, do not fit the context of "
-                f"{backend.context:,}"
-            )
+        backend, asked = (
+            self._backend,
+            self._history.asked(self._request.messages, self._request.policy.today),
+        )
+        prompt = rendering.fitting(backend, self._request, asked, self._stored)
         if self._request.session:  # The back end may be gone by the time of the save.
             prompt = replace(prompt, find_spans=prompt.spans.copy)
         # Shared state is computed once and for its end alone.
         if prompt.geometry.checkpointed and not self._request.shared:
             bare = replace(self._request, toolset=Toolset(), schema=None, continues_reply=False)
-            marks = checkpoints.landmarks(prompt, asked, lambda other: backend.render(bare, other, None))
+            marks = checkpoints.landmarks(prompt, asked, lambda other: rendering.render(backend, bare, other))
             prompt = replace(prompt, landmarks=marks, find_spans=prompt.spans.copy)
         return prompt, asked
 
@@ -303,25 +295,6 @@ def _transcript(
         for number, (message, span) in enumerate(zip(asked.messages, generation.prompt.spans, strict=True))
     ]
     return ids, (*placed, Message.from_json(reply | {"end": len(ids)}))
-
-
-def _render(backend: Backend, request: Request, history: History, stored: Session | None) -> Prompt:
-    texts = texts_to_tokenise([message.for_template() for message in history.messages])
-    texts += texts_in(request.toolset.to_json())
-    if isinstance(request.prompt, str):
-        texts.append(request.prompt)
-    if sum(map(len, texts)) > _LONG_PROMPT_CHARS:
-        return bulky.submit(lambda: backend.render(request, history, stored)).result()
-    return backend.render(request, history, stored)
-
-
-def _reply_room(backend: Backend, request: Request) -> int:
-    """A session wants room for a reply of usual length. A generous max_tokens is a ceiling, not a demand."""
-    most = request.sampling.max_tokens
-    if request.session is None or request.session.is_response or request.prompt is not None:
-        return 0 if most == 0 else 1
-    usual = max(1, min(_USUAL_REPLY_TOKENS, backend.context // 4))
-    return usual if most is None else min(most, max(usual, backend.context // 2))
 
 
 def stored_session(backend: Backend, user: str, name: str) -> Session | None:

@@ -1,19 +1,47 @@
-"""Store a system prompt and its tools once for everyone."""
+"""Store a system prompt and its tools once for everyone, and again when the date in them has changed."""
+
+import datetime
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import xxhash
 
-from sessionstore import Saved, Session, SessionConflict, Store, StoreError, StoreFull, tokens
-from sessionstore.chat import turn
+from sessionstore import Saved, Session, SessionConflict, SessionSummary, Store, StoreError, StoreFull, tokens
+from sessionstore.chat import rendering, turn
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Event, Prefill
-from sessionstore.chat.history import History
+from sessionstore.chat.history import History, starting
 from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import Request
+from sessionstore.chat.requests import Policy, Request
 from sessionstore.chat.sampling import Sampling
 from sessionstore.chat.tools import Toolset
 from sessionstore.results import Progress
 
-_MARK = "shared_prompt"
+_MARK, _TOOLS = "shared_prompt", "shared_tools"
+_NO_REPLY = Sampling(max_tokens=0)
+
+
+@dataclass(frozen=True)
+class _Preamble:
+    opening: tuple[Message, ...]
+    toolset: Toolset
+    thinking: bool | None
+    day: datetime.date
+
+    def ids(self, backend: Backend) -> list[int]:
+        """All that two conversations which begin with it have in common."""
+        request, history = (
+            Request(sampling=_NO_REPLY, toolset=self.toolset),
+            History().changed(thinking=self.thinking),
+        )
+        first, second = (
+            rendering.render(
+                backend, request, history.asked([*self.opening, Message.of("user", text)], self.day)
+            ).ids
+            for text in ("A", "?")
+        )
+        return first[: tokens.common_length(first, second)]
 
 
 def warm(
@@ -21,54 +49,106 @@ def warm(
     store: Store,
     system: str,
     toolset: Toolset,
+    policy: Policy,
     name: str | None,
     user: str,
     progress: Progress,
-) -> Session:
-    """Compute all that two conversations with this system prompt have in common, and pin it as a session."""
-    geometry, opening = backend.geometry, [Message.of("system", system)] if system else []
+) -> Iterator[Session]:
+    """Pin the preamble as a session. If the dialects' defaults for thinking give two preambles, each gets one."""
     if not backend.caches:
         raise StoreError("this model's state cannot be stored")
     if name is None:
-        words = ascii((geometry.fingerprint, system, *toolset.to_json()))
+        forced = () if policy.thinking is None else (policy.thinking,)
+        words = ascii((backend.geometry.fingerprint, system, *toolset.to_json(), *forced))
         name = f"system-{xxhash.xxh3_64_hexdigest(words.encode())[:8]}"
-    existing = turn.stored_session(backend, user, name)
-    if existing and (not existing.metadata.get(_MARK) or existing.message_count > 1):
-        raise SessionConflict(f"session {name!r} is a conversation; choose another name")
+    opening = (Message.of("system", system),) if system else ()
+    usual, without = (
+        _Preamble(opening, toolset, thinking, policy.today) for thinking in (policy.thinking, False)
+    )
+    preambles = {name: usual}
+    if policy.thinking is None and usual.ids(backend) != without.ids(backend):
+        preambles[f"{name} (no thinking)"] = without
+    for each in preambles:
+        if (existing := turn.stored_session(backend, user, each)) and not _is_preamble(existing):
+            raise SessionConflict(f"session {each!r} is a conversation; choose another name")
+    for each, preamble in preambles.items():
+        try:
+            _store(backend, store, preamble, each, user, progress, threading.Event())
+        except StoreFull:
+            if turn.stored_session(backend, user, each):
+                store.delete(each, user=user)
+            raise
+        store.pin(each, user=user)
+        yield store.session(each, user=user)
+
+
+def renew(backend: Backend, today: datetime.date, cancel: threading.Event) -> None:
+    """Compute the pinned preambles of other days for this one. What a cancelled call has computed is kept."""
+    if (store := backend.store) is None or not backend.caches or not backend.abilities.prints_date:
+        return
+    for found in store.sessions(pinned=True):
+        is_stale = _is_preamble(found) and History(metadata=found.metadata).started.date() != today
+        if is_stale and _TOOLS in found.metadata and not cancel.is_set():
+            session = store.session(found.name, user=found.user)
+            if session.geometry == backend.geometry:
+                history = (
+                    History.of(session, backend.geometry, backend.decode) if session.messages else History()
+                )
+                toolset = Toolset.from_json(session.metadata[_TOOLS])
+                preamble = _Preamble(history.messages, toolset, session.metadata.get("thinking"), today)
+                _store(
+                    backend,
+                    store,
+                    preamble,
+                    session.name,
+                    session.user,
+                    lambda *_: None,
+                    cancel,
+                    session.revision,
+                )
+
+
+def _is_preamble(session: SessionSummary) -> bool:
+    return bool(session.metadata.get(_MARK)) and session.message_count <= 1
+
+
+def _store(
+    backend: Backend,
+    store: Store,
+    preamble: _Preamble,
+    name: str,
+    user: str,
+    progress: Progress,
+    cancel: threading.Event,
+    revision: int | None = None,
+) -> None:
+    """With a `revision`, a session that is deleted or changed meanwhile is left so."""
+    ids, existing = preamble.ids(backend), turn.stored_session(backend, user, name)
 
     def emit(event: Event) -> None:
         if isinstance(event, Prefill):
             progress(event.processed, event.total)
 
-    no_reply = Sampling(max_tokens=0)
-    first, second = (
-        backend.render(
-            Request(sampling=no_reply, toolset=toolset),
-            History(messages=(*opening, Message.of("user", text))),
-            None,
-        ).ids
-        for text in ("A", "?")
-    )
-    ids = first[: tokens.common_length(first, second)]
-
     def record() -> Saved:
-        messages, metadata = (
-            [message.to_json() | {"end": len(ids)} for message in opening],
-            {_MARK: True, **backend.session_metadata},
-        )
+        messages = [message.to_json() | {"end": len(ids)} for message in preamble.opening]
+        metadata = {_MARK: True, _TOOLS: preamble.toolset.to_json(), "thinking": preamble.thinking}
+        metadata |= {**starting(preamble.day), **backend.session_metadata}
         return store.save(
-            geometry, ids, None, session=name, user=user, messages=messages, metadata=metadata, shared=True
+            backend.geometry,
+            ids,
+            None,
+            session=name,
+            user=user,
+            messages=messages,
+            metadata=metadata,
+            if_revision=revision,
+            shared=True,
         )
 
-    warning = ""
     # A turn computes at least the last token, which a model with checkpoints could reach only from the start.
-    if not (existing and existing.tokens == ids and record().length == len(ids)):
-        warning = turn.run(
-            backend, Request(sampling=no_reply, user=user, prompt=ids, shared=True), emit
-        ).result.warning
-    saved = record()
-    if saved.length < len(ids):
-        store.delete(name, user=user)
-        raise StoreFull(f"only {saved.length:,} of the prompt's {len(ids):,} tokens were kept: {warning}")
-    store.pin(name, user=user)
-    return store.session(name, user=user)
+    if existing and existing.tokens == ids and revision is None and record().length == len(ids):
+        return
+    request = Request(sampling=_NO_REPLY, user=user, prompt=ids, shared=True, cancel=cancel)
+    result = turn.run(backend, request, emit).result
+    if result.finish_reason != "cancelled" and (kept := record().length) < len(ids):
+        raise StoreFull(f"only {kept:,} of the prompt's {len(ids):,} tokens were kept: {result.warning}")

@@ -8,7 +8,7 @@ import typer
 from sessionstore import SessionNotFound, Store
 from sessionstore.cli import backends, options, reading, remote
 from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
-from sessionstore.cli.options import StoreDir, User
+from sessionstore.cli.options import Date, StoreDir, User
 from sessionstore.common import checks
 from sessionstore.results import DEFAULT_USER
 
@@ -65,6 +65,7 @@ def chat(
         bool | None,
         typer.Option("--thinking/--no-thinking", help="For models that can think first; remembered."),
     ] = None,
+    date: Date = None,
     context: Context = None,
     continue_as: Annotated[
         str | None, typer.Option(metavar="NAME", help="If the context is full, go on in this new session.")
@@ -83,7 +84,7 @@ def chat(
     ] = False,
 ) -> None:
     """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
-    from sessionstore.chat.requests import Request, SessionOptions
+    from sessionstore.chat.requests import Policy, Request, SessionOptions
     from sessionstore.chat.sampling import Sampling
     from sessionstore.cli import dialogue
 
@@ -117,5 +118,6 @@ def chat(
             user=user,
             session=SessionOptions(name, system, continue_as=continue_as),
             thinking=thinking,
+            policy=Policy(date=date),
         )
         dialogue.Dialogue(backend, template, store_option=store, is_named=session is not None).run(message)

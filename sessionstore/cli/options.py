@@ -1,6 +1,7 @@
 """The options that commands share, and how their values are read."""
 
 import contextlib
+import datetime
 import enum
 import os
 from collections.abc import Callable, Iterator
@@ -64,6 +65,13 @@ def _parser(parse: Callable[[str], Value]) -> Callable[[Any], Value]:
     return parsed
 
 
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text.strip())
+    except ValueError:
+        raise InvalidInput(f"{text!r:.40} is not a date like 2026-12-31") from None
+
+
 def size_limit(text: str) -> Limit:
     return UNLIMITED if text.strip().lower() in _NO_LIMIT else units.parse_size(text)
 
@@ -112,6 +120,12 @@ SessionName = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite an existing file.")]
+Date = Annotated[
+    datetime.date | None,
+    typer.Option(
+        parser=_parser(_date), metavar="YYYY-MM-DD", help="Take this for today, where a template prints it."
+    ),
+]
 KvType = Annotated[
     StateType | None,
     typer.Option(

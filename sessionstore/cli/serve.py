@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from sessionstore import InvalidInput, Store
-from sessionstore.cli import backends, options, output, reading
+from sessionstore.cli import backends, options, output, reading, templates
 from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
-from sessionstore.cli.options import KvType, StoreDir, User
+from sessionstore.cli.options import Date, KvType, StoreDir, User
 from sessionstore.common.units import plural
 from sessionstore.results import DEFAULT_USER
 
@@ -42,11 +42,20 @@ def serve(
     llama_server: LlamaServer = None,
     slot_dir: SlotDir = None,
     llama_args: LlamaArgs = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option("--thinking/--no-thinking", help="For every request, whatever it asks."),
+    ] = None,
+    date: Date = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Drop the oldest turns of a chat that outgrows the context.")
+    ] = False,
     no_save: Annotated[
         bool, typer.Option("--no-save", help="Keep no state or session; only read the store's keys.")
     ] = False,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs and a chat page, with everyone's conversations kept warm."""
+    from sessionstore.chat.requests import Policy
     from sessionstore.server import hosting
     from sessionstore.server.api.access import Gate, checked_origin
     from sessionstore.server.app import create_app
@@ -75,9 +84,9 @@ def serve(
             choice.tell_of_less_context(engine, "--memory holds no more")
         stack.callback(backend.close)
         backends.warn_of_small_limits(backend, DEFAULT_USER)
-        hosting.run(
-            create_app(backend, gate), listener, lambda url: output.note(f"serving {backend.name} at {url}")
-        )
+        templates.tell_what_is_ours(backend.abilities)
+        app = create_app(backend, gate, Policy(thinking, date, truncate))
+        hosting.run(app, listener, lambda url: output.note(f"serving {backend.name} at {url}"))
 
 
 @commands.command()
@@ -103,10 +112,18 @@ def warm(
     llama_server: LlamaServer = None,
     slot_dir: SlotDir = None,
     llama_args: LlamaArgs = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option(
+            "--thinking/--no-thinking", help="Only for this setting; by default for each dialect's own."
+        ),
+    ] = None,
+    date: Date = None,
 ) -> None:
     """Compute a system prompt and its tools once for everyone, and pin them. Give the model options of `serve`."""
     from sessionstore.chat import warming
     from sessionstore.chat.messages import without_billing_line
+    from sessionstore.chat.requests import Policy
     from sessionstore.chat.tools import Toolset, as_functions, run_by_the_client
 
     if (system is not None and file) or (system, file, tools) == (None, None, None):
@@ -140,14 +157,11 @@ def warm(
         output.progress("reading the prompt") as progress,
     ):
         opened.remote.start()
-        done = warming.warm(
-            backend, opened, without_billing_line(system or ""), toolset, session, user, progress
-        )
-    output.say(
-        output.one_line(
-            f"{done.name}: {plural(done.cached_tokens, 'token')} shared with everyone, and pinned"
-        )
-    )
+        text, policy = without_billing_line(system or ""), Policy(thinking, date)
+        warmed = list(warming.warm(backend, opened, text, toolset, policy, session, user, progress))
+    for done in warmed:
+        count = plural(done.cached_tokens, "token")
+        output.say(output.one_line(f"{done.name}: {count} shared with everyone, and pinned"))
 
 
 def _text_of(file: Path) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sessionstore import Geometry, Store, StoreError
-from sessionstore.cli import backends, options
+from sessionstore.cli import backends, options, templates
 from sessionstore.common.units import format_size
 from sessionstore.geometry import Shapes, describe, describe_arrays, size_of
 from sessionstore.results import DEFAULT_MAX_BYTES, MAX_CHECKPOINTS
@@ -18,7 +18,7 @@ Facts = dict[str, int | str]
 
 
 def of_checkpoint(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
-    """From its config alone."""
+    """Its weights are not read."""
     from sessionstore.engine import hub, model
 
     family = model.read_family(hub.canonical(name), to_run=False)
@@ -32,7 +32,7 @@ def of_checkpoint(name: str, store: str | None, context: int | None, weights: st
             f"{family.expanded_values / latent:.1f}× smaller: {latent:,} values a layer for "
             f"{family.expanded_values:,} (a size, not a speed)"
         )
-    return facts | _fit_in_memory(family, weights, kv_type)
+    return facts | _fit_in_memory(family, weights, kv_type) | templates.of_checkpoint(name)
 
 
 def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
@@ -77,6 +77,7 @@ def of_gguf(choice: backends.Choice, store: str | None, context: int | None) -> 
     ):
         assert isinstance(backend, LlamaBackend)
         probed, (served,) = backend.probed, backend.endpoint.call("/v1/models")["data"]
+        of_template = templates.facts(backend.abilities)
     if probed.files is None:
         raise StoreError(f"this model's state cannot be stored: {probed.why_no_cache}")
     facts: Facts = {"file": str(backend.session_metadata["model"]), "size of weights": served["meta"]["size"]}
@@ -89,7 +90,7 @@ def of_gguf(choice: backends.Choice, store: str | None, context: int | None) -> 
         facts["note"] = (
             "the checkpoint is that of a short prompt; a sliding window's grows until the window is full"
         )
-    return facts
+    return facts | of_template
 
 
 def _sizes(geometry: Geometry, checkpoint: Shapes, context: int, store: str | None) -> Facts:

@@ -1,4 +1,4 @@
-"""What can be made again and holds nobody's text: digests, models' paths, packed weights and compiled kernels."""
+"""What can be made again and holds nobody's text: digests, paths, templates, packed weights and compiled kernels."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import xxhash
 from sessionstore import disk
 from sessionstore.common import atomic
 
-DIGESTS, WEIGHTS, KERNELS, MODELS = "digests", "weights", "kernels", "models"
+DIGESTS, WEIGHTS, KERNELS, MODELS, TEMPLATES = "digests", "weights", "kernels", "models", "templates"
 
 # A write within one tick of the file system's clock would leave the file's times as they are.
 _SETTLED_NANOSECONDS = 2 * 10**9
@@ -26,7 +26,7 @@ def folder() -> Path:
 def _files() -> list[Path]:
     """Only what this package put there: the folder may be one that holds other things too."""
     patterns = {DIGESTS: "*[0-9]-[0-9]*", WEIGHTS: "[0-9a-f]" * 32 + ".*", KERNELS: "[0-9a-f]" * 32 + ".o"}
-    patterns[MODELS] = "[0-9a-f]" * 64
+    patterns |= {MODELS: "[0-9a-f]" * 64, TEMPLATES: "[0-9a-f]" * 32}
     return [
         file
         for part, pattern in patterns.items()

@@ -15,6 +15,7 @@ MAX_INTEGER = 2**63 - 1  # SQLite's
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 
 
 def name(value: object, what: str, *, max_chars: int = MAX_NAME_CHARS) -> str:
@@ -42,6 +43,13 @@ def seconds(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
         raise InvalidInput(f"{what} must be a number of seconds, 0 or more, not {value!r:.40}")
     return float(value)
+
+
+def whole_characters(json_: str) -> str:
+    """JSON in which U+FFFD stands for each half of a character, as JavaScript leaves when it cuts a text short."""
+    if "\\ud" not in json_ and "\\uD" not in json_:
+        return json_
+    return _ESCAPE.sub(lambda found: "\\ufffd" if found["half"] else found[0], json_)
 
 
 def stored_json(value: object) -> str:

@@ -19,9 +19,7 @@ def of_prompt(db: Db, geometry: Geometry, ids: bytes, position: int, user: str) 
 def latest(db: Db, user: str | None, limit: int) -> list[Divergence]:
     found = []
     for segment, used_at in segments.latest_forks(db, user, limit):
-        ids, last = segments.ids_before(db, segment) + segment.tokens, segment
-        while child := segments.first_child_at_end(db, last):
-            ids, last = ids + child.tokens, child
+        ids = segments.ids_before(db, segment) + _as_written(db, segment)
         if parent := segments.get(db, segment.parent):
             found.append(_from(db, parent, segment.start, segment.owner, ids, segment.id, used_at))
     return list(filter(None, found))
@@ -40,15 +38,32 @@ def _from(
         ):
             return None
         branch = parent
-    is_shared, pieces, start = branch.owner == SHARED, [], position
+    geometry, is_shared = geometries.get(db, parent.geometry), branch.owner == SHARED
+    latest, first = (
+        Divergence.at(position, geometry, user, ids, stored, is_shared=is_shared, used_at=used_at)
+        for stored in (
+            _latest_way(db, branch, position, user, older_than),
+            _as_written(db, branch)[(position - branch.start) * tokens.ID_BYTES :],
+        )
+    )
+    # Some short chat may have left a long preamble since. It must not hide what was lost.
+    return first if first.cost > 2 * latest.cost else latest
+
+
+def _as_written(db: Db, segment: Segment) -> bytes:
+    """The ids from its start to the end of the prompt that it was written for."""
+    pieces = [segment.tokens]
+    while child := segments.first_child_at_end(db, segment):
+        pieces.append((segment := child).tokens)
+    return b"".join(pieces)
+
+
+def _latest_way(db: Db, branch: Segment, start: int, user: str, older_than: int | None) -> bytes:
+    pieces = []
     while True:
         child = segments.latest_child(db, branch, user, start + 1, branch.stop, older_than)
         stop = child.start if child else branch.stop
         pieces.append(tokens.cut(branch.tokens, start - branch.start, stop - branch.start))
         if child is None:
-            break
+            return b"".join(pieces)
         branch, start = child, stop
-    geometry = geometries.get(db, parent.geometry)
-    return Divergence.at(
-        position, geometry, user, ids, b"".join(pieces), is_shared=is_shared, used_at=used_at
-    )

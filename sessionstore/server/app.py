@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sessionstore import StoreError
 from sessionstore.chat.backend import Backend
+from sessionstore.chat.requests import Policy
 from sessionstore.server.api import anthropic, openai, responses, session_routes, storage_routes
 from sessionstore.server.api.access import Gate
 from sessionstore.server.api.bodies import BodyReader
@@ -112,9 +113,11 @@ class _SecurityMiddleware:
             await self._app({**scope, "path": scope["raw_path"].decode("latin-1")}, receive, with_headers)
 
 
-def create_app(backend: Backend, gate: Gate) -> FastAPI:
+def create_app(backend: Backend, gate: Gate, policy: Policy) -> FastAPI:
     measures = Metrics(backend.store)
-    services = Services(backend, gate, BodyReader(backend.context), measures, Dispatcher(backend, measures))
+    services = Services(
+        backend, gate, BodyReader(backend.context), measures, Dispatcher(backend, measures), policy
+    )
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -122,9 +125,11 @@ def create_app(backend: Backend, gate: Gate) -> FastAPI:
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
         gc.freeze()  # What exists by now is here to stay, so collections need not look at it.
-        watcher = asyncio.create_task(services.dispatcher.watch_store())
+        chores = services.dispatcher.watch_store(), services.dispatcher.renew_preambles(policy)
+        tasks = list(map(asyncio.create_task, chores))
         yield
-        watcher.cancel()
+        for task in tasks:
+            task.cancel()
 
     async def refuse(request: Request, error: Exception) -> Response:
         return _error_response(request.scope, error)

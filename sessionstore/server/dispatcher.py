@@ -2,23 +2,30 @@
 
 import asyncio
 import contextlib
+import logging
+import math
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from sessionstore import Removed, Store
-from sessionstore.chat import preloading, turn
+from sessionstore import Removed, Store, StoreError
+from sessionstore.chat import preloading, turn, warming
 from sessionstore.chat.backend import Backend
 from sessionstore.chat.events import Accepted, Event
-from sessionstore.chat.requests import Reply, Request
+from sessionstore.chat.requests import Policy, Reply, Request
 from sessionstore.server.errors import Refusal, refusal_of
 from sessionstore.server.metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 MAX_TURNS = 64
 MAX_TURNS_OF_A_USER = 16
 _GRACE_SECONDS = 10
 _WATCH_SECONDS = 1
+_IDLE_SECONDS = 5  # An agent leaves shorter gaps between its requests.
 
 
 @dataclass(eq=False)
@@ -46,6 +53,8 @@ class Dispatcher:
         self._session_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._to_preload: dict[str, str] = {}
         self._closing = False
+        self._busy_at = -math.inf
+        self._renewal, self._stop_renewal = asyncio.Lock(), threading.Event()
         metrics.queue.set_function(lambda: len(self._running))
 
     def __len__(self) -> int:
@@ -59,6 +68,7 @@ class Dispatcher:
         if len(self) >= MAX_TURNS or own >= MAX_TURNS_OF_A_USER:
             limits = f"{MAX_TURNS} requests at once, and {MAX_TURNS_OF_A_USER} from one user"
             raise Refusal(429, "queue_full", f"the server takes {limits}; try again shortly")
+        self._stop_renewal.set()
         running = RunningTurn(request, has_valid_key)
         self._running[running] = asyncio.create_task(self._run(running))
         return running
@@ -114,6 +124,21 @@ class Dispatcher:
             if store := self._backend.store:
                 await asyncio.to_thread(store.remote.refresh)
 
+    async def renew_preambles(self, policy: Policy) -> None:
+        """Once a day, while nobody is waiting. Any request interrupts it, and it then goes on later."""
+        renewed_for = None
+        while not self._closing:
+            is_idle = not self._running and time.monotonic() - self._busy_at > _IDLE_SECONDS
+            if is_idle and renewed_for != (today := policy.today):
+                self._stop_renewal = stop = threading.Event()
+                try:
+                    async with self._renewal:
+                        await asyncio.to_thread(warming.renew, self._backend, today, stop)
+                except StoreError as error:  # The day's first request then computes it.
+                    log.warning("a warmed preamble was not renewed: %s", error)
+                renewed_for = None if stop.is_set() else today
+            await asyncio.sleep(_WATCH_SECONDS)
+
     def _cancel(self, is_unwanted: Callable[[RunningTurn], object]) -> None:
         for running in filter(is_unwanted, self._running):
             running.request.cancel.set()
@@ -121,10 +146,12 @@ class Dispatcher:
     async def finish(self) -> None:
         """Let replies end if they soon will, and stop and save the others."""
         self._closing = True
+        self._stop_renewal.set()
         if self._running:
             await asyncio.wait(self._running.values(), timeout=_GRACE_SECONDS)
         self._cancel(lambda running: True)
-        await asyncio.gather(*self._running.values())
+        async with self._renewal:
+            await asyncio.gather(*self._running.values())
 
     async def _run(self, running: RunningTurn) -> None:
         request, loop = running.request, asyncio.get_running_loop()
@@ -152,6 +179,7 @@ class Dispatcher:
             last = refusal_of(error)
             self._metrics.requests.labels("error").inc()
         del self._running[running]
+        self._busy_at = time.monotonic()
         running.events.put_nowait(last)
 
 

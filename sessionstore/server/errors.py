@@ -11,7 +11,6 @@ from sessionstore.chat.requests import ContextFull, Unsupported
 log = logging.getLogger(__name__)
 
 _KNOWN: list[tuple[type[Exception], int, str]] = [
-    (ContextFull, 400, "context_length_exceeded"),
     (InvalidInput, 400, "invalid_value"),
     (SessionNotFound, 404, "session_not_found"),
     (SessionConflict, 409, "session_conflict"),
@@ -38,6 +37,10 @@ def refusal_of(error: BaseException) -> Refusal:
         refusal = Refusal(error.status_code, code, str(error.detail))
         refusal.headers = dict(error.headers or {})
         return refusal
+    if isinstance(error, ContextFull):  # LiteLLM knows a full context only by such words.
+        return Refusal(
+            400, "context_length_exceeded", f"the request exceeds the available context size: {error}"
+        )
     if isinstance(error, Unsupported):
         return Refusal(400, "unsupported_parameter", str(error), error.option)
     if isinstance(error, Rejected):  # A 401 from llama-server is about our key, not the client's.

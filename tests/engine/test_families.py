@@ -12,7 +12,7 @@ from sessionstore.engine import Engine, ModelError
 from sessionstore.engine.model import read_family
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.geometry import numpy_dtype
-from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, prompt_ids, tiny_copy
+from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, tiny_copy
 
 RESTORE = """
 import json, sys
@@ -123,8 +123,6 @@ def test_an_image_is_refused(tmp_path):
     engine = Engine.load(tiny_copy("qwen3-vl", tmp_path / "model", image_token_id=7))
     with pytest.raises(InvalidInput, match="image"):
         engine.generate([5, 7], max_tokens=1)
-    with pytest.raises(InvalidInput, match="no images"):
-        prompt_ids(engine, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}])
 
 
 def test_a_cut_checkpoint_and_a_config_with_a_bom(tmp_path):

@@ -14,11 +14,18 @@ from sessionstore.chat.requests import Request
 from sessionstore.chat.sampling import Sampling
 from sessionstore.chat.tools import Tool, Toolset
 from sessionstore.engine import Engine
+from sessionstore.engine.constraints import Constraint
 from tests.support.models import script_reply
 from tests.support.tools import TOOLS, is_valid
 
 EACH_ARGUMENT = "{% for key, value in call.arguments.items() %}"
 BARE = "{{ value if value is string else value | tojson }}"
+TAGGED = (
+    "{% macro tagged(value) %}{% if value is string %}<q>{{ value }}<q>{% elif value is mapping %}{{ '{' }}"
+    "{% for key, item in value.items() %}{{ ',' * (not loop.first) }}{{ key }}:{{ tagged(item) }}{% endfor %}}"
+    "{% elif value is sequence %}[{% for item in value %}{{ ',' * (not loop.first) }}{{ tagged(item) }}{% endfor %}]"
+    "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
+)
 # What comes before all calls, each call, what comes between two, and what comes after all.
 FORMATS = {
     "qwen3": (
@@ -57,6 +64,23 @@ FORMATS = {
         ", ",
         "]</calls>",
     ),
+    "kimi": (
+        "<calls>",
+        "<call>functions.{{ call.name }}:{{ loop.index0 }}<sep>{{ call.arguments | tojson }}</call>",
+        "",
+        "</calls>",
+    ),
+    "deepseek-v4": (
+        "<calls>\n",
+        '<invoke name="{{ call.name }}">\n'
+        + EACH_ARGUMENT
+        + '<parameter name="{{ key }}" string="{{ (value is string) | tojson }}">'
+        + BARE
+        + "</parameter>\n{% endfor %}</invoke>",
+        "\n",
+        "</calls>",
+    ),
+    "gemma4": (TAGGED, "<call>call:{{ call.name }}{{ tagged(call.arguments) }}</call>", "", ""),
     "none": None,
 }
 # It escapes nothing, so it serves only calls with plain texts.
@@ -125,10 +149,12 @@ def spelt_by_the_template(engine, text, calls):
 def test_a_forced_call_fits_its_schema_and_is_spelt_as_the_next_prompt_will_have_it(engine):
     for seed in range(4):
         toolset = Toolset(Toolset.from_json(TOOLS).tools, "required", parallel=seed > 1)
-        reply = ask(engine, ASKED, toolset, temperature=1, seed=seed, logit_bias={2: 5}, max_tokens=3000)
+        ending = {2: 5, engine.tokenizer.id_of("<"): 3}
+        reply = ask(engine, ASKED, toolset, temperature=1, seed=seed, logit_bias=ending, max_tokens=3000)
         calls = calls_of(reply.message)
         assert reply.result.finish_reason == "tool_calls" and all(is_valid(*call) for call in calls)
-        assert engine.decode(reply.result.tokens) == spelt_by_the_template(engine, "", calls) + "<|im_end|>"
+        written = engine.decode(reply.result.tokens), spelt_by_the_template(engine, "", calls) + "<|im_end|>"
+        assert len({re.sub(r":\d+<sep>", "", text) for text in written}) == 1  # A call's number is free.
 
 
 def test_calls_that_the_model_chooses_to_make_are_read(engine):
@@ -139,11 +165,35 @@ def test_calls_that_the_model_chooses_to_make_are_read(engine):
     assert len({call.id for call in reply.message.find(ToolCall)}) == 3
 
 
+def test_arguments_come_in_the_models_own_order_at_any_depth_but_none_twice(engine):
+    text = {"type": "string"}
+    edit = {"type": "object", "properties": {"old": text, "new": text}, "required": ["old", "new"]}
+    fields = {
+        "pattern": text,
+        "path": text,
+        "glob": text,
+        "edits": {"type": "array", "items": {"$ref": "#/$defs/Edit"}},
+    }
+    tool = Tool("note", "", {"properties": fields, "required": ["pattern"], "$defs": {"Edit": edit}})
+    meant = {"glob": "*.py", "edits": [{"new": "b", "why": 1, "old": "a"}], "pattern": "x", "path": "src"}
+    for choice in ("auto", "required"):
+        written = spelt_by_the_template(engine, "", [("note", meant)])
+        script_reply(engine, engine.tokenizer.encode(written + "<|im_end|>"))
+        assert calls_of(ask(engine, ASKED, Toolset((tool,), choice)).message) == [("note", meant)]
+    for wrong in (
+        written.replace("path", "glob"),
+        spelt_by_the_template(engine, "", [("note", {"glob": "*"})]),
+    ):
+        assert not Constraint.of_begun_calls(
+            engine.vocabulary, Toolset((tool,)), engine.abilities.tools.form, wrong
+        )
+
+
 def test_calls_are_read_the_same_however_the_text_is_cut_and_a_cut_off_one_is_no_error(engine):
     written = spelt_by_the_template(engine, "A < b {c} [d]", AWKWARD)
 
     def read(text, size):
-        parser = CallParser(engine.template.call_format, Toolset((NOTE,)))
+        parser = CallParser(engine.abilities.tools.form, Toolset((NOTE,)))
         pieces = (parser.push([TextDelta(text[at : at + size])]) for at in range(0, len(text), size))
         return Message.from_deltas(
             [delta for deltas in pieces for delta in deltas] + parser.push([], final=True)
@@ -203,7 +253,9 @@ def test_a_tool_whose_schema_is_broken_can_still_be_chosen_and_leaves_the_others
         assert is_valid(*call) if meant is wrong else [call] == meant
 
 
-@pytest.mark.parametrize("engine", ["qwen3", "qwen3.5", "glm", "lfm2", "single quotes"], indirect=True)
+@pytest.mark.parametrize(
+    "engine", ["qwen3", "qwen3.5", "glm", "lfm2", "single quotes", "deepseek-v4", "gemma4"], indirect=True
+)
 def test_patterns_and_choices_around_all_arguments_are_enforced(engine):
     code = {"anyOf": [{"type": "string", "pattern": r"^\d/[\d/]$|^x$"}, {"type": "null"}]}
     note = {"type": "string", "pattern": "b", "maxLength": 1}
@@ -222,10 +274,15 @@ def test_patterns_and_choices_around_all_arguments_are_enforced(engine):
         ((_, arguments),) = calls_of(ask(engine, ASKED, toolset, **sampling).message)
         return arguments
 
-    assert made(logit_bias={engine.tokenizer.id_of("1"): -100}) == {"kind": "2", "note": "b"}
+    assert made(logit_bias=dict.fromkeys(map(engine.tokenizer.id_of, "1c"), -100)) == {
+        "kind": "2",
+        "note": "b",
+    }
     for seed in range(2):
-        arguments = made(temperature=1, seed=seed, logit_bias={engine.tokenizer.id_of("2"): -100})
-        assert list(arguments) == ["kind", "code"] and arguments["kind"] == "1"
+        arguments = made(
+            temperature=1, seed=seed, logit_bias=dict.fromkeys(map(engine.tokenizer.id_of, "2n"), -100)
+        )
+        assert set(arguments) == {"kind", "code"} and arguments["kind"] == "1"
         assert arguments["code"] is None or re.fullmatch("[0-9]/[0-9/]|x", arguments["code"])
 
 

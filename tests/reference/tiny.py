@@ -110,6 +110,14 @@ CONFIGS = {
         "mlp_bias": True,
         "rope_scaling": {"type": "linear", "factor": 2.0},
     },
+    "smollm3": {
+        "model_type": "smollm3",
+        **GQA,
+        "num_hidden_layers": 3,
+        "no_rope_layers": [1, 0, 1],
+        "rope_theta": 5e3,
+        "pad_token_id": 0,
+    },
     "qwen2": {
         "model_type": "qwen2",
         **GQA,
@@ -216,6 +224,14 @@ CONFIGS = {
 }
 # Other checkpoints and spellings of the same families, which only the tests with torch make.
 FURTHER_CONFIGS = {
+    "smollm3-interval": {
+        "model_type": "smollm3",
+        **GQA,
+        "num_hidden_layers": 4,
+        "no_rope_layer_interval": 2,
+        "rope_scaling": YARN,
+        "pad_token_id": 0,
+    },
     "qwen3.5-vision": {
         "model_type": "qwen3_5",
         "vision_config": VISION,

@@ -26,5 +26,21 @@ def keys(store):
 
 
 @pytest.fixture
+def serve(endless, store):
+    """Starts a server with this chat template. The engine has many slots in any case."""
+
+    def started(template, *flags, slots=1, **options):
+        (endless / "chat_template.jinja").write_text(template)
+        return Server("--store", store.path, "--model", endless, *flags, **options)
+
+    return started
+
+
+@pytest.fixture
 def decode(endless):
     return Tokenizer(endless).decode
+
+
+@pytest.fixture
+def tokenizer(endless):
+    return Tokenizer(endless)

@@ -1,20 +1,25 @@
 """llama.cpp's server as a back end for turns, with the store in front of its slots."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 from sessionstore import Geometry, InvalidInput, Session, Store, pictures, tokens
-from sessionstore.adapters.llamacpp import probing, prompts
+from sessionstore.adapters.llamacpp import media, probing, prompts, template
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
 from sessionstore.adapters.llamacpp.generation import LlamaGeneration
 from sessionstore.adapters.llamacpp.slots import LlamaSlot
 from sessionstore.chat.events import Emit
 from sessionstore.chat.history import History
+from sessionstore.chat.messages import Media
 from sessionstore.chat.pool import SlotPool
 from sessionstore.chat.prompts import Prompt, require_tokenisable, texts_in
 from sessionstore.chat.requests import Request
+from sessionstore.chat.settings import Settings
 from sessionstore.foreign import IMPORTED_ROLE
+
+log = logging.getLogger(__name__)
 
 MAX_OPTIONS_CHARS = 2**21
 
@@ -92,14 +97,29 @@ class LlamaBackend:
         ]
         for slot in slots:  # Nobody knows whose rows they hold.
             slot.clear()
+        if template.reads_the_clock(facts.template):
+            log.info(
+                "this chat template reads llama-server's clock, so conversations are computed again after midnight; "
+                "they stay warm if --model names the GGUF file in place of --llama-server",
+                extra={"notice": True},
+            )
+        self.abilities = template.abilities_of(self.endpoint, facts.template, facts.end_token)
         self.probed, self.slots = probed, SlotPool(slots, self.store)
+
+    def why_unreadable(self, part: Media) -> str:
+        return media.why_unreadable(part, self.probed.facts.modalities)
+
+    def encode(self, text: str) -> list[int]:
+        return self.endpoint.tokenize(text, add_special=False)
 
     def decode(self, ids: list[int]) -> str:
         return self.endpoint.detokenize(ids)
 
-    def render(self, request: Request, history: History, stored: Session | None) -> Prompt:
+    def render(
+        self, request: Request, history: History, settings: Settings, stored: Session | None
+    ) -> Prompt:
         # They are encoded twice on their way to llama-server, which multiplies the memory that they take.
-        if sum(map(len, texts_in([*request.options, *request.options.values()]))) > MAX_OPTIONS_CHARS:
+        if sum(map(len, texts_in([dict(request.options), dict(settings.others)]))) > MAX_OPTIONS_CHARS:
             raise InvalidInput(
                 f"the fields beside the prompt have more than the limit of {MAX_OPTIONS_CHARS:,} characters"
             )
@@ -117,7 +137,7 @@ class LlamaBackend:
             raise InvalidInput(
                 f"session {history.name!r} begins with imported ids, which only the bundled engine can go on from"
             )
-        return prompts.chat_prompt(self.endpoint, probed, request, history)
+        return prompts.chat_prompt(self.endpoint, probed, self.abilities, request, history, settings)
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> LlamaGeneration:
         return LlamaGeneration(request, prompt, emit, self)

@@ -6,20 +6,22 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sessionstore import Reason, StoreError
+from sessionstore import Reason, StoreError, pictures
 from sessionstore.adapters.llamacpp import chunks, media
 from sessionstore.adapters.llamacpp.attempts import attempts, lent_position
+from sessionstore.adapters.llamacpp.calling import Asking
 from sessionstore.adapters.llamacpp.endpoint import Unreachable
 from sessionstore.adapters.llamacpp.prompts import ChatPrompt
 from sessionstore.adapters.llamacpp.slotfile import Contents
 from sessionstore.adapters.llamacpp.slots import LlamaSlot, SlotApi, copied
 from sessionstore.chat import thinking
+from sessionstore.chat.calls import HERMES
 from sessionstore.chat.events import Delta, Emit, Prefill, TextDelta
 from sessionstore.chat.generation import Generation, Rows
 from sessionstore.chat.prompts import Prompt
-from sessionstore.chat.requests import ContextFull, Request
+from sessionstore.chat.reading import ReplyParser
+from sessionstore.chat.requests import ContextFull, Finish, Request
 from sessionstore.chat.sampling import BANNING_BIAS
-from sessionstore.chat.stops import StopFinder
 from sessionstore.geometry import State
 from sessionstore.results import no_checkpoint
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NATIVE_ROUTE = "/completion"
+_LONG_PREFILL_TOKENS = 256
 
 
 class _TooLittleReused(Exception):
@@ -53,11 +56,13 @@ class LlamaGeneration(Generation[LlamaSlot]):
         self._why_not_stored = self._why_not_stored or self._probed.why_no_cache
         self._store = None if self._why_not_stored else backend.store
         self._before_reply: dict[int, State] = {}
-        self._parser = prompt.asking.parser(request) if isinstance(prompt, ChatPrompt) else None
-        # Not every build says which stop string it met, so they are sought here when that matters.
-        self._stops = (
-            StopFinder(request.sampling.stops) if request.names_stop and request.sampling.stops else None
-        )
+        # llama-server would find a stop string inside a thought too, and not every build says which one it met.
+        self._own_stops = request.sampling.stops if isinstance(prompt, ChatPrompt) else ()
+        asking = prompt.asking if isinstance(prompt, ChatPrompt) else Asking()
+        self._parser = ReplyParser(self._own_stops, request.toolset, asking.form, is_parsed=asking.is_parsed)
+        if asking.is_bare_call and self._parser.calls:
+            self._parser.calls.push([TextDelta(HERMES.marker)])
+        self._drops_newlines = isinstance(prompt, ChatPrompt) and prompt.may_follow_thought
         self._prefill_ms = 0.0
         self._least: int | None = None
         """The attempt's, until llama-server has said how much it reuses."""
@@ -72,7 +77,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
             self.reuse, self._least = attempt.reuse, attempt.least
             slot.ids = []  # What it holds is unknown until the reply has ended.
             with contextlib.suppress(_TooLittleReused):
-                if self._prefill(slot, attempt.stops, save_early):
+                if self._prefill(slot, attempt.stops, save_early) and self._share_prompt(slot, save_early):
                     self._relay(slot)
                 break
         if self._why_not_stored and not self.reuse.tokens:
@@ -99,6 +104,19 @@ class LlamaGeneration(Generation[LlamaSlot]):
                         return False
             if is_checkpoint:
                 self._take_checkpoint(slot, save_early if stop < self.prompt.landmarks.before_reply else None)
+        return True
+
+    def _share_prompt(self, slot: LlamaSlot, save_early: Callable[[Rows], None]) -> bool:
+        """Pause after a long prefill, and save it for the requests of other slots. False if it was cancelled."""
+        ids, end = self.prompt.ids, len(self.prompt.ids) - 1
+        has_use = self._store and self.request.save and self._probed.facts.slots > 1
+        can_pause = not (self.prompt.geometry.checkpointed or pictures.end_of_pictures(ids))
+        if not (has_use and can_pause and end - self.reuse.tokens >= _LONG_PREFILL_TOKENS):
+            return True
+        if not self._prefill(slot, {end: False}, save_early):
+            return False
+        if self.is_awaited or 2 * self.reuse.tokens < end:
+            self._take_checkpoint(slot, save_early)
         return True
 
     def _take_checkpoint(self, slot: LlamaSlot, save_early: Callable[[Rows], None] | None) -> None:
@@ -185,27 +203,32 @@ class LlamaGeneration(Generation[LlamaSlot]):
                 if self.stop_text:
                     return None
                 if self.request.cancel.is_set() and not self.finish_reason:
-                    return self._pass_on([], final=True)
+                    return self._pass_on([], "cancelled")
         if not self.finish_reason:
             raise Unreachable("llama-server ended the reply early")
 
     def _take(self, choice: dict[str, Any]) -> None:
         for logprob in chunks.logprobs(choice, self.request.logprobs):
             self.emit(logprob)
-        reason = choice.get("finish_reason")
-        self._pass_on(list(chunks.deltas(choice)), final=bool(reason))
-        if reason := "stop" if self.stop_text else reason:
-            self.finish_reason = (
-                "tool_calls" if reason == "stop" and self._parser and self._parser.calls else reason
-            )
-            self.note_first_token()
+        self._pass_on(list(chunks.deltas(choice)), choice.get("finish_reason"))
 
-    def _pass_on(self, deltas: list[Delta], *, final: bool) -> None:
-        if self._stops:
-            deltas, self.stop_text = _before_stop(self._stops, deltas, final=final), self._stops.found
-            final = final or bool(self.stop_text)
-        for delta in self._parser.push(deltas, final=final) if self._parser else deltas:
+    def _pass_on(self, deltas: list[Delta], reason: Finish | None) -> None:
+        found = self._parser.push(list(map(self._trimmed, deltas)))
+        self.stop_text = self._parser.stops.found
+        if reason := "stop" if self.stop_text else reason:
+            found += self._parser.finish(is_whole=reason == "stop")
+        for delta in found:
             self.emit(delta)
+        if deltas or reason not in (None, "cancelled"):
+            self.note_first_token()
+        if reason not in (None, "cancelled"):
+            self.finish_reason = "tool_calls" if reason == "stop" and self._parser.has_calls else reason
+
+    def _trimmed(self, delta: Delta) -> Delta:
+        if self._drops_newlines and isinstance(delta, TextDelta):
+            delta = TextDelta(delta.text.lstrip("\n"))
+            self._drops_newlines = not delta.text
+        return delta
 
     def _count_reused(self, count: int) -> None:
         """An attempt's first report counts. Its later requests find the work of the earlier ones, which is no reuse."""
@@ -237,9 +260,8 @@ class LlamaGeneration(Generation[LlamaSlot]):
             "logit_bias": biases or None,
             # Its field `logprobs` is refused beside tools in a stream.
             "n_probs": None if request.logprobs is None else max(1, request.logprobs),
-            "timings_per_token": True
-            if self._stops
-            else None,  # A reply that we end gets no count otherwise.
+            # A reply that we end gets no count otherwise.
+            "timings_per_token": True if self._own_stops else None,
         }
         if not isinstance(self.prompt, ChatPrompt):
             optional |= {"prompt": self.prompt.ids, "json_schema": request.schema}
@@ -249,19 +271,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
             **(self.prompt.fields if isinstance(self.prompt, ChatPrompt) else {}),
             **{name: getattr(sampling, name) for name in names},
             **{name: value for name, value in optional.items() if value is not None},
-            "stop": () if self._stops else sampling.stops,
+            "stop": () if self._own_stops else sampling.stops,
             "max_tokens": self._most,
             "n_predict": self._most,
         }
-
-
-def _before_stop(stops: StopFinder, deltas: list[Delta], *, final: bool) -> list[Delta]:
-    """Only text is searched. A thought or a call first releases the text that was held back."""
-    kept: list[Delta] = []
-    for delta in deltas:
-        if isinstance(delta, TextDelta):
-            kept.append(TextDelta(stops.push(delta.text)))
-        elif not stops.found:
-            kept += [TextDelta(stops.push("", final=True)), delta]
-    kept.append(TextDelta(stops.push("", final=final)))
-    return [delta for delta in kept if delta != TextDelta("")]

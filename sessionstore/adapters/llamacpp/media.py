@@ -8,10 +8,10 @@ from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.adapters.llamacpp.probing import Probed
 from sessionstore.chat.messages import Media, Message
 from sessionstore.chat.prompts import texts_in
-from sessionstore.chat.requests import Unsupported
 from sessionstore.pictures import Picture
 
 _REMEMBERED_COUNTS = 4096
+_MODALITIES = {"image_url": "vision", "input_audio": "audio", "input_video": "video"}
 
 
 class Placed(NamedTuple):
@@ -19,15 +19,18 @@ class Placed(NamedTuple):
     encoded: str
 
 
-def require_inline(media: Sequence[Media]) -> None:
-    for part in media:  # llama-server would fetch any address on the user's behalf.
-        if (
-            not str(part.source.get("url", "data:")).startswith("data:")
-            or "://" in str(part.source.get("data"))[:16]
-        ):
-            raise Unsupported("messages", "media must be in the request, as a data: URL")
-        if not all(text.isascii() for text in texts_in(part.source)):
-            raise Unsupported("messages", "media must be encoded, as base64 is")
+def why_unreadable(part: Media, modalities: Sequence[str]) -> str:
+    if _MODALITIES.get(part.kind) not in modalities:
+        return "this model reads no such content, or was started without its --mmproj"
+    # llama-server would fetch any address on the user's behalf.
+    if (
+        not str(part.source.get("url", "data:")).startswith("data:")
+        or "://" in str(part.source.get("data"))[:16]
+    ):
+        return "media must be in the request, as a data: URL"
+    return (
+        "" if all(text.isascii() for text in texts_in(part.source)) else "media must be encoded, as base64 is"
+    )
 
 
 def place(endpoint: Endpoint, probed: Probed, part: Media, start: int, user: str) -> Placed:

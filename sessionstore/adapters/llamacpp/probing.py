@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import xxhash
 
 from sessionstore import Geometry, Plane, StoreError
-from sessionstore.adapters.llamacpp import calling, scratch
+from sessionstore.adapters.llamacpp import scratch
 from sessionstore.adapters.llamacpp.blocks import Unreadable
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout
 from sessionstore.adapters.llamacpp.slots import OWN_CHECKPOINT_DISTANCE, SlotApi, SlotFiles, copied
-from sessionstore.chat.templating import Abilities
 from sessionstore.common import caches, checks
 from sessionstore.geometry import Shapes, State, shapes_of
 
@@ -49,6 +48,7 @@ class Facts:
     context: int
     adapters: tuple[tuple[str, float], ...]
     end_token: str
+    template: str
     sampling: dict[str, Any]
     """Its defaults, which it takes from the GGUF file and from its flags."""
     modalities: tuple[str, ...]
@@ -81,13 +81,6 @@ class Probed:
     """Those of the probe's short prompt."""
     media_tokens: dict[bytes, int] = field(default_factory=dict, compare=False)
     """How many tokens the latest pictures took, by their digests."""
-    _abilities: list[Abilities] = field(default_factory=list, compare=False)
-
-    def abilities(self, endpoint: Endpoint) -> Abilities:
-        """Those of its chat template, which is probed when a request first needs them."""
-        if not self._abilities:
-            self._abilities.append(calling.abilities_of(endpoint))
-        return self._abilities[0]
 
     @property
     def why_no_media(self) -> str:
@@ -110,6 +103,7 @@ def facts_of(endpoint: Endpoint) -> Facts:
             settings["n_ctx"],
             tuple((lora["path"], lora["scale"]) for lora in endpoint.call("/lora-adapters") if lora["scale"]),
             props.get("eos_token", ""),
+            props.get("chat_template", ""),
             {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()}
             | {name: round(settings["params"][name], 6) for name in _SIGNED_SAMPLING},
             tuple(kind for kind, is_taken in props.get("modalities", {}).items() if is_taken),

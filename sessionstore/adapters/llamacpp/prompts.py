@@ -3,16 +3,17 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessionstore import pictures
-from sessionstore.adapters.llamacpp import media
+from sessionstore.adapters.llamacpp import media, template
 from sessionstore.adapters.llamacpp.calling import Asking
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.adapters.llamacpp.media import Placed
 from sessionstore.adapters.llamacpp.probing import Probed
-from sessionstore.chat import templating
+from sessionstore.chat import templating, thinking
+from sessionstore.chat.abilities import Abilities, ToolSupport, with_arguments_as_text
 from sessionstore.chat.history import History
 from sessionstore.chat.messages import Media
 from sessionstore.chat.prompts import (
@@ -27,6 +28,7 @@ from sessionstore.chat.prompts import (
     words_of,
 )
 from sessionstore.chat.requests import ContextFull, Request
+from sessionstore.chat.settings import Settings
 
 _ZERO_WIDTH_SPACE = "\u200b"
 # llama-server does not list its control tokens. In every template that we know, they look like this.
@@ -42,25 +44,31 @@ class ChatPrompt(Prompt):
     """The ids, before those of the media were drawn from their digests."""
     why_not_stored: str = ""
     asking: Asking = field(default_factory=Asking, kw_only=True, repr=False)
+    may_follow_thought: bool = field(default=False, kw_only=True)
+    """llama-server then begins the answer with the newlines after the thought, even with those of the prompt."""
 
 
-def chat_prompt(endpoint: Endpoint, probed: Probed, request: Request, history: History) -> ChatPrompt:
+def chat_prompt(
+    endpoint: Endpoint,
+    probed: Probed,
+    able: Abilities,
+    request: Request,
+    history: History,
+    settings: Settings,
+) -> ChatPrompt:
     parts = [part for message in history.messages for part in message.find(Media)]
-    media.require_inline(parts)
-    plain, tools = list(map(templating.fields_of, history.messages)), request.toolset.to_json()
-    context, texts = probed.facts.context, texts_to_tokenise(plain) + texts_in(tools)
+    plain, tools = templating.fields_of(history.messages, able), request.toolset.to_json()
+    context, texts = probed.facts.context, texts_to_tokenise(plain) + texts_in([tools, dict(settings.others)])
     require_tokenisable(texts, context, endpoint.tokenize)
-    messages, tools = _guarded(endpoint, [plain, tools], texts)
-    fitted, knows_tools = messages, True
-    if not templating.fits_any(messages, tools):
-        able = probed.abilities(endpoint)
-        fitted, knows_tools = templating.fitted(messages, tools, able), able.lists_tools
-    asking = Asking.of(request, tools, knows_tools=knows_tools)
-    fields = {"messages": list(map(templating.with_arguments_as_text, fitted)), **asking.fields}
-    if history.thinking is not None:
-        given = request.options.get("chat_template_kwargs", {})
-        fields["chat_template_kwargs"] = given | {"enable_thinking": history.thinking}
-    text = endpoint.call("/apply-template", {**request.options, **fields})["prompt"]
+    messages, tools, others = _guarded(endpoint, [plain, tools, dict(settings.others)], texts)
+    asking = Asking.of(request, tools, able.tools if tools else ToolSupport())
+    fields = {
+        "messages": list(map(with_arguments_as_text, templating.fitted(messages, tools, able))),
+        "chat_template_kwargs": template.variables(probed.facts.template, replace(settings, others=others)),
+        **asking.fields,
+    }
+    text = template.rendered(endpoint, {**request.options, **fields})
+    may_follow_thought = thinking.CLOSE in probed.facts.template and history.messages[-1].role != "assistant"
     require_tokenisable([text], context, endpoint.tokenize)  # The template has added the tools.
     if not parts:
         return ChatPrompt(
@@ -69,6 +77,7 @@ def chat_prompt(endpoint: Endpoint, probed: Probed, request: Request, history: H
             lambda: _spans(messages, _with_pieces(endpoint, text, add_special=True)[1]),
             fields,
             asking=asking,
+            may_follow_thought=may_follow_thought,
         )
 
     texts, why_not_stored = text.split(probed.facts.media_marker), probed.why_no_media
@@ -94,6 +103,7 @@ def chat_prompt(endpoint: Endpoint, probed: Probed, request: Request, history: H
         tokens,
         why_not_stored,
         asking=asking,
+        may_follow_thought=may_follow_thought,
     )
 
 

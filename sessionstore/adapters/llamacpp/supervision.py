@@ -16,9 +16,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from sessionstore import InvalidInput, StoreError
+from sessionstore.adapters.llamacpp import template
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
-from sessionstore.common import caches
+from sessionstore.common import atomic, caches
 
 log = logging.getLogger(__name__)
 
@@ -87,20 +90,39 @@ class Supervised(Endpoint):
                 return self._starts, self.call("/props")
         if self._process:
             log.warning("llama-server has ended; starting it again")
-        self._start()
+        self.reload()
         return self._starts, self.call("/props")
 
     def reload(self) -> bool:
-        self._start()
+        """A template that reads the clock shows only once the server runs. It is kept, to spare a second start."""
+        kept, changed = self._kept_template(), []
+        with contextlib.suppress(OSError, ValueError):
+            changed = ["--chat-template", kept.read_bytes().decode()]
+        self._start(changed)
+        props = self.call("/props")
+        if template.reads_the_clock(props.get("chat_template", "")) and "chat_template_tool_use" not in props:
+            source = template.with_settable_date(props["chat_template"])
+            self._start(["--chat-template", source])
+            if self.slot_dir:
+                with contextlib.suppress(OSError):
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    atomic.write(kept, source.encode(), overwrite=True)
         return True
 
-    def _start(self) -> None:
+    def _kept_template(self) -> Path:
+        """Its name covers all that can choose a template: the program, the model, the flags and their files."""
+        variables = sorted(pair for pair in os.environ.items() if pair[0].startswith("LLAMA_ARG_"))
+        words = [self._command[0], str(self.model_file), *self.flags, *itertools.chain(*variables)]
+        stamps = [caches.stamp(os.stat(word)) for word in words if os.path.isfile(word)]
+        return caches.folder() / caches.TEMPLATES / xxhash.xxh3_128_hexdigest(ascii((words, stamps)).encode())
+
+    def _start(self, further_flags: list[str]) -> None:
         self._stop()
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self._starts = f"http://127.0.0.1:{port}", self._starts + 1
         self._process = process = subprocess.Popen(
-            ["sh", "-c", _TIED_TO_STDIN, "sh", *self._command, "--port", str(port)],
+            ["sh", "-c", _TIED_TO_STDIN, "sh", *self._command, *further_flags, "--port", str(port)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -27,6 +27,7 @@ from sessionstore.chat.tools import Schema, Toolset, checked_schema, parsed_argu
 from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
 from sessionstore.server.api.replies import cache_object, named
 from sessionstore.server.api.services import Served, Services, User
+from sessionstore.server.api.shared_fields import SharedFields
 from sessionstore.server.errors import Refusal
 
 router = APIRouter(prefix="/v1/messages")
@@ -60,7 +61,7 @@ class _ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class _Counted(Body):
+class _Counted(SharedFields):
     """All that decides the prompt."""
 
     messages: Annotated[list[_Turn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -74,29 +75,24 @@ class _Counted(Body):
 
 class _Asked(_Counted):
     max_tokens: Count
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Count | None = None
     stop_sequences: list[Any] | None = None
-    stream: bool = False
-    save: bool = True
 
 
 @router.post("")
 async def create(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
     asked = await asyncio.to_thread(checked, body, _Asked)  # Thousands of messages take a while.
-    request = await asyncio.to_thread(_request, services, user, asked)
-    given = asked.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
-    request = replace(
-        request, sampling=services.sampling(stop=asked.stop_sequences, **given), save=asked.save
-    )
-    return services.answer(http, request, _Answer(services.backend.name, streams=asked.stream))
+    request = await asyncio.to_thread(_request, services, user, asked, body)
+    sampling = asked.sampling(services, max_tokens=asked.max_tokens, stop=asked.stop_sequences)
+    answer = _Answer(services.backend.name, asked.max_tokens, streams=asked.stream)
+    return services.answer(http, replace(request, sampling=sampling), answer)
 
 
 @router.post("/count_tokens")
 def count_tokens(services: Served, user: User, body: Json) -> dict[str, int]:
     return {
-        "input_tokens": turn.count_tokens(services.backend, _request(services, user, checked(body, _Counted)))
+        "input_tokens": turn.count_tokens(
+            services.backend, _request(services, user, checked(body, _Counted), body)
+        )
     }
 
 
@@ -107,12 +103,14 @@ def error(refusal: Refusal) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": opening + str(refusal)}}
 
 
-def _request(services: Services, user: str, asked: _Counted) -> Request:
+def _request(services: Services, user: str, asked: _Counted, body: dict[str, Any]) -> Request:
     system = without_billing_line(Message("system", tuple(_parts(asked.system))).text)
     messages = [Message.of("system", system)] if system else []
     for said in asked.messages:
         messages += _messages(said)
-    return Request(
+    return asked.request(
+        services,
+        body,
         sampling=services.sampling(),
         user=user,
         messages=messages,
@@ -120,7 +118,6 @@ def _request(services: Services, user: str, asked: _Counted) -> Request:
         toolset=_toolset(asked.tools, asked.tool_choice),
         schema=_schema(asked.output_config.get("format") or asked.output_format),
         continues_reply=messages[-1].role == "assistant",
-        names_stop=True,
     )
 
 
@@ -131,7 +128,7 @@ def _messages(said: _Turn) -> list[Message]:
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id), **others}:
                 parts = _parts(others.get("content") or "")
-                text = Message("tool", tuple(parts)).text
+                text = "Error: " * (others.get("is_error") is True) + Message("tool", tuple(parts)).text
                 media = [part for part in parts if isinstance(part, Media)]
                 results.append(Message("tool", (ToolResult(call_id, text), *media)))
             case _:
@@ -147,11 +144,12 @@ def _parts(content: object) -> list[Part]:
     parts: list[Part] = []
     for block in content:
         match block:
-            case {"type": "text", "text": str(text)} | {
-                "type": "document",
-                "source": {"type": "text", "data": str(text)},
-            }:
+            case {"type": "text", "text": str(text)}:
                 parts.append(Text(text))
+            case {"type": "document", "source": dict(source)}:
+                parts += _labels(block, "title", "context") + _document(source)
+            case {"type": "search_result", "content": list(inner)}:
+                parts += _labels(block, "title", "source") + _parts(inner)
             case {"type": "tool_reference", "tool_name": str(name)}:
                 parts.append(Text(name))
             case {"type": "thinking", "thinking": str(thought)}:
@@ -164,12 +162,23 @@ def _parts(content: object) -> list[Part]:
                 parts.append(Media("image_url", {"url": f"data:{kind};base64,{data}"}))
             case {"type": "image", "source": {"type": "url", "url": str(url)}}:
                 parts.append(Media("image_url", {"url": url}))
+            case {"type": str(kind)} if kind not in ("text", "thinking", "tool_use", "tool_result"):
+                parts.append(Media(kind, {}))  # Such as the record of a tool that Anthropic ran.
             case _:
                 name_of_type = block.get("type") if isinstance(block, dict) else type(block).__name__
-                raise InvalidInput(
-                    f"a block of type {name_of_type!r:.40} lacks a field, or is of a kind that is not supported"
-                )
+                raise InvalidInput(f"a block of type {name_of_type!r:.40} lacks a field")
     return parts
+
+
+def _labels(block: dict[str, Any], *names: str) -> list[Part]:
+    return [Text(f"{name.title()}: {block[name]}") for name in names if block.get(name)]
+
+
+def _document(source: dict[str, Any]) -> list[Part]:
+    match source:
+        case {"type": "text", "data": content} | {"type": "content", "content": content}:
+            return _parts(content)
+    return [Media("file", {})]
 
 
 def _toolset(tools: object, choice: _ToolChoice) -> Toolset:
@@ -194,8 +203,8 @@ def _schema(output_format: object) -> Schema | None:
 
 
 class _Answer:
-    def __init__(self, model: str, *, streams: bool) -> None:
-        self.streams = streams
+    def __init__(self, model: str, max_tokens: int, *, streams: bool) -> None:
+        self.streams, self._max_tokens = streams, max_tokens
         self._head = {
             "id": f"msg_{os.urandom(12).hex()}",
             "type": "message",
@@ -209,7 +218,7 @@ class _Answer:
         content = [block for part in reply.message.parts if (block := _block(part)).get("text") != ""]
         return self._head | {
             "content": content,
-            **_ending(reply),
+            **_ending(reply, self._max_tokens),
             "usage": _usage(reply),
             "cache": cache_object(reply),
         }
@@ -232,7 +241,7 @@ class _Answer:
         elif isinstance(event, Reply):
             last = {
                 "type": "message_delta",
-                "delta": _ending(event),
+                "delta": _ending(event, self._max_tokens),
                 "usage": _usage(event),
                 "cache": cache_object(event),
             }
@@ -296,19 +305,18 @@ def _block(part: Part) -> dict[str, Any]:
     return {"type": "text", "text": part.text}
 
 
-def _ending(reply: Reply) -> dict[str, Any]:
+def _ending(reply: Reply, max_tokens: int) -> dict[str, Any]:
     reason = _STOP_REASONS[reply.result.finish_reason]
+    if reply.result.finish_reason == "length" and reply.completion_tokens < max_tokens:
+        reason = "model_context_window_exceeded"
     if reason == "end_turn" and reply.stop_text:
         return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_text}
     return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _usage(reply: Reply) -> dict[str, int]:
-    """The prompt's last token is computed every time, so it never counts as written to the cache."""
-    total, cached = reply.result.prompt_tokens, reply.result.cached_tokens
-    return _counts(
-        total, cached, max(0, min(reply.stored_tokens, total - 1) - cached), reply.completion_tokens
-    )
+    result = reply.result
+    return _counts(result.prompt_tokens, result.cached_tokens, reply.written_tokens, reply.completion_tokens)
 
 
 def _counts(total: int, read: int, written: int, output: int) -> dict[str, int]:

@@ -106,7 +106,7 @@ def _parsed(data: bytearray, max_values: int) -> dict[str, Any]:
     if _count_values(data, max_values) > max_values:
         raise Refusal(400, "invalid_json", f"the body has more than the limit of {max_values:,} values")
     try:
-        fields = json.loads(data.decode("utf-8-sig"))
+        fields = json.loads(checks.whole_characters(data.decode("utf-8-sig")))
     except RecursionError:
         raise Refusal(
             400, "invalid_json", f"the body is nested deeper than {checks.MAX_JSON_DEPTH} levels"

@@ -16,59 +16,35 @@ from pydantic import Field
 from sessionstore import InvalidInput
 from sessionstore.chat.events import Delta, Event, Logprob, Prefill, ThinkingDelta, ToolCallDelta
 from sessionstore.chat.messages import Message, without_billing_line
-from sessionstore.chat.requests import Reply, Request, SessionOptions, Unsupported
-from sessionstore.chat.sampling import Sampling
+from sessionstore.chat.requests import Reply, SessionOptions, Unsupported
 from sessionstore.server.api import openai_forms as forms
 from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Count, Json, checked
 from sessionstore.server.api.replies import cache_object
 from sessionstore.server.api.services import Served, Services, User
+from sessionstore.server.api.shared_fields import SharedFields
 from sessionstore.server.errors import Refusal
 
 router = APIRouter(prefix="/v1")
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"}
-_SAMPLING |= {"repetition_penalty"}
-# These fields change the reply unless they have one of these values, so a back end must honour or refuse them.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "json_schema": (),
-    "grammar": ("",),
-    "logit_bias": ({}, []),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "echo": (False,),
-    "suffix": ("",),
-    "repeat_penalty": (1,),
-}
 
 
 class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-class Options(Body):
+class Options(SharedFields):
     """What every request for a completion may say. Any other field goes to the back end as it is."""
 
     model: Any = None
     user: Any = None
     max_tokens: Annotated[int, Field(ge=-1)] | None = None
     max_completion_tokens: Count | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: float | None = None
-    seed: int | None = None
+    n_predict: Annotated[int, Field(ge=-1)] | None = None
+    """llama-server's name for it."""
     stop: Any = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tools: Any = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -78,19 +54,12 @@ class Options(Body):
     top_logprobs: Annotated[int, Field(ge=0, le=forms.MAX_TOP_LOGPROBS)] = 0
     logit_bias: Any = None
     return_progress: bool = False
-    save: bool = True
-    """This is not OpenAI's `store`, which clients send as false without meaning this."""
 
-    def sampling(self, services: Services) -> Sampling:
-        given = self.model_dump(include=_SAMPLING, exclude_none=True)
-        if given.get("top_k") == -1:
-            given["top_k"] = 0
-        if not isinstance(self.stop, str | list | None):
-            raise InvalidInput("stop must be a string or a list of strings")
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return services.sampling(
-            max_tokens=None if limit == -1 else limit, stop=self.stop or (), logit_bias=self.biases(), **given
-        )
+    @property
+    def most_tokens(self) -> int | None:
+        limits = (self.max_completion_tokens, self.n_predict, self.max_tokens, -1)
+        limit = next(each for each in limits if each is not None)
+        return None if limit == -1 else limit
 
     def biases(self) -> dict[int, Any] | None:
         """None unless they have OpenAI's form. llama-server has others."""
@@ -106,12 +75,6 @@ class Options(Body):
         if isinstance(self.logprobs, bool):
             return self.top_logprobs if self.logprobs else None
         return self.logprobs
-
-    def thinking(self) -> bool | None:
-        given = self.chat_template_kwargs.get("enable_thinking", self.chat_template_kwargs.get("thinking"))
-        if given is None:
-            return None if self.reasoning_effort is None else self.reasoning_effort != "none"
-        return bool(given)
 
 
 class ChatMessage(Body):
@@ -136,6 +99,7 @@ async def models(http: HttpRequest, services: Served) -> dict[str, Any]:
     model["takes_pictures"] = backend.takes_pictures
     # Anthropic's clients ask at the same path.
     model |= {"type": "model", "display_name": backend.name, "created_at": "1970-01-01T00:00:00Z"}
+    model |= {"lifecycle": "active", "max_input_tokens": backend.context}
     return {"object": "list", "data": [model], "has_more": False}
 
 
@@ -177,6 +141,8 @@ async def completions(http: HttpRequest, services: Served, user: User, body: Jso
         raise Refusal(400, "invalid_value", "prompt must be text or a list of token ids", "prompt")
     if options.tools:
         raise Unsupported("tools", "a prompt without messages has no place for them")
+    if options.truncation == "auto":
+        raise Unsupported("truncation", "a prompt without messages has no turns to drop")
     return answer(http, services, user, options, body, prompt=prompt)
 
 
@@ -192,38 +158,32 @@ def answer(
     session: SessionOptions | None = None,
 ) -> Response:
     """Start a turn, and answer in this dialect."""
-    for name in ("n", "best_of", "n_cmpl"):
-        if body.get(name, 1) != 1:
-            raise Unsupported(name, "a request gets one reply")
-    taken = set(type(options).model_fields) - {
+    if not isinstance(options.stop, str | list | None):
+        raise InvalidInput("stop must be a string or a list of strings")
+    also_passed = {
         "reasoning_effort",
-        "chat_template_kwargs",
         "parallel_tool_calls",
-    } | {
-        "prompt",
-        "messages",
+        *(["logit_bias"] if options.biases() is None else []),
     }
-    if options.biases() is None:
-        taken.remove("logit_bias")
+    taken = {*type(options).model_fields, "prompt", "messages"} - also_passed
+    if services.policy.thinking is not None:  # llama-server would take it for a word on thinking.
+        taken.add("reasoning_effort")
     passed = {name: value for name, value in body.items() if name not in taken}
-    required = [
-        name for name, neutral in _NEUTRAL_VALUES.items() if name in passed and body[name] not in neutral
-    ]
-    if set(options.chat_template_kwargs) - {"enable_thinking", "thinking"}:
-        required.append("chat_template_kwargs")
-    request = Request(
-        sampling=options.sampling(services),
+    request = options.request(
+        services,
+        passed,
+        sampling=options.sampling(
+            services, max_tokens=options.most_tokens, stop=options.stop or (), logit_bias=options.biases()
+        ),
         user=user,
         messages=messages,
         prompt=prompt,
         session=session,
-        thinking=options.thinking(),
+        thinking=None if options.reasoning_effort is None else options.reasoning_effort != "none",
         toolset=forms.toolset(options.tools, options.tool_choice, parallel=options.parallel_tool_calls),
         schema=forms.schema(options.response_format, "response_format"),
         logprobs=options.rivals(),
         options=passed,
-        required_options=required,
-        save=options.save,
     )
     return services.answer(http, request, _Answer(options, services.backend.name, is_chat=prompt is None))
 

@@ -20,6 +20,8 @@ _KINDS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
+_CUT = ("length", "cancelled")
+_INCOMPLETE: Fields = {"status": "incomplete"}
 
 
 def from_stored(fields: Fields, reply: Fields) -> Fields:
@@ -28,6 +30,7 @@ def from_stored(fields: Fields, reply: Fields) -> Fields:
         cache["cached_tokens"] + cache["computed_tokens"],
         cache["cached_tokens"],
         reply.get("completion_tokens", 0),
+        max(0, cache["computed_tokens"] - 1),
     )
     return _finished(
         fields, _output(fields, Message.from_json(reply), []), reply.get("finish_reason"), usage, cache
@@ -68,7 +71,8 @@ class ResponseAnswer:
             }
             return [self._event("failed", response=failed)]
         elif isinstance(event, Reply):
-            closing, response = self._close_item(), self._response(self._done, event)
+            closing = self._close_item(is_cut=event.result.finish_reason in _CUT)
+            response = self._response(self._done, event)
             return [*closing, self._event(response["status"], response=response)]
         return []
 
@@ -81,8 +85,11 @@ class ResponseAnswer:
         }
 
     def _response(self, output: list[Fields], reply: Reply) -> Fields:
-        usage = _usage(reply.result.prompt_tokens, reply.result.cached_tokens, reply.completion_tokens)
-        return _finished(self._fields, output, reply.result.finish_reason, usage, cache_object(reply))
+        result = reply.result
+        usage = _usage(
+            result.prompt_tokens, result.cached_tokens, reply.completion_tokens, reply.written_tokens
+        )
+        return _finished(self._fields, output, result.finish_reason, usage, cache_object(reply))
 
     def _go_on(self, delta: Delta) -> list[object]:
         found: list[object] = []
@@ -103,11 +110,11 @@ class ResponseAnswer:
             found.append(self._in_item(f"{_KINDS[kind][1]}.delta", delta=delta.text, **extra))
         return found
 
-    def _close_item(self) -> list[object]:
+    def _close_item(self, *, is_cut: bool = False) -> list[object]:
         if not self._deltas:
             return []
         (part,) = _said(Message.from_deltas(self._deltas))
-        item = _item(self._fields, len(self._done), part, self._logprobs)
+        item = _item(self._fields, len(self._done), part, self._logprobs) | (_INCOMPLETE if is_cut else {})
         _, events, field = _KINDS[item["type"]]
         holder = item["content"][0] if "content" in item else item
         found = [self._in_item(f"{events}.delta", delta=item["input"])] if "input" in item else []
@@ -176,7 +183,9 @@ def _call(tools: list[Fields], call: ToolCall) -> Fields:
 def _finished(
     fields: Fields, output: list[Fields], reason: str | None, usage: Fields, cache: Fields
 ) -> Fields:
-    is_cut = reason in ("length", "cancelled")
+    """A client must not run a call that was cut off, so the last item says so too."""
+    if is_cut := reason in _CUT:
+        output = [*output[:-1], *(item | _INCOMPLETE for item in output[-1:])]
     return fields | {
         "status": "incomplete" if is_cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -187,10 +196,10 @@ def _finished(
     }
 
 
-def _usage(prompt: int, cached: int, output: int) -> Fields:
+def _usage(prompt: int, cached: int, output: int, written: int) -> Fields:
     return {
         "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": cached},
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": written},
         "output_tokens": output,
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": prompt + output,

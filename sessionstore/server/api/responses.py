@@ -15,29 +15,24 @@ from sessionstore.chat.requests import Request, SessionOptions, Unsupported
 from sessionstore.chat.tools import as_functions, full_name, run_by_the_client, spelt
 from sessionstore.server.api import openai_forms as forms
 from sessionstore.server.api import response_items, stored_responses
-from sessionstore.server.api.bodies import MAX_MESSAGES, Body, Json, checked
+from sessionstore.server.api.bodies import MAX_MESSAGES, Json, checked
 from sessionstore.server.api.response_items import ResponseAnswer
 from sessionstore.server.api.services import Served, Services, User
+from sessionstore.server.api.shared_fields import SharedFields
 from sessionstore.transcript import metadata_text
 
 router = APIRouter(prefix="/v1/responses")
 
 _ECHOED = {"instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"}
-_ECHOED |= {"text", "reasoning", "metadata"}
+_ECHOED |= {"text", "reasoning", "metadata", "truncation"}
 
 
-class _Asked(Body):
+class _Asked(SharedFields):
     input: Any = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    stream: bool = False
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
     tools: list[Any] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -46,7 +41,6 @@ class _Asked(Body):
     metadata: dict[str, Any] = {}
     include: list[Any] = []
     top_logprobs: Annotated[int, Field(ge=0, le=forms.MAX_TOP_LOGPROBS)] = 0
-    save: bool = True
 
 
 @router.post("")
@@ -69,6 +63,7 @@ async def delete(services: Served, user: User, response_id: str) -> dict[str, An
     try:
         if store is None or not response_id.startswith(stored_responses.RESPONSE_PREFIX):
             raise SessionNotFound(response_id)
+        await asyncio.to_thread(store.remote.catch_up)
         await services.dispatcher.erase(store, user, response_id)
     except SessionNotFound:
         raise stored_responses.not_found(store, response_id, "response_id") from None
@@ -82,17 +77,17 @@ def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request,
     messages, effort = _messages(asked.input), asked.reasoning.get("effort")
     if not messages:
         raise InvalidInput("input is empty")
-    given = asked.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"})
     tools = run_by_the_client(asked.tools)
-    request = Request(
-        sampling=services.sampling(max_tokens=asked.max_output_tokens, **given),
+    request = asked.request(
+        services,
+        body,
+        sampling=asked.sampling(services, max_tokens=asked.max_output_tokens),
         user=user,
         messages=messages,
         thinking=None if effort is None else effort != "none",
         toolset=forms.toolset(as_functions(tools), asked.tool_choice, parallel=asked.parallel_tool_calls),
         schema=forms.schema(asked.text.get("format"), "text.format"),
         logprobs=asked.top_logprobs if "message.output_text.logprobs" in asked.include else None,
-        save=asked.save,
         quotes=previous.name if previous else None,
     )
     fields = {"id": stored_responses.new_id(), "object": "response", "created_at": int(time.time())}
@@ -166,10 +161,10 @@ def _item(item: object) -> tuple[str, list[Part]]:
             raise Unsupported(
                 "input", "an item_reference; send the item itself, as clients do with store: false"
             )
-    kind = item.get("type") if isinstance(item, dict) else type(item).__name__
-    raise InvalidInput(
-        f"an input item of type {kind!r:.40} lacks a field, or is of a kind that is not supported"
-    )
+        case {"type": str(kind)} if not kind.startswith(("message", "function_call", "custom_tool_call")):
+            return "assistant", [Media(kind, {})]  # Such as the record of a search that another server ran.
+    given = item.get("type") if isinstance(item, dict) else type(item).__name__
+    raise InvalidInput(f"an input item of type {given!r:.40} lacks a field")
 
 
 def _parts(content: object) -> list[Part]:
@@ -182,6 +177,9 @@ def _parts(content: object) -> list[Part]:
                 parts.append(Text(text))
             case {"type": "input_image", "image_url": str(url)}:
                 parts.append(Media("image_url", {"url": url}))
+            case {"type": "input_file" | "input_image" | "input_audio" as unread, **others}:
+                parts += [Text(f"Title: {others['filename']}")] if others.get("filename") else []
+                parts.append(Media("file" if unread == "input_file" else unread, {}))
             case _:
                 kind = part.get("type") if isinstance(part, dict) else type(part).__name__
                 raise InvalidInput(f"a part of type {kind!r:.40} in an item's content cannot be read")

@@ -26,6 +26,7 @@ class Services:
     bodies: BodyReader
     metrics: Metrics
     dispatcher: Dispatcher
+    policy: requests.Policy
 
     def sampling(self, **given: Any) -> Sampling:
         """What a request leaves out is the model's own default, or else the APIs'."""

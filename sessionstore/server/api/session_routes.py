@@ -187,7 +187,7 @@ async def continue_session(
         raise Refusal(400, "invalid_value", "content: Field required", "content")
     if (new.role == "tool") != (new.tool_call_id is not None):
         raise InvalidInput('role "tool" and tool_call_id go together')
-    if new.sampling(services).max_tokens == 0:
+    if new.most_tokens == 0:
         raise InvalidInput("max_tokens must be at least 1, since a message is saved together with its reply")
     messages = [Message("tool", (ToolResult(result.tool_call_id, result.content),)) for result in new.results]
     if isinstance(new.content, list):
@@ -236,6 +236,7 @@ def fork_session(services: Served, store: Kept, user: User, name: Name, body: Js
         user=user,
         messages=[Message.of("user", fork.room_for)],
         session=SessionOptions(name),
+        policy=services.policy,
     )
     history = History.of(source, backend.geometry, backend.decode).changed(keep=fork.keep)
     carried = turn.carry_over(backend, asked, history, fork.name)

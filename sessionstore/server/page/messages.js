@@ -35,7 +35,8 @@ function cacheView(cache, isFirstReply) {
   const reused = `${count(cache.cached_tokens)} tokens reused${cache.cached_tokens ? ` from ${cache.source}` : ""}`;
   const wait = cache.first_token_ms;
   const first = !Number.isFinite(wait) ? "" : ` · first token in ${wait < 1000 ? `${Math.round(wait)} ms` : `${(wait / 1000).toFixed(1)} s`}`;
-  const line = `${reused} · ${count(cache.computed_tokens)} computed${first}`;
+  const dropped = cache.dropped_messages > 0 ? ` · ${count(cache.dropped_messages)} old messages left out` : "";
+  const line = `${reused} · ${count(cache.computed_tokens)} computed${first}${dropped}`;
   const isNew = isFirstReply && ["not_stored", "diverged"].includes(cache.reason);
   if (cache.healthy !== false || isNew) return element("span", { className: "cache quiet" }, line);
   return folded("cache quiet", `${line} · why?`, paragraph(`${MISSES[cache.reason] ?? ""} In detail: ${cache.detail}.`));

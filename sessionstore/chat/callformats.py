@@ -3,14 +3,16 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sessionstore.chat import thinking
-from sessionstore.chat.calls import ANY_ID, CallFormat, CallParser, Ending, KeyedFormat
+from sessionstore.chat.abilities import PROBE_ID, PROBE_REPLY, PROBE_TOOLS, PROBE_USER, Fields, calling
+from sessionstore.chat.calls import ANY_ID, ANY_NUMBER, CallFormat, CallParser, Ending, KeyedFormat
 from sessionstore.chat.events import TextDelta
+from sessionstore.chat.jinja import JinjaTemplate
 from sessionstore.chat.messages import Message, ToolCall
-from sessionstore.chat.templating import PROBE_ID, Fields, calling
+from sessionstore.chat.settings import Settings
 from sessionstore.chat.tools import Tool, Toolset, spelt
 from sessionstore.errors import InvalidInput
 
@@ -19,21 +21,25 @@ _ARGUMENTS = {"key_a": 70001, "key_b": "probe_value", "key_c": True, "key_d": 70
 _FIRST, _SECOND = "probe_first", "probe_second"
 _KEYED = re.compile(
     "(?P<before_arguments>.+)key_a(?P<before_value>.+)70001(?P<between>.+)"
-    "key_b(?P=before_value)(?P<quote>[\"']?)probe_value(?P=quote)(?P=between)"
+    "key_b(?P<before_text>.+?)(?P<quote>[\"']|<[^<>]+>|)probe_value(?P=quote)(?P=between)"
     "key_c(?P=before_value)(?P<true>[Tt]rue)(?P=between)key_d(?P=before_value)",
     re.DOTALL,
 )
 
 
-def learn(render_reply: Callable[[Fields], str], end_marks: Sequence[str]) -> CallFormat | None:
+def learn(template: JinjaTemplate, end_marks: Sequence[str]) -> CallFormat | None:
     """None if the template prints no calls, or none that the parser can read back.
 
-    `render_reply` gives a conversation that ends in this reply. `end_marks` spell the model's end tokens.
+    `end_marks` spell the model's end tokens.
     """
+    settings = Settings()
+
+    def render_reply(reply: Fields) -> str:
+        return template.render([PROBE_USER, reply], PROBE_TOOLS, settings, asks_for_reply=False)
 
     def written(*calls: tuple[str, dict[str, Any]]) -> str:
         """What the model would write to make these calls."""
-        plain = render_reply({"role": "assistant", "content": "probe_reply"}).partition("probe_reply")[0]
+        plain = render_reply(PROBE_REPLY).partition("probe_reply")[0]
         text = render_reply(calling(*calls))
         common = os.path.commonprefix([plain, text])  # noqa: RUF071 - These are no paths.
         text = text[len(common) if common == plain else len(re.sub(r"<[^<>]*$", "", common)) :]
@@ -47,11 +53,21 @@ def learn(render_reply: Callable[[Fields], str], end_marks: Sequence[str]) -> Ca
             next_call = before.partition(last)[2] if second else None
         return Ending(next_call, written((_FIRST, arguments)).partition(last)[2])
 
+    def for_any_call(before_arguments: str) -> str:
+        """Kimi's template numbers the calls."""
+        with contextlib.suppress(InvalidInput):
+            _, second, after = written((_FIRST, {}), (_SECOND, {})).partition(_SECOND)
+            if second and not after.startswith(before_arguments):
+                return re.sub("[0-9]+", ANY_NUMBER, before_arguments)
+        return before_arguments
+
     try:
         opening, name, rest = (text := written((_FIRST, _ARGUMENTS))).partition(_FIRST)
+        if _FIRST in rest:  # The parser takes a name only once.
+            return None
         before_arguments, as_json, _ = rest.partition(spelt(_ARGUMENTS))
         if as_json:
-            form = CallFormat(opening, before_arguments, ending(_ARGUMENTS, as_json))
+            form = CallFormat(opening, for_any_call(before_arguments), ending(_ARGUMENTS, as_json))
         elif found := _KEYED.match(rest):
             form = _keyed(opening, found, ending(_ARGUMENTS, "70004"), ending({}, _FIRST))
         else:
@@ -72,6 +88,7 @@ def _keyed(opening: str, found: re.Match[str], ending: Ending, bare_ending: Endi
             ending.closing.removeprefix(after_value),
         ),
         found["before_value"],
+        found["before_text"],
         after_value,
         found["between"].removeprefix(after_value),
         found["quote"],
