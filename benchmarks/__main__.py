@@ -32,6 +32,7 @@ SUITES = {
     "hybrid": "hybrid",
     "hybrid-server": "hybrid_server",
     "agents": "agents",
+    "real-agent": "real_agent",
     "remote": "remote",
     "growth": "growth",
 }

@@ -22,8 +22,8 @@ OPENING = """\
 ## Method
 
 `make bench` installs the peers in `.venv-bench`, runs every suite, and writes this page, its charts and
-[results.json](benchmarks/results.json). It takes about two hours, and needs Linux, a C++ compiler, micromamba,
-16 GiB of memory and 30 GB of disk. `make bench ARGS="engine scale"` runs only some of the suites. `sessionstore bench`
+[results.json](benchmarks/results.json). It takes about three hours, and needs Linux, a C++ compiler, micromamba,
+20 GiB of memory and 40 GB of disk. `make bench ARGS="engine scale"` runs only some of the suites. `sessionstore bench`
 measures your own disk and model in a minute.
 
 Times are in milliseconds: the median, then the lowest and the highest. Contenders take turns within one run, and
@@ -90,7 +90,8 @@ def table(columns, rows):
 
 
 def figure(goal):
-    digits = 2 if goal["unit"] == "%" or goal["value"] <= 20 else 0
+    is_count = goal["unit"].startswith(" of ")
+    digits = 2 if goal["unit"] == "%" or (goal["value"] <= 20 and not is_count) else 0
     return f"{goal['value']:,.{digits}f}{goal['unit']}"
 
 

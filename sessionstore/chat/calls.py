@@ -160,15 +160,16 @@ class CallParser:
         form = self._form
         # Bare JSON is a call only if it names a tool.
         bare = [form.opening.lstrip() + name + form.before_arguments[:1] for name in self._tools]
-        spaces = ""
+        spaces, has_said = "", False
 
         def say(text: str) -> None:
             """Spaces before a call belong to the template, so they wait until more text follows."""
-            nonlocal spaces
+            nonlocal spaces, has_said
             text = spaces + text
             spaces = text[len(text.rstrip()) :]
             if text.strip():
                 self._found.append(TextDelta(text.rstrip()))
+                has_said = True
 
         try:
             while True:
@@ -182,6 +183,9 @@ class CallParser:
             say(self._held)
             self._found += [TextDelta(spaces)] if spaces else []
             return
+        # One newline will be put before these calls. With the rest, the next prompt spells the reply as it was written.
+        if has_said and form in UNPRINTED_FORMATS and (further := spaces.removesuffix("\n")):
+            self._found.append(TextDelta(further))
         while (yield from self._call()) and self._parallel:
             pass
         if not isinstance(form, KeyedFormat):

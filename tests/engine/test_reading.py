@@ -32,14 +32,15 @@ def parts_of(message):
 @pytest.mark.parametrize(
     ("thought", "answer", "read"),
     [
-        (f"So: {CALL}", "", ("So:", "", [FRONT])),
-        (f"So: {HERMES.spell([FRONT, BACK])}\n", "\n", ("So:", "\n", [FRONT, BACK])),
-        (f"Not {CALL} but {HERMES.spell([BACK])}", "", (f"Not {CALL} but", "", [BACK])),
+        (f"So: {CALL}", "", ("So: ", "", [FRONT])),
+        (f"So: {HERMES.spell([FRONT, BACK])}\n", "\n", ("So: ", "\n", [FRONT, BACK])),
+        (f"Not {CALL} but {HERMES.spell([BACK])}", "", (f"Not {CALL} but ", "", [BACK])),
         (f"Say {CALL}? No.", "", None),
         (f"So: {CALL}", "Done.", None),
         (f"So: {CALL[:-20]}", "", None),
         (CALL.replace("door", "window"), "", None),
         (CALL, HERMES.spell([BACK]), (CALL, "", [BACK])),
+        ("", f"Sure.\n\n{CALL}", ("", "Sure.\n", [FRONT])),
         ("", BARE, ("", "", [FRONT])),
         ("", f"```json\n[{BARE}, {BARE.replace('front', 'back')}]\n```", ("", "", [FRONT, BACK])),
         ("", BARE.replace("arguments", "parameters") + "\n" + BARE, ("", "", [FRONT, FRONT])),
