@@ -227,8 +227,8 @@ def run(results, work):
         f"The {len(TASKS)} tasks of `benchmarks/tasks.py` use five tools on a scratch folder, for at most "
         f"{MOST_ROUNDS} replies each. A program checks the last answer and every file. The plain loop renders the "
         "model's own template with transformers. The three dialects run at once as three users, after one `warm`, "
-        f"and the server is killed in the middle of about every {KILL_EVERY}th task. The reusable tokens are the prompt and "
-        "the reply of the round before.",
+        f"and the server is killed in the middle of about every {KILL_EVERY}th task. The reusable tokens "
+        "are the prompt and the reply of the round before.",
         [
             "client",
             *(f"{kind}, of {sum(task.kind == kind for task in TASKS)}" for kind in KINDS),
