@@ -11,7 +11,7 @@ from typing import Any
 
 from sessionstore.chat.calls import KeyedFormat
 from sessionstore.chat.shapes import Shape
-from sessionstore.chat.tools import Schema, Tool, choices_among, spelt, types_among
+from sessionstore.chat.tools import Schema, Tool, choices_among, moved_to, spelt, types_among
 from sessionstore.engine import patterns
 from sessionstore.engine.lark import ANY_CHARACTER, Rules, quoted
 from sessionstore.errors import InvalidInput
@@ -19,19 +19,14 @@ from sessionstore.errors import InvalidInput
 _REFERENCE = '"$ref"'
 _REFERENCE_BY_PLACE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 _CHOICES = {"anyOf", "oneOf"}
+_COMBINED = _CHOICES | {"allOf"}
+# A call that is not required is not held to these, since they would cost it the order of its keys.
+_STRICT_ONLY = {"not", "if", "propertyNames", "minProperties", "maxProperties", "contains", "uniqueItems"}
+_STRICT_ONLY |= {"dependentRequired", "dependentSchemas", "dependencies"}
+_STRICT_ONLY |= {"unevaluatedProperties", "unevaluatedItems"}
 # With one of these, an object or an array is more than its parts.
-_OF_THE_WHOLE = _CHOICES | {
-    "$ref",
-    "allOf",
-    "not",
-    "if",
-    "const",
-    "enum",
-    "patternProperties",
-    "propertyNames",
-}
-_OF_THE_WHOLE |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"}
-_OF_THE_WHOLE |= {"unevaluatedProperties", "prefixItems", "contains", "uniqueItems", "unevaluatedItems"}
+_OF_THE_WHOLE = _COMBINED | _STRICT_ONLY | {"$ref", "const", "enum", "patternProperties", "prefixItems"}
+_NOTES = {"title", "description", "default", "examples"}
 _TYPES = {"string", "number", "boolean", "null", "array", "object"}
 _DEEPEST = 16
 _BARE_KEY = "/[\\w.-]+/"
@@ -48,9 +43,14 @@ class Arguments:
 
     def as_json(self) -> str:
         schema = self._tool.arguments_schema
-        if _REFERENCE_BY_PLACE.search(json.dumps(schema)):  # A part of it could not be compiled alone.
-            return self._rules.json(schema, lenient=self._lenient)
-        return self._value(schema)
+        if not (self._lenient and _COMBINED & schema.keys()):
+            return self._value(schema)
+        return self._rules.one_of(
+            *(
+                self._object(shape.properties, shape.required, {"additionalProperties": shape.is_open})
+                for shape in self._tool.shapes
+            )
+        )
 
     def one_by_one(self, form: KeyedFormat, end: str, bare_end: str) -> str:
         self._tag = form.quote if form.has_quoting_tag else ""
@@ -150,7 +150,11 @@ class Arguments:
         return self._known[name]
 
     def _by_parts(self, schema: Schema) -> str | None:
-        whole, kind = _OF_THE_WHOLE & schema.keys(), schema.get("type")
+        whole = (_OF_THE_WHOLE - _STRICT_ONLY if self._lenient else _OF_THE_WHOLE) & schema.keys()
+        kind = schema.get("type", "object" if "properties" in schema else None)
+        match schema:
+            case {"allOf": [only], **others} if others.keys() <= _NOTES:  # Pydantic 1 wraps a reference so.
+                return self._value(only)
         if (
             len(whole) == 1
             and whole <= _CHOICES
@@ -231,6 +235,13 @@ class Arguments:
 
     def _json(self, schema: Schema) -> str:
         whole = self._tool.parameters
+        if _REFERENCE_BY_PLACE.search(json.dumps(whole)) and _REFERENCE in json.dumps(schema):
+            # Such a reference may lead to any part of the tool's schema.
+            whole, schema = (
+                moved_to({key: part for key, part in each.items() if key != "$id"}, "#/$defs/tool")
+                for each in (whole, schema)
+            )
+            return self._rules.json(schema | {"$defs": {"tool": whole}}, lenient=self._lenient)
         shared = {name: whole[name] for name in ("$defs", "definitions") if name in whole}
         return self._rules.json(
             shared | schema if _REFERENCE in json.dumps(schema) else schema, lenient=self._lenient

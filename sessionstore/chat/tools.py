@@ -214,6 +214,21 @@ def as_functions(tools: list[Any], namespace: str | None = None) -> list[Any]:
     return functions
 
 
+def moved_to(schema: Any, root: str) -> Any:
+    """A schema's references start from its root, which is now inside another schema."""
+    if isinstance(schema, list):
+        return [moved_to(item, root) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: moved_to(value, root) for key, value in schema.items()}
+    reference = schema.get("$ref")
+    return (
+        moved | {"$ref": root + reference[1:]}
+        if isinstance(reference, str) and reference[:1] == "#"
+        else moved
+    )
+
+
 def checked_schema(schema: object) -> Schema:
     if not isinstance(schema, dict):
         raise InvalidInput("the reply's schema must be a JSON object")

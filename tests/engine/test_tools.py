@@ -189,6 +189,32 @@ def test_arguments_come_in_the_models_own_order_at_any_depth_but_none_twice(engi
         )
 
 
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize("engine", ["qwen3", "qwen3.5"], indirect=True)
+def test_no_way_of_writing_a_schema_fixes_the_order_of_a_chosen_calls_keys(engine):
+    point, form = {"y": 1, "x": 2}, engine.abilities.tools.form
+
+    def is_allowed(schema, value, around):
+        tool = Tool("note", "", {"properties": {"a": POINT, "b": schema}, "$defs": {"P": POINT}} | around)
+        written = spelt_by_the_template(engine, "", [("note", {"b": value, "a": point})])
+        return bool(Constraint.of_begun_calls(engine.vocabulary, Toolset((tool,)), form, written))
+
+    for schema, value, around in (
+        ({"$ref": "#/properties/a"}, point, {}),
+        ({"type": "array", "items": {"$ref": "#/properties/a/properties/x"}}, [1], {}),
+        ({"allOf": [{"$ref": "#/$defs/P"}], "description": "Where"}, point, {}),
+        ({"properties": POINT["properties"]}, point, {}),
+        ({"type": "array", "items": POINT, "uniqueItems": True}, [point], {}),
+        (POINT, point, {"minProperties": 1}),
+        (POINT, point, {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+    ):
+        assert is_allowed(schema, value, around), schema
+    assert not is_allowed({"$ref": "#/properties/a"}, {"x": "no"}, {})
+    assert not is_allowed({"type": "array", "items": {"$ref": "#/properties/a/properties/x"}}, ["no"], {})
+
+
 def test_calls_are_read_the_same_however_the_text_is_cut_and_a_cut_off_one_is_no_error(engine):
     written = spelt_by_the_template(engine, "A < b {c} [d]", AWKWARD)
 

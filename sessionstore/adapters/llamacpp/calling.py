@@ -6,7 +6,7 @@ from typing import Any
 from sessionstore.chat.abilities import Fields, ToolSupport
 from sessionstore.chat.calls import HERMES, CallFormat
 from sessionstore.chat.requests import Request, Unsupported
-from sessionstore.chat.tools import Schema, Tool
+from sessionstore.chat.tools import Schema, Tool, moved_to
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Asking:
             calls = _call_schema([replace(tool, parameters={}) for tool in toolset.callable])
             schema = {
                 "anyOf": [{"$ref": "#/$defs/reply"}, *calls["anyOf"]],
-                "$defs": calls["$defs"] | {"reply": _moved(schema, "#/$defs/reply")},
+                "$defs": calls["$defs"] | {"reply": moved_to(schema, "#/$defs/reply")},
             }
         elif toolset.choice == "required":
             schema = None
@@ -62,7 +62,7 @@ class Asking:
 def _call_schema(tools: list[Tool]) -> Schema:
     calls, definitions = [], {}
     for number, tool in enumerate(tools):
-        definitions[f"tool{number}"] = _moved(tool.arguments_schema, f"#/$defs/tool{number}")
+        definitions[f"tool{number}"] = moved_to(tool.arguments_schema, f"#/$defs/tool{number}")
         properties = {"name": {"const": tool.name}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
         calls.append(
             {
@@ -73,18 +73,3 @@ def _call_schema(tools: list[Tool]) -> Schema:
             }
         )
     return {"anyOf": calls, "$defs": definitions}
-
-
-def _moved(schema: Any, root: str) -> Any:
-    """A schema's references start from its root, which is now inside another schema."""
-    if isinstance(schema, list):
-        return [_moved(item, root) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
-    reference = schema.get("$ref")
-    return (
-        moved | {"$ref": root + reference[1:]}
-        if isinstance(reference, str) and reference[:1] == "#"
-        else moved
-    )
