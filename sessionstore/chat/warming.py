@@ -1,6 +1,7 @@
 """Store a system prompt and its tools once for everyone, and again when the date in them has changed."""
 
 import datetime
+import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from sessionstore.chat.requests import Policy, Request
 from sessionstore.chat.sampling import Sampling
 from sessionstore.chat.tools import Toolset
 from sessionstore.results import Progress
+
+log = logging.getLogger(__name__)
 
 _MARK, _TOOLS = "shared_prompt", "shared_tools"
 _NO_REPLY = Sampling(max_tokens=0)
@@ -89,23 +92,27 @@ def renew(backend: Backend, today: datetime.date, cancel: threading.Event) -> No
     for found in store.sessions(pinned=True):
         is_stale = _is_preamble(found) and History(metadata=found.metadata).started.date() != today
         if is_stale and _TOOLS in found.metadata and not cancel.is_set():
-            session = store.session(found.name, user=found.user)
-            if session.geometry == backend.geometry:
-                history = (
-                    History.of(session, backend.geometry, backend.decode) if session.messages else History()
-                )
-                toolset = Toolset.from_json(session.metadata[_TOOLS])
-                preamble = _Preamble(history.messages, toolset, session.metadata.get("thinking"), today)
-                _store(
-                    backend,
-                    store,
-                    preamble,
-                    session.name,
-                    session.user,
-                    lambda *_: None,
-                    cancel,
-                    session.revision,
-                )
+            try:
+                _renew(backend, store, store.session(found.name, user=found.user), today, cancel)
+            except StoreError as error:  # The day's first request then computes it.
+                log.warning("a warmed preamble was not renewed: %s", error)
+
+
+def _renew(
+    backend: Backend, store: Store, session: Session, today: datetime.date, cancel: threading.Event
+) -> None:
+    opening = tuple(map(Message.from_json, session.messages))
+    # A fork or an edit keeps the mark, but its words were never meant to be shared.
+    if session.geometry == backend.geometry and session.metadata.get(_MARK) == _digest(opening):
+        toolset = Toolset.from_json(session.metadata[_TOOLS])
+        preamble = _Preamble(opening, toolset, session.metadata.get("thinking"), today)
+        _store(
+            backend, store, preamble, session.name, session.user, lambda *_: None, cancel, session.revision
+        )
+
+
+def _digest(opening: tuple[Message, ...]) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii([message.plain() for message in opening]).encode())
 
 
 def _is_preamble(session: SessionSummary) -> bool:
@@ -131,8 +138,8 @@ def _store(
 
     def record() -> Saved:
         messages = [message.to_json() | {"end": len(ids)} for message in preamble.opening]
-        metadata = {_MARK: True, _TOOLS: preamble.toolset.to_json(), "thinking": preamble.thinking}
-        metadata |= {**starting(preamble.day), **backend.session_metadata}
+        metadata: dict[str, object] = {_MARK: _digest(preamble.opening), _TOOLS: preamble.toolset.to_json()}
+        metadata |= {"thinking": preamble.thinking, **starting(preamble.day), **backend.session_metadata}
         return store.save(
             backend.geometry,
             ids,
