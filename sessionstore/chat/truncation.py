@@ -33,38 +33,49 @@ def fitting(
 
     if whole := within_room(0):
         return whole
-    starts, best = list(_starts(messages)), None
-    for cut in reversed(list(_steps(history, starts, render, encode, most))):
+    least, overhead = _template_tokens(history, render)
+    room, sizes = most - least, [overhead + _size(message, encode) for message in messages]
+    starts, best = list(_starts(messages, sizes, room)), None
+    for cut in reversed(list(_steps(messages, starts, sizes, room))):
         if (prompt := within_room(cut)) is None:
             break
         best = prompt
-    return best or _from(history, starts[-1] if starts else 0, render)
+    last = starts[-1] if starts else 0
+    return best or within_room(last) or _from(history, last, render, keeps_task=False)
 
 
-def _starts(messages: Sequence[Message]) -> Iterator[int]:
+def _starts(messages: Sequence[Message], sizes: list[float], room: int) -> Iterator[int]:
     """Where each turn and each further round of tools begins. No call is parted from its result there."""
-    for number, (before, message) in enumerate(itertools.pairwise(messages), start=1):
-        opens_turn = message.role == "user" and before.role != "user" and not before.find(ToolCall)
-        if opens_turn or (message.role == "assistant" and before.role == "tool"):
+    spoken = [(number, message) for number, message in enumerate(messages) if message.role != "system"]
+    for (earlier, before), (number, message) in itertools.pairwise(spoken):
+        # Messages of the user in a row are one turn, unless the earlier one could never be answered.
+        opens_turn = message.role == "user" and (before.role != "user" or sizes[earlier] > room)
+        if (opens_turn and not _precedes_result(messages, number)) or (
+            message.role == "assistant" and before.role == "tool"
+        ):
             yield number
 
 
-def _steps(
-    history: History,
-    starts: list[int],
-    render: Callable[[History], Prompt],
-    encode: Callable[[str], list[int]],
-    most: int,
-) -> Iterator[int]:
-    messages, first = history.messages, _after_system(history.messages)
+def _precedes_result(messages: Sequence[Message], number: int) -> bool:
+    roles = (messages[later].role for later in range(number, len(messages)))
+    return next((role for role in roles if role not in ("user", "system")), None) == "tool"
+
+
+def _template_tokens(history: History, render: Callable[[History], Prompt]) -> tuple[int, float]:
+    """Those of the shortest prompt, and those around each further message."""
+    system = history.messages[: _after_system(history.messages)]
     question, reply = Message.of("user", "A"), Message.of("assistant", "B")
     least, with_a_turn = (
-        len(render(replace(history, messages=(*messages[:first], *more), ids=[])).ids)
+        len(render(replace(history, messages=(*system, *more), ids=[])).ids)
         for more in ([question], [question, reply, question])
     )
-    room, overhead, total = most - least, (with_a_turn - least) / 2 - 1, 0.0
-    for start, stop in itertools.pairwise(sorted({first, *starts, len(messages)})):
-        size = sum(overhead + _size(message, encode) for message in messages[start:stop])
+    return least, (with_a_turn - least) / 2 - 1
+
+
+def _steps(messages: Sequence[Message], starts: list[int], sizes: list[float], room: int) -> Iterator[int]:
+    total = 0.0
+    for start, stop in itertools.pairwise(sorted({_after_system(messages), *starts, len(messages)})):
+        size = sum(sizes[start:stop])
         step = _STEP if messages[start].role == "user" else _STEP_INSIDE_A_TURN
         # A turn that does not fit beside those before it, such as a pasted document, begins a step too.
         if total and (total >= step * room or total + size > room):
@@ -85,13 +96,19 @@ def _after_system(messages: Sequence[Message]) -> int:
     )
 
 
-def _from(history: History, cut: int, render: Callable[[History], Prompt]) -> Prompt:
+def _from(
+    history: History, cut: int, render: Callable[[History], Prompt], *, keeps_task: bool = True
+) -> Prompt:
     """The system prompt stays, and so does the user's message that began the turn in which the cut lies."""
     messages, first = history.messages, _after_system(history.messages)
     if cut <= first:
         return render(history)
-    asking = [number for number in range(first, cut + 1) if messages[number].role == "user"][-1:]
-    numbers = sorted({*range(first), *asking, *range(cut, len(messages))})
+    asking = [number for number in range(first, cut + 1) if messages[number].role == "user"]
+    # Agents put reminders beside a result, so the task may be an earlier message than the last.
+    tasks = [number for number in asking if number == first or messages[number - 1].role != "tool"]
+    numbers = sorted(
+        {*range(first), *(tasks[-1:] if keeps_task else ()), *asking[-1:], *range(cut, len(messages))}
+    )
     kept = [messages[number] for number in numbers]
     days = [message.new_day for message in messages[: cut + 1] if message.new_day]
     kept[first] = replace(kept[first], new_day=days[-1] if days else None)
