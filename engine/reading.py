@@ -64,7 +64,7 @@ class ReplyReader:
         """A model that has an end token writes it also after a complete call, as the next prompt will have it."""
         if self._constraint and self._constraint.is_complete and not self._engine.vocabulary.end_tokens:
             return True
-        return self.stop_text is not None
+        return self._parser.has_ended
 
     def allowed(self, logits: Floats) -> Floats:
         if self._banned is not None:

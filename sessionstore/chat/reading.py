@@ -31,6 +31,11 @@ class ReplyParser:
         self._thought = _ThoughtCalls(form, toolset) if form else None
         self._bare = _BareCalls(toolset) if form else None
 
+    @property
+    def has_ended(self) -> bool:
+        """What a model writes after its calls can only be results that it has made up."""
+        return bool(self.stops.found or (self.calls and (self.calls.rest or "").strip()))
+
     def push(self, deltas: Sequence[Delta]) -> list[Delta]:
         found: list[Delta] = []
         for delta in deltas:
@@ -118,6 +123,7 @@ class _BareCalls:
         heads = ['{"arguments":', '{"parameters":']
         heads += [head for name in self._names for head in (f'{{"name":{spelt(name)}', f"{name}(")]
         leads = [fence + bracket for fence in ("", "```", "```json", "```python") for bracket in ("", "[")]
+        heads += [head.replace('"', "'") for head in heads]
         self._openings = [lead + head.replace(" ", "") for lead in leads for head in heads]
         self._held = ""
 
@@ -140,34 +146,39 @@ class _BareCalls:
 
 def _calls_in(text: str) -> list[tuple[str, dict[str, Any]]]:
     """Empty unless the text is calls and nothing else."""
-    for read in (_json_calls, _python_calls):
+    for read in (_json_values, _python_values):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return [(name, parsed_arguments(checks.stored_json(given))) for name, given in read(text)]
+            return list(map(_call_of, read(text)))
     return []
 
 
-def _json_calls(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _call_of(value: object) -> tuple[str, dict[str, Any]]:
+    match value:
+        case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)}:
+            return name, parsed_arguments(checks.stored_json(given))
+    raise ValueError
+
+
+def _json_values(text: str) -> Iterator[object]:
     while text := text.lstrip(" \n,;"):
         value, end = json.JSONDecoder().raw_decode(text)
         text = text[end:]
-        for call in value if isinstance(value, list) else [value]:
-            match call:
-                case {"name": str(name), "arguments": dict(given)} | {
-                    "name": str(name),
-                    "parameters": dict(given),
-                }:
-                    yield name, given
+        yield from value if isinstance(value, list) else [value]
+
+
+def _python_values(text: str) -> Iterator[object]:
+    """SmolLM3's template lists the tools as Python's dictionaries, and the model at times answers in kind."""
+    for statement in ast.parse(text).body:
+        if not isinstance(statement, ast.Expr):
+            raise ValueError
+        for node in statement.value.elts if isinstance(statement.value, ast.List) else [statement.value]:
+            match node:
+                case ast.Call(func=ast.Name(id=name), args=[], keywords=given) if all(
+                    each.arg for each in given
+                ):
+                    yield {
+                        "name": name,
+                        "arguments": {each.arg: ast.literal_eval(each.value) for each in given},
+                    }
                 case _:
-                    raise ValueError
-
-
-def _python_calls(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    body = ast.parse(text, mode="eval").body
-    for call in body.elts if isinstance(body, ast.List) else [body]:
-        match call:
-            case ast.Call(func=ast.Name(id=name), args=[], keywords=keywords) if all(
-                each.arg for each in keywords
-            ):
-                yield name, {str(each.arg): ast.literal_eval(each.value) for each in keywords}
-            case _:
-                raise ValueError
+                    yield ast.literal_eval(node)

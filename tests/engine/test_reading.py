@@ -44,6 +44,7 @@ def parts_of(message):
         ("", BARE, ("", "", [FRONT])),
         ("", f"```json\n[{BARE}, {BARE.replace('front', 'back')}]\n```", ("", "", [FRONT, BACK])),
         ("", BARE.replace("arguments", "parameters") + "\n" + BARE, ("", "", [FRONT, FRONT])),
+        ("", BARE.replace('"', "'"), ("", "", [FRONT])),
         ("", "[door(side='front')]", ("", "", [FRONT])),
         ("", f"{BARE} is how.", None),
         ("", f"Write {BARE}", None),
@@ -64,6 +65,14 @@ def test_a_call_counts_where_it_is_all_that_the_model_has_to_say(thought, answer
         )
         expected = read if read and (is_whole or "<tool_call>" in answer) else (thought, answer, [])
         assert parts_of(Message.from_deltas(deltas)) == expected and parser.has_calls == bool(expected[2])
+
+
+def test_a_reply_ends_where_it_would_make_up_a_result():
+    parser = ReplyParser((), TOOLSET, HERMES)
+    parser.push([TextDelta(f"{CALL}\n{CALL}\n")])
+    assert not parser.has_ended
+    parser.push([TextDelta("It is locked.")])
+    assert parser.has_ended
 
 
 def test_a_thought_neither_swallows_its_call_nor_meets_a_stop_string(tiny, store):

@@ -200,7 +200,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
                     )
                 for choice in chunk["choices"]:
                     self._take(choice)
-                if self.stop_text:
+                if self._parser.has_ended:
                     return None
                 if self.request.cancel.is_set() and not self.finish_reason:
                     return self._pass_on([], "cancelled")
@@ -215,7 +215,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
     def _pass_on(self, deltas: list[Delta], reason: Finish | None) -> None:
         found = self._parser.push(list(map(self._trimmed, deltas)))
         self.stop_text = self._parser.stops.found
-        if reason := "stop" if self.stop_text else reason:
+        if reason := "stop" if self._parser.has_ended else reason:
             found += self._parser.finish(is_whole=reason == "stop")
         for delta in found:
             self.emit(delta)
@@ -261,7 +261,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
             # Its field `logprobs` is refused beside tools in a stream.
             "n_probs": None if request.logprobs is None else max(1, request.logprobs),
             # A reply that we end gets no count otherwise.
-            "timings_per_token": True if self._own_stops else None,
+            "timings_per_token": True if self._own_stops or self._parser.calls else None,
         }
         if not isinstance(self.prompt, ChatPrompt):
             optional |= {"prompt": self.prompt.ids, "json_schema": request.schema}
