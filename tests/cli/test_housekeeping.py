@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sessionstore import Store
-from sessionstore.common import units
+from sessionstore.common import caches, units
 from sessionstore.engine import Engine
 from tests.support.accounts import NOBODY, as_nobody
 from tests.support.commands import refusal, report, run
@@ -124,6 +125,7 @@ def test_verify_compact_backup_and_stats(at, store, tmp_path):
 
 
 def test_the_weight_cache_shows_in_stats_and_can_be_removed(tiny, store, tmp_path, monkeypatch):
+    shutil.copytree(caches.folder() / caches.KERNELS, tmp_path / "cache" / caches.KERNELS)
     monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
     Engine.load(tiny, store=store)
     (tmp_path / "cache" / "weights" / "mine.txt").write_text("not ours")

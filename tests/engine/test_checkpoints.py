@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from sessionstore.chat import turn, warming
 from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import Request, SessionOptions
+from sessionstore.chat.requests import Policy, Request, SessionOptions
 from sessionstore.chat.sampling import Sampling
 from sessionstore.chat.tools import Toolset
 from sessionstore.engine import Engine, Watcher
@@ -104,13 +104,17 @@ def test_what_clients_do_next_finds_a_checkpoint(store, any_hybrid, restarts, th
 
 def test_a_warmed_system_prompt_serves_everyone_and_is_computed_once(store, hybrid):
     engine = Engine.load(hybrid, store=store)
-    session = warming.warm(engine, store, SYSTEM["content"], Toolset(), None, "operator", lambda *_: None)
+
+    def warm():
+        (session,) = warming.warm(
+            engine, store, SYSTEM["content"], Toolset(), Policy(), None, "operator", lambda *_: None
+        )
+        return session
+
+    session = warm()
     assert positions(store) == [session.length]
     fed = count_fed(engine)
-    assert (
-        warming.warm(engine, store, SYSTEM["content"], Toolset(), None, "operator", lambda *_: None).pinned
-        and not fed
-    )
+    assert warm().pinned and not fed
     assert checked(engine, [SYSTEM, user("Hello")], user="ada").cached_tokens == session.length
 
 

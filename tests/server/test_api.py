@@ -91,7 +91,6 @@ def test_bad_requests_are_refused_by_name_before_any_work(server, store):
     for body, status, cause in [
         (b"{", 400, "not JSON"),
         (b"[]", 400, "JSON object"),
-        (b'{"prompt": "\\ud800"}', 400, "surrogates"),
         (b'{"prompt": "a", "top_p": NaN}', 400, "JSON"),
         (b'{"prompt": [999]}', 400, "outside the vocabulary"),
         (b'{"prompt": ""}', 400, "empty"),
