@@ -8,7 +8,7 @@ import pytest
 
 from sessionstore.adapters.llamacpp.endpoint import Unreachable
 from sessionstore.chat import warming
-from sessionstore.chat.requests import SessionOptions
+from sessionstore.chat.requests import Policy, SessionOptions
 from sessionstore.chat.tools import Toolset
 from tests.llamacpp.comparing import pair, user
 from tests.support import tiny_gguf as tiny
@@ -109,8 +109,8 @@ def test_a_window_that_is_not_yet_full_resumes(store, tmp_path):
 
 def test_a_warmed_system_prompt_serves_a_session(store, model):
     with pair(store, model) as both:
-        house = warming.warm(
-            both.backend, store, SYSTEM["content"], Toolset(), None, "operator", lambda *_: None
+        (house,) = warming.warm(
+            both.backend, store, SYSTEM["content"], Toolset(), Policy(), None, "operator", lambda *_: None
         )
         options = {"user": "ada", "session": SessionOptions("s", system=SYSTEM["content"])}
         first = both.ask([QUESTION], **options)

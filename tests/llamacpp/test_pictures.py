@@ -3,7 +3,7 @@
 import pytest
 
 from sessionstore.chat import warming
-from sessionstore.chat.requests import SessionOptions
+from sessionstore.chat.requests import Policy, SessionOptions
 from sessionstore.chat.tools import Toolset
 from tests.llamacpp.comparing import pair, user
 from tests.support import tiny_gguf as tiny
@@ -43,8 +43,8 @@ def test_a_picture_is_computed_once_and_serves_no_other(store, tmp_path, make, k
         both.kill()
         assert both.ask([user("Thanks")], session=SessionOptions("s")).result.cached_tokens >= end
         assert store.truncate("s", store.session("s").messages[1]["end"]).message_count == 2
-        house = warming.warm(
-            both.backend, store, SYSTEM["content"], Toolset(), None, "operator", lambda *_: None
+        (house,) = warming.warm(
+            both.backend, store, SYSTEM["content"], Toolset(), Policy(), None, "operator", lambda *_: None
         )
         assert both.ask(asked, user="bob").result.cached_tokens == house.length
     with pair(store, model, "--mmproj", tiny.projector(tmp_path / "tuned.gguf", kind, seed=1)) as both:

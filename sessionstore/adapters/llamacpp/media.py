@@ -20,14 +20,14 @@ class Placed(NamedTuple):
 
 
 def why_unreadable(part: Media, modalities: Sequence[str]) -> str:
-    if _MODALITIES.get(part.kind) not in modalities:
-        return "this model reads no such content, or was started without its --mmproj"
     # llama-server would fetch any address on the user's behalf.
     if (
         not str(part.source.get("url", "data:")).startswith("data:")
         or "://" in str(part.source.get("data"))[:16]
     ):
         return "media must be in the request, as a data: URL"
+    if _MODALITIES.get(part.kind) not in modalities:
+        return "this model reads no such content, or was started without its --mmproj"
     return (
         "" if all(text.isascii() for text in texts_in(part.source)) else "media must be encoded, as base64 is"
     )
