@@ -41,8 +41,7 @@ def replace_catalogue(root: Path, backup: Path | None) -> list[Problem]:
         markers = [f"{writer.WRITERS}/{name}" for name in disk.names(root / writer.WRITERS)]
         writer.unlink_durably(root, markers)
         aside = _set_aside(path)
-        disk.rename(rebuilt, path)
-        disk.sync_folder(root)
+        disk.rename(rebuilt, path)  # SQLite syncs the folder at the repair's first commit.
     if is_interrupted and backup:
         return replace_catalogue(root, backup)
     if aside:

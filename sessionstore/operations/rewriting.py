@@ -64,6 +64,11 @@ def compress_checkpoint(folder: Folder, checkpoint: Checkpoint) -> bool:
         arrays = checkpoint_files.read(folder.root, checkpoint.file, place)
     except Damage:
         with folder.catalogue.write() as db:
+            # Another process may have evicted or compressed it.
+            if checkpoint.file not in [
+                now.file for now in checkpoints.select(db, "c.id = ?", (checkpoint.id,))
+            ]:
+                return False
             checkpoints.mark(db, checkpoint, damaged=True)
         raise
     with folder.staging() as staging:

@@ -334,8 +334,9 @@ def test_nothing_acknowledged_is_lost_wherever_the_power_is_cut(recording, kind)
 
 
 def sync_sites():
-    """Every line of the store that asks for a sync, and SQLite's own."""
-    for file in sorted(Path(sessionstore.__file__).parent.rglob("*.py")):
+    """Every line of the store that asks for a sync, and SQLite's own. The remote's are tested with its folders."""
+    package = Path(sessionstore.__file__).parent
+    for file in sorted(set(package.rglob("*.py")) - set(package.glob("remote/*.py"))):
         for function in ast.walk(ast.parse(file.read_text())):
             if isinstance(function, ast.FunctionDef) and function.name not in ("sync", "sync_folder"):
                 for node in ast.walk(function):

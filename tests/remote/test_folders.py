@@ -12,6 +12,7 @@ import pytest
 from sessionstore import RemoteError, disk
 from sessionstore.remote import bucket, vault
 from sessionstore.remote.bucket import Bucket, each, outcome
+from sessionstore.remote.sealing import Key
 from tests.faults.seam import observed
 from tests.faults.volatile_disk import VolatileDisk
 from tests.support.accounts import NOBODY
@@ -53,11 +54,26 @@ def test_a_power_cut_keeps_what_has_returned_and_tears_nothing(opened, root):
             ends.append((len(volatile.log), data))
         outcome(opened.delete("state/a"))
     assert len(volatile.log) == ends[-1][0], "nothing is synced when nothing was there"
-    for cut in range(volatile.start, len(volatile.log) + 1):
-        returned = [data for end, data in ends if end <= cut][-1]
-        under_way = next(data for end, data in ends if end >= cut)
-        for image in volatile.images(cut):
-            assert {str(path): data for path, data in image}.get("state/a") in (returned, under_way)
+
+    def holds(without=None):
+        for cut in range(volatile.start, len(volatile.log) + 1):
+            returned = [data for end, data in ends if end <= cut][-1]
+            under_way = next(data for end, data in ends if end >= cut)
+            for image in volatile.images(cut, without=without):
+                yield {str(path): data for path, data in image}.get("state/a") in (returned, under_way)
+
+    assert all(holds()) and not any(all(holds(site)) for site in volatile.sync_sites())
+
+
+def test_a_new_key_survives_a_power_cut(root):
+    with observed(VolatileDisk(root)) as volatile:
+        Key.make(root / "key")
+
+    def images(without=None):
+        return set(volatile.images(len(volatile.log), without=without))
+
+    assert [[data for _, data in image] for image in images()] == [[(root / "key").read_bytes()]]
+    assert [len(images(site)) > 1 for site in volatile.sync_sites()] == [True, True]
 
 
 def test_it_needs_no_links_and_no_owners(opened, root, monkeypatch):

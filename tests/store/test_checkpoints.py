@@ -5,6 +5,7 @@ import pytest
 
 from sessionstore import Geometry, InvalidInput, Store
 from sessionstore.formats import export_session, import_session, inspect_file
+from sessionstore.payload import checkpoints as checkpoint_files
 from tests.support.state import (
     GEOMETRY,
     HYBRID,
@@ -230,3 +231,18 @@ def test_a_save_that_fills_another_path_keeps_its_own_last_checkpoint(store):
     save(store, ids(400), None, RECURRENT, at=range(250, 400, 10))
     branch = ids(200) + ids(6, 900)
     assert save(store, branch, None, RECURRENT, at=[200]).length == len(branch)
+
+
+def test_two_compactions_at_once_take_no_checkpoint_for_damaged(store, monkeypatch, caplog):
+    zeros = {"sum": np.zeros(20_000, np.float32)}
+    store.save(HYBRID, ids(20), HYBRID.allocate(20), checkpoints={20: zeros})
+    read = checkpoint_files.read
+
+    def after_the_other(*arguments):
+        monkeypatch.setattr(checkpoint_files, "read", read)
+        store.compact(older_than=0)
+        return read(*arguments)
+
+    monkeypatch.setattr(checkpoint_files, "read", after_the_other)
+    store.compact(older_than=0)
+    assert store.load(HYBRID, ids(20)).length == 20 and not caplog.records
