@@ -63,7 +63,7 @@ def search(results, few, many):
         "Search",
         "All sessions are one user's, and each has 400 characters of Python's manual. A search gives the latest 50.",
         ["query", "100 sessions", "100,000 sessions"],
-        [*rows, ["a delete, which cleans the index", *found.values()]],
+        [*rows, ["a delete", *found.values()]],
     )
 
 

@@ -261,7 +261,7 @@ SCENARIOS = [
     Migrate,
     Keys,
 ]
-LONGEST = (FirstSaves, Checkpoints, Rebuild)
+IN_EVERY_RUN = (Delete,)
 
 
 class Recording:
@@ -326,7 +326,7 @@ def recording():
 
 @pytest.mark.parametrize(
     "kind",
-    [pytest.param(kind, marks=pytest.mark.thorough if kind in LONGEST else ()) for kind in SCENARIOS],
+    [pytest.param(kind, marks=() if kind in IN_EVERY_RUN else pytest.mark.thorough) for kind in SCENARIOS],
     ids=lambda kind: kind.__name__,
 )
 def test_nothing_acknowledged_is_lost_wherever_the_power_is_cut(recording, kind):

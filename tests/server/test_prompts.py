@@ -13,6 +13,8 @@ from tests.support.models import prose
 from tests.support.server import cached
 from tests.support.tools import TOOLS
 
+pytestmark = pytest.mark.thorough
+
 # Like SmolLM3's: it prints the date and the thinking mode, and lists tools, but prints no calls.
 DATED = (
     "<|im_start|>system\nToday Date: {{ strftime_now('%d %B %Y') }}\n"
