@@ -10,6 +10,8 @@ from sessionstore.engine import Engine
 from sessionstore.server import dispatcher
 from tests.support.server import Server, cached, first_progress, piece_of, text_of
 
+pytestmark = pytest.mark.thorough
+
 COMPLETIONS = "/v1/completions"
 LONG = random.Random(0).choices(range(3, 250), k=30_000)
 
@@ -43,7 +45,6 @@ def test_interleaved_users_and_a_sigkill_get_the_replies_of_a_server_with_no_sto
                 histories[who].append({"role": "assistant", "content": text_of(answer)})
 
 
-@pytest.mark.thorough
 def test_replies_that_outgrow_the_memory_take_turns_and_stay_the_same(endless, store):
     prompts, budget = [LONG[at : at + 100] for at in range(4)], memory_for(endless, 800)
     expected = [Engine.load(endless).generate(prompt, max_tokens=600).text for prompt in prompts]
@@ -92,7 +93,6 @@ def test_waiting_streams_are_kept_alive_and_the_queue_has_an_end(server, keys):
     server.wait_until_idle()
 
 
-@pytest.mark.thorough
 def test_sigterm_saves_what_is_running(server, store):
     with server.stream("/v1/sessions/s/messages", content="Go", temperature=1) as chunks:
         said = next(filter(None, map(piece_of, chunks)))

@@ -1,9 +1,13 @@
+import pytest
+
 from sessionstore import Store
 from sessionstore.chat import thinking
 from sessionstore.keyring import Keyring
 from tests.support.commands import refusal, report, run
 from tests.support.server import cached, piece_of
 from tests.support.state import holders, said
+
+pytestmark = pytest.mark.thorough
 
 DATA_ROUTES = [
     ("GET", "/v1/models"),

@@ -13,6 +13,8 @@ from tests.support.remotes import second_board
 from tests.support.server import Server, cached, first_progress, piece_of, text_of
 from tests.support.state import holders, ids, said, save, spoil
 
+pytestmark = pytest.mark.thorough
+
 DIGITS = "3141592653" * 10_000  # A token each, with either tokenizer.
 
 
