@@ -15,6 +15,8 @@ from tests.support.accounts import NOBODY, as_nobody
 from tests.support.commands import refusal, report, run
 from tests.support.state import HYBRID, checkpoints_of, file_at, flip, holders, ids, load, said, save
 
+pytestmark = pytest.mark.thorough
+
 NASTY = "\x1b[2J\x9b31m\u202egnp\r"
 
 

@@ -10,6 +10,8 @@ from tests.support.commands import refusal, report, run, start
 from tests.support.server import Server, cached, text_of
 from tests.support.state import ids, said, save
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def two(remote, tmp_path):
@@ -50,7 +52,6 @@ def test_a_chat_goes_on_at_another_board(two, tiny, tmp_path):
         assert len(store.session("s").messages) == 6
 
 
-@pytest.mark.thorough
 def test_two_servers_in_turn_keep_a_conversation_warm(two, tiny):
     with Server(*two[0], "--model", tiny) as a, Server(*two[1], "--model", tiny) as b:
         b.say("s", "Hello")
@@ -115,7 +116,6 @@ def test_rm_erases_no_session_that_only_its_news_has_brought(board):
     assert texts(b) == {("default", "scratch"): ["one", "two"]}
 
 
-@pytest.mark.thorough
 @only_folder
 def test_a_response_goes_on_at_the_other_server_at_once(two, tiny):
     with Server(*two[0], "--model", tiny) as a, Server(*two[1], "--model", tiny) as b:

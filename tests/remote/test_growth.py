@@ -9,7 +9,7 @@ from sessionstore.results import MAX_CHECKPOINTS
 from tests.remote.conftest import sync, texts
 from tests.support.state import GEOMETRY, HYBRID, checkpoints_of, ids, load, said, save
 
-pytestmark = pytest.mark.parametrize("remote", ["folder"], indirect=True)
+pytestmark = [pytest.mark.parametrize("remote", ["folder"], indirect=True), pytest.mark.thorough]
 
 
 def lines(count):

@@ -16,7 +16,7 @@ from sessionstore.remote.sealing import Key
 from tests.remote.conftest import sync, texts
 from tests.support.state import GEOMETRY, HYBRID, holders, ids, load, said, save
 
-pytestmark = pytest.mark.parametrize("remote", ["folder"], indirect=True)
+pytestmark = [pytest.mark.parametrize("remote", ["folder"], indirect=True), pytest.mark.thorough]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SIXTY = [f"message {number:02} " + "and so on " * 30 for number in range(60)]
