@@ -38,13 +38,14 @@ class Link:
         self.log = Log(folder, self._vault)
         self._receiving, self._closed = threading.Lock(), threading.Event()
         self._unreadable: list[str] = []
-        self._reported: set[str] = set()
+        self._reported: dict[str, str] = {}
+        """The entry in which each of those was reported."""
         self.is_current = False
         """Whether the last round went through. If not, a board receives before it sends."""
 
     @property
     def has_losses_to_report(self) -> bool:
-        return not self._reported.issuperset(self._unreadable)
+        return any(name not in self._reported for name in self._unreadable)
 
     def close(self) -> None:
         self._closed.set()
@@ -94,9 +95,7 @@ class Link:
         """Transcripts and deletes go first, also when they come up while state is being sent."""
         folder, vault, log = self._folder, self._vault, self.log
         self._receive_if_unsure()
-        if lost := [name for name in self._unreadable if name not in self._reported]:
-            log.append(Changes(lost=lost))
-            self._reported.update(lost)
+        self._report_losses()
         pruning.empty_trash(folder, vault)  # A full remote needs the room.
         written_before = log.last_written
         while True:
@@ -105,6 +104,17 @@ class Link:
                 break
         log.compact_if_due(has_appended=log.last_written != written_before)
         pruning.empty_trash(folder, vault)
+
+    def _report_losses(self) -> None:
+        """A snapshot does not repeat a report, so one that has left the log is made again."""
+        if not self._unreadable:
+            return
+        with self._folder.catalogue.read() as db:
+            merged = remote_log.merged(db)
+        self._reported = {name: entry for name, entry in self._reported.items() if entry in merged}
+        if lost := [name for name in self._unreadable if name not in self._reported]:
+            self.log.append(Changes(lost=lost))
+            self._reported |= dict.fromkeys(lost, self.log.last_written)
 
     def _send_transcripts(self) -> None:
         self._receive_if_unsure()

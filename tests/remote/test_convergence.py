@@ -18,7 +18,7 @@ thorough = pytest.mark.thorough
     ("remote", "seed"),
     [
         ("folder", 1),
-        *(pytest.param("folder", seed, marks=thorough) for seed in range(2, 10)),
+        *(pytest.param("folder", seed, marks=thorough) for seed in (*range(2, 10), 61)),
         *(pytest.param("s3", seed, marks=thorough) for seed in (10, 11)),
     ],
     indirect=["remote"],
