@@ -12,7 +12,7 @@ from benchmarks.measure import HISTORY, NEW, SMALL, Spread, bytes_written, in_tu
 from benchmarks.serving import first_piece_seconds
 from sessionstore import Store
 from sessionstore.adapters.transformers import generate
-from sessionstore.engine import hub
+from sessionstore.engine.sources import hub
 from tests.support.gguf_file import convert
 from tests.support.llama_server import llama_server
 from tests.support.server import Server

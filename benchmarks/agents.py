@@ -8,7 +8,7 @@ import time
 
 from benchmarks.dialects import DIALECTS, REPLY_TOKENS, Step
 from benchmarks.measure import SMALL, in_turn
-from sessionstore.engine import hub
+from sessionstore.engine.sources import hub
 from tests.support.gguf_file import convert
 from tests.support.llama_server import llama_server
 from tests.support.models import prose

@@ -7,7 +7,7 @@ from benchmarks.measure import HISTORY, SMALL, in_turn, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import capacity_for
-from sessionstore.keyring import Keyring
+from sessionstore.store.keyring import Keyring
 from tests.support.models import prose
 from tests.support.server import Server
 

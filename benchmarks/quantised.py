@@ -12,10 +12,11 @@ import numpy as np
 from benchmarks.engine_speed import STEPS, decode_seconds, first_token
 from benchmarks.keepers import load_slot, save_slot
 from benchmarks.measure import HISTORY, NEW, in_process, in_turn, seconds
-from sessionstore import UNLIMITED, Store, disk
+from sessionstore import UNLIMITED, Store
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.store.files import disk
 from tests.support.gguf_file import convert
 from tests.support.models import prose
 

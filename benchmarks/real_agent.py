@@ -17,8 +17,9 @@ import transformers
 from benchmarks import clients
 from benchmarks.tasks import KINDS, SYSTEM, TASKS, TOOLS, Folder
 from sessionstore import Store
-from sessionstore.engine import Engine, hub
-from sessionstore.keyring import Keyring
+from sessionstore.engine import Engine
+from sessionstore.engine.sources import hub
+from sessionstore.store.keyring import Keyring
 from tests.support import commands
 from tests.support.llama_server import llama_server
 from tests.support.models import prompt_ids, prose

@@ -4,10 +4,11 @@ import itertools
 import time
 
 from benchmarks.measure import HISTORY, SMALL, Spread, in_turn, proc_number
-from sessionstore import UNLIMITED, Store, tokens
+from sessionstore import UNLIMITED, Store
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import capacity_for
-from sessionstore.keyring import Keyring
+from sessionstore.store import tokens
+from sessionstore.store.keyring import Keyring
 from tests.support.models import prompt_ids, prose
 from tests.support.server import Server, piece_of
 

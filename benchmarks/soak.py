@@ -21,7 +21,7 @@ import psutil
 
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.keyring import Keyring
+from sessionstore.store.keyring import Keyring
 from tests.support.models import REAL, prompt_ids
 from tests.support.server import Server, text_of
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from sessionstore import foreign
 from sessionstore.engine.model import Model
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.errors import InvalidInput
-from sessionstore.geometry import State
+from sessionstore.store import foreign
+from sessionstore.store.geometry import State
 
 
 def compare(model: Model, tokens: list[int], theirs: State, tolerance: float) -> tuple[bool, float]:

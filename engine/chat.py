@@ -3,14 +3,14 @@
 from typing import Any
 
 from sessionstore import InvalidInput
-from sessionstore.chat import turn
-from sessionstore.chat.history import History
-from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import Request, Result, SessionOptions
-from sessionstore.chat.sampling import Sampling
 from sessionstore.common import checks
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Message
 from sessionstore.engine.engine import Engine, Watcher
-from sessionstore.results import DEFAULT_USER
+from sessionstore.runtime import turn
+from sessionstore.runtime.requests import Request, Result, SessionOptions
+from sessionstore.runtime.sampling import Sampling
+from sessionstore.store.results import DEFAULT_USER
 
 
 class Chat:

@@ -7,35 +7,37 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from sessionstore import Geometry, InvalidInput, Session, Store, tokens
-from sessionstore.chat import turn
-from sessionstore.chat.abilities import Abilities
-from sessionstore.chat.events import Delta, Emit, Event, Prefill
-from sessionstore.chat.history import History
-from sessionstore.chat.messages import Media
-from sessionstore.chat.pool import SlotPool
-from sessionstore.chat.prompts import Prompt, Span, require_tokenisable
-from sessionstore.chat.requests import Reply, Request, Result, SessionOptions, Unsupported
-from sessionstore.chat.sampling import Sampling
-from sessionstore.chat.settings import Settings
+from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.common import checks
 from sessionstore.common.units import format_size
-from sessionstore.engine import binding, hub, memory, sampling
+from sessionstore.conversation.abilities import Abilities
+from sessionstore.conversation.events import Delta, Emit, Event, Prefill
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Media
+from sessionstore.conversation.prompts import Prompt, Span, require_tokenisable
+from sessionstore.conversation.settings import Settings
+from sessionstore.engine import binding, memory, sampling
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.generation import EngineGeneration
 from sessionstore.engine.memory import EngineSlot
 from sessionstore.engine.model import Model
-from sessionstore.engine.reading import ReplyReader
 from sessionstore.engine.scheduler import Scheduler
-from sessionstore.engine.tokenizer import Tokenizer, end_tokens
-from sessionstore.foreign import IMPORTED_ROLE, Binding, is_bound_to
-from sessionstore.geometry import State
-from sessionstore.results import DEFAULT_USER
-from sessionstore.tokens import Tokens
+from sessionstore.engine.sources import hub
+from sessionstore.engine.text.reading import ReplyReader
+from sessionstore.engine.text.tokenizer import Tokenizer, end_tokens
+from sessionstore.runtime import turn
+from sessionstore.runtime.pool import SlotPool
+from sessionstore.runtime.requests import Reply, Request, Result, SessionOptions, Unsupported
+from sessionstore.runtime.sampling import Sampling
+from sessionstore.store import tokens
+from sessionstore.store.foreign import IMPORTED_ROLE, Binding, is_bound_to
+from sessionstore.store.geometry import State
+from sessionstore.store.results import DEFAULT_USER
+from sessionstore.store.tokens import Tokens
 
 if TYPE_CHECKING:
-    from sessionstore.engine.constraints import Vocabulary
-    from sessionstore.engine.template import ChatTemplate
+    from sessionstore.engine.text.constraints import Vocabulary
+    from sessionstore.engine.text.template import ChatTemplate
 
 _SHORTEST_DEFAULT_CONTEXT = 512
 _SHORTEST_SERVED_CONTEXT = 64
@@ -157,13 +159,13 @@ class Engine:
 
     @cached_property
     def template(self) -> "ChatTemplate":
-        from sessionstore.engine.template import ChatTemplate
+        from sessionstore.engine.text.template import ChatTemplate
 
         return ChatTemplate(self.model.checkpoint.folder, self.tokenizer, self.end_tokens)
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
-        from sessionstore.engine.constraints import Vocabulary
+        from sessionstore.engine.text.constraints import Vocabulary
 
         return Vocabulary(self.tokenizer, self.model.family.vocabulary, self.end_tokens)
 

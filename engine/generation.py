@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sessionstore import Reason
-from sessionstore.chat import checkpoints
-from sessionstore.chat.events import Emit, Event, Prefill
-from sessionstore.chat.generation import Generation, Rows
-from sessionstore.chat.prompts import Prompt
-from sessionstore.chat.requests import NEVER_RAN, Finish, Request, Reuse
-from sessionstore.chat.slots import discard_bad_rows
+from sessionstore.conversation.events import Emit, Event, Prefill
+from sessionstore.conversation.prompts import Prompt
 from sessionstore.engine.errors import NotFinite
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.memory import EngineSlot, capacity_for
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.engine.reading import ReplyReader
 from sessionstore.engine.sampling import Sampler, logprob_of
-from sessionstore.geometry import finite_rows
+from sessionstore.engine.text.reading import ReplyReader
+from sessionstore.runtime import checkpoints
+from sessionstore.runtime.generation import Generation, Rows
+from sessionstore.runtime.requests import NEVER_RAN, Finish, Request, Reuse
+from sessionstore.runtime.slots import discard_bad_rows
+from sessionstore.store.geometry import finite_rows
 
 if TYPE_CHECKING:
     from sessionstore.engine.engine import Engine

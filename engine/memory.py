@@ -7,10 +7,10 @@ import mmap
 import numpy as np
 
 from sessionstore import Hit, Store, StoreError
-from sessionstore.chat.requests import Reuse
-from sessionstore.chat.slots import Slot
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.geometry import Geometry, Shapes, State, numpy_dtype, shapes_of, size_of
+from sessionstore.runtime.requests import Reuse
+from sessionstore.runtime.slots import Slot
+from sessionstore.store.geometry import Geometry, Shapes, State, numpy_dtype, shapes_of, size_of
 
 _SPARE_ROWS = 256
 _WORKING_BYTES = 400 * 2**20

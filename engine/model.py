@@ -9,8 +9,6 @@ from pathlib import Path
 import xxhash
 
 from sessionstore.common import checks
-from sessionstore.engine import hub, packing
-from sessionstore.engine.checkpoint import Checkpoint
 from sessionstore.engine.kernels import best_kernels
 from sessionstore.engine.kernels.compiled import CompiledKernels
 from sessionstore.engine.kernels.reference import Floats
@@ -20,6 +18,8 @@ from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.models.decoder import Decoder, Family
 from sessionstore.engine.models.state import KV_TYPES
 from sessionstore.engine.models.weights import Weights
+from sessionstore.engine.sources import hub, packing
+from sessionstore.engine.sources.checkpoint import Checkpoint
 from sessionstore.errors import InvalidInput
 
 WEIGHT_BITS = {"original": None, "int8": 8, "int4": 4}

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sessionstore.chat.events import Logprob
-from sessionstore.chat.sampling import BANNING_BIAS, Sampling
-from sessionstore.engine import hub
+from sessionstore.conversation.events import Logprob
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
+from sessionstore.engine.sources import hub
 from sessionstore.errors import InvalidInput
+from sessionstore.runtime.sampling import BANNING_BIAS, Sampling
 
 
 def recommended(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator
 from typing import Protocol
 
-from sessionstore.chat.events import Event
+from sessionstore.conversation.events import Event
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.model import Model
 from sessionstore.engine.models.batch import Chunk

@@ -2,7 +2,6 @@
 
 import logging
 
-from sessionstore.divergence import Divergence
 from sessionstore.errors import (
     CatalogueDamaged,
     InvalidInput,
@@ -12,8 +11,10 @@ from sessionstore.errors import (
     StoreError,
     StoreFull,
 )
-from sessionstore.geometry import Geometry, Plane
-from sessionstore.results import (
+from sessionstore.remote.remote import Remote
+from sessionstore.store.divergence import Divergence
+from sessionstore.store.geometry import Geometry, Plane
+from sessionstore.store.results import (
     UNLIMITED,
     CheckpointInfo,
     Compacted,
@@ -34,8 +35,7 @@ from sessionstore.results import (
     TurnStart,
     Usage,
 )
-from sessionstore.sharing import Remote
-from sessionstore.store import Store
+from sessionstore.store.store import Store
 
 __all__ = [
     "UNLIMITED",

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sessionstore import Store
-from sessionstore.common import caches
+from sessionstore.runtime import caches
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -17,8 +17,9 @@ import llvmlite
 import xxhash
 from llvmlite import binding
 
-from sessionstore.common import atomic, caches
 from sessionstore.engine.kernels.target import Target
+from sessionstore.runtime import caches
+from sessionstore.store.files import atomic
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 from sessionstore.engine.kernels.reference import NO_WINDOW, Floats, Kernels, Positions
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.state import quantised_names, rows_of
-from sessionstore.geometry import Shapes, State
+from sessionstore.store.geometry import Shapes, State
 
 
 @dataclass(frozen=True)

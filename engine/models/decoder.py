@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, widen
 from sessionstore.engine.models.batch import Batch, Chunk
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.state import kept_as
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import MAX_PLANES, Geometry, Shapes
+from sessionstore.engine.sources.config import Config
+from sessionstore.store.geometry import MAX_PLANES, Geometry, Shapes
 
 Attention = Callable[[Floats, Batch], Floats]
 """Whatever mixes tokens in a layer, which may be a convolution or a recurrence too."""

@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.kernels.reference import Floats, Linear
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.decoder import Attention, Family, gated_mlp
 from sessionstore.engine.models.experts import Routing, routed_mlp
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import Geometry
+from sessionstore.engine.sources.config import Config
+from sessionstore.store.geometry import Geometry
 
 Indexer = Callable[[Floats, Floats, Batch], None]
 """Gets a layer's input and its queries' low rank, and sets `batch.chosen`."""

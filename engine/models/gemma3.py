@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.kernels.reference import NO_WINDOW, Linear
 from sessionstore.engine.models.decoder import Layer, gated
 from sessionstore.engine.models.qwen import Qwen3
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
+from sessionstore.engine.sources.config import Config
 
 
 class Gemma3(Qwen3):

@@ -5,14 +5,14 @@ A layer without an indexer uses the choice of the last layer that has one, and s
 
 import numpy as np
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, top_k
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.deepseek import DeepseekV3, Indexer
 from sessionstore.engine.models.state import rows_of
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import Geometry
+from sessionstore.engine.sources.config import Config
+from sessionstore.store.geometry import Geometry
 
 _INDEX_EPS = 1e-6
 

@@ -4,13 +4,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.kernels.reference import Floats, Linear
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.decoder import Attention, Layer, gated
 from sessionstore.engine.models.llama import Llama
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import Shapes
+from sessionstore.engine.sources.config import Config
+from sessionstore.store.geometry import Shapes
 
 
 class Lfm2(Llama):

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.kernels.reference import NO_WINDOW
 from sessionstore.engine.models.llama import Llama
 from sessionstore.engine.models.rope import Rope
+from sessionstore.engine.sources.config import Config
 
 
 class Mistral(Llama):

@@ -8,7 +8,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from sessionstore.engine.config import Config
 from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, delta_state_shape
 from sessionstore.engine.models.batch import Batch
@@ -17,7 +16,8 @@ from sessionstore.engine.models.experts import Routing, routed_mlp
 from sessionstore.engine.models.qwen import Qwen3
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
-from sessionstore.geometry import Shapes
+from sessionstore.engine.sources.config import Config
+from sessionstore.store.geometry import Shapes
 
 _UNIT_LENGTH_EPS = 1e-6
 

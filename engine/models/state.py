@@ -5,7 +5,7 @@ import functools
 from sessionstore.engine.kernels.layout import BLOCK
 from sessionstore.engine.kernels.quantisation import Quantised, block_count
 from sessionstore.engine.kernels.reference import Rows
-from sessionstore.geometry import Geometry, Plane, State
+from sessionstore.store.geometry import Geometry, Plane, State
 
 KV_TYPES = ("float32", "float16", "int8")
 

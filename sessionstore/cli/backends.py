@@ -13,12 +13,14 @@ import typer
 
 from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.cli import ggufs, llama_flags, options, output
-from sessionstore.common import atomic, caches, checks
+from sessionstore.common import checks
 from sessionstore.common.units import format_size
+from sessionstore.runtime import caches
+from sessionstore.store.files import atomic
 
 if TYPE_CHECKING:
-    from sessionstore.chat.backend import Backend
     from sessionstore.engine import Engine
+    from sessionstore.runtime.backend import Backend
 
 Started = TypeVar("Started", bound="Backend")
 
@@ -71,7 +73,7 @@ class Choice:
 
     def for_session(self, session: Session) -> Self:
         """With the session's own model and settings, wherever the options leave them open."""
-        from sessionstore.chat.history import require_bound
+        from sessionstore.conversation.history import require_bound
 
         require_bound(session)
         remembered = {key: value for key, value in session.metadata.items() if isinstance(value, str)}
@@ -160,7 +162,8 @@ class Choice:
 
     def engine(self, store: Store | None) -> "Engine":
         """Compiled kernels are kept also without a store: they hold nobody's text, and take long to make."""
-        from sessionstore.engine import Engine, hub, model
+        from sessionstore.engine import Engine, model
+        from sessionstore.engine.sources import hub
 
         name = hub.canonical(options.DEFAULT_MODEL if self.model is None else self.model)
         weights, kv_type = str(self.weights or "original"), str(self.kv_type or "float32")
@@ -197,8 +200,8 @@ def decoder(model: str) -> Iterator[Callable[[list[int]], str]]:
         with contextlib.closing(Choice(model, LEAST_CONTEXT, llama_args=LIGHT_FLAGS).start(None)) as backend:
             yield backend.decode
     else:
-        from sessionstore.engine import hub
-        from sessionstore.engine.tokenizer import Tokenizer
+        from sessionstore.engine.sources import hub
+        from sessionstore.engine.text.tokenizer import Tokenizer
 
         yield Tokenizer(hub.locate_tokenizer(hub.canonical(model))).decode
 

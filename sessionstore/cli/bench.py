@@ -14,11 +14,11 @@ from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.cli import backends, options, output
 from sessionstore.cli.options import Json, KvType, StoreDir
 from sessionstore.common.units import format_size
-from sessionstore.results import Progress
+from sessionstore.store.results import Progress
 
 if TYPE_CHECKING:
-    from sessionstore.chat.backend import Backend
-    from sessionstore.chat.requests import Result
+    from sessionstore.runtime.backend import Backend
+    from sessionstore.runtime.requests import Result
 
 commands = typer.Typer()
 
@@ -68,10 +68,10 @@ def bench(
 
 
 def _measure(backend: "Backend", store: Store, progress: Progress) -> dict[str, float]:
-    from sessionstore.chat import turn
-    from sessionstore.chat.events import Prefill
-    from sessionstore.chat.requests import Request
-    from sessionstore.chat.sampling import Sampling
+    from sessionstore.conversation.events import Prefill
+    from sessionstore.runtime import turn
+    from sessionstore.runtime.requests import Request
+    from sessionstore.runtime.sampling import Sampling
 
     def run(prompt: list[int], reply_tokens: int, *, save: bool = False) -> tuple["Result", float, float]:
         """With the seconds up to the first token, and those after it."""

@@ -10,7 +10,7 @@ from sessionstore.cli import backends, options, reading, remote
 from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, StoreDir, User
 from sessionstore.common import checks
-from sessionstore.results import DEFAULT_USER
+from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
 
@@ -84,9 +84,9 @@ def chat(
     ] = False,
 ) -> None:
     """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
-    from sessionstore.chat.requests import Policy, Request, SessionOptions
-    from sessionstore.chat.sampling import Sampling
     from sessionstore.cli import dialogue
+    from sessionstore.runtime.requests import Policy, Request, SessionOptions
+    from sessionstore.runtime.sampling import Sampling
 
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
     sampling: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

@@ -14,15 +14,16 @@ from dataclasses import replace
 import typer
 
 from sessionstore import InvalidInput, SessionConflict
-from sessionstore.chat import thinking, turn
-from sessionstore.chat.backend import Backend
-from sessionstore.chat.events import Delta, Event, Prefill, ThinkingDelta
-from sessionstore.chat.history import History
-from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import ContextFull, Reply, Request, Result, StaleSession
 from sessionstore.cli import output, reading, why
 from sessionstore.common.units import plural
-from sessionstore.results import DEFAULT_USER
+from sessionstore.conversation import thinking
+from sessionstore.conversation.events import Delta, Event, Prefill, ThinkingDelta
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Message
+from sessionstore.runtime import turn
+from sessionstore.runtime.backend import Backend
+from sessionstore.runtime.requests import ContextFull, Reply, Request, Result, StaleSession
+from sessionstore.store.results import DEFAULT_USER
 
 _LEAVE = ("/exit", "/quit", "/bye")
 _HELP = ("/help", "/?")

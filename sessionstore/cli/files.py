@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sessionstore import Store, StoreError, foreign
+from sessionstore import Store, StoreError
 from sessionstore.cli import backends, ggufs, options, output, sizing
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
 from sessionstore.common import checks
 from sessionstore.common.units import format_size, plural
-from sessionstore.results import DEFAULT_USER
+from sessionstore.store import foreign
+from sessionstore.store.results import DEFAULT_USER
 
 if TYPE_CHECKING:
     from sessionstore.formats import Imported

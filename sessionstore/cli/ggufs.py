@@ -92,7 +92,7 @@ def _chosen(names: list[str], quant: str, place: str) -> str:
 
 
 def _from_hub(repository: str, quant: str) -> Path:
-    from sessionstore.engine import hub
+    from sessionstore.engine.sources import hub
 
     if folder := hub.downloaded(repository):
         found = _with_quant(_ggufs_in(folder), quant or _USUAL_QUANT)

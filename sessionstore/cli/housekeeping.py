@@ -10,7 +10,7 @@ from sessionstore import Removed, Session, SessionConflict, SessionNotFound, Ses
 from sessionstore.cli import options, output, remote, users
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User, Yes
 from sessionstore.common.units import format_limit, format_size, plural
-from sessionstore.results import DEFAULT_USER
+from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
 
@@ -41,7 +41,7 @@ def prune(
             )
     _report(removed, "would evict" if dry_run else "evicted", as_json)
     if cache:
-        from sessionstore.common import caches
+        from sessionstore.runtime import caches
 
         size = format_size(caches.size())
         if not dry_run:

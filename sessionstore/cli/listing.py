@@ -13,8 +13,8 @@ from sessionstore import CheckpointInfo, SegmentInfo, Session, SessionSummary, S
 from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, SessionName, StoreDir, User
 from sessionstore.common.units import format_age, format_limit, format_size, plural
-from sessionstore.geometry import describe
-from sessionstore.results import DEFAULT_USER
+from sessionstore.store.geometry import describe
+from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
 
@@ -200,7 +200,7 @@ def _summary(run: list[SegmentInfo]) -> str:
 @commands.command()
 def stats(store: StoreDir = None, user: AnyUser = None, as_json: Json = False) -> None:
     """Show what is stored, by user and model, and what the store has done since it was made."""
-    from sessionstore.common import caches
+    from sessionstore.runtime import caches
 
     with options.existing_store(store) as opened:
         found = opened.stats()

@@ -9,7 +9,7 @@ from sessionstore import CatalogueDamaged, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Force, Json, StoreDir
 from sessionstore.common.units import format_size, plural
-from sessionstore.maintenance import verification
+from sessionstore.store.maintenance import verification
 
 commands = typer.Typer()
 

@@ -12,7 +12,7 @@ import typer
 
 from sessionstore import UNLIMITED, InvalidInput, Store, StoreError
 from sessionstore.common import units
-from sessionstore.results import DEFAULT_USER, Limit
+from sessionstore.store.results import DEFAULT_USER, Limit
 
 Value = TypeVar("Value")
 

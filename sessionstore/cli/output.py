@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from sessionstore.results import Progress
+from sessionstore.store.results import Progress
 
 # C0 and C1 controls but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from sessionstore import InvalidInput
 from sessionstore.cli import output
-from sessionstore.transcript import MAX_MESSAGE_BYTES
+from sessionstore.store.transcript import MAX_MESSAGE_BYTES
 
 _SECONDS_BEFORE_NOTE = 2
 _WAITING = "waiting for the text on stdin to end; to send the message alone, run the command with </dev/null"

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from sessionstore import RemoteError, RemoteStatus, Store, disk
+from sessionstore import RemoteError, RemoteStatus, Store
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Json, StoreDir
 from sessionstore.common.units import format_size, plural
+from sessionstore.store.files import disk
 
 commands = typer.Typer(
     name="remote", help="Share sessions and state with other boards, through a bucket or a folder."

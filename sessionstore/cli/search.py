@@ -11,7 +11,7 @@ from sessionstore import Found
 from sessionstore.cli import options, output
 from sessionstore.cli.options import Json, StoreDir, User
 from sessionstore.common.units import format_age
-from sessionstore.results import DEFAULT_USER
+from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
 

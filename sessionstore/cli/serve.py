@@ -13,7 +13,7 @@ from sessionstore.cli import backends, options, output, reading, templates
 from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, KvType, StoreDir, User
 from sessionstore.common.units import plural
-from sessionstore.results import DEFAULT_USER
+from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
 
@@ -55,9 +55,9 @@ def serve(
     ] = False,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs and a chat page, with everyone's conversations kept warm."""
-    from sessionstore.chat.requests import Policy
+    from sessionstore.runtime.requests import Policy
     from sessionstore.server import hosting
-    from sessionstore.server.api.access import Gate, checked_origin
+    from sessionstore.server.access import Gate, checked_origin
     from sessionstore.server.app import create_app
 
     choice = backends.Choice(
@@ -121,10 +121,10 @@ def warm(
     date: Date = None,
 ) -> None:
     """Compute a system prompt and its tools once for everyone, and pin them. Give the model options of `serve`."""
-    from sessionstore.chat import warming
-    from sessionstore.chat.messages import without_billing_line
-    from sessionstore.chat.requests import Policy
-    from sessionstore.chat.tools import Toolset, as_functions, run_by_the_client
+    from sessionstore.conversation.messages import without_billing_line
+    from sessionstore.conversation.tools import Toolset, as_functions, run_by_the_client
+    from sessionstore.runtime import warming
+    from sessionstore.runtime.requests import Policy
 
     if (system is not None and file) or (system, file, tools) == (None, None, None):
         raise typer.BadParameter("give the system prompt with one of --system and --file")

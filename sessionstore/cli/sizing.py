@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from sessionstore import Geometry, Store, StoreError
 from sessionstore.cli import backends, options, templates
 from sessionstore.common.units import format_size
-from sessionstore.geometry import Shapes, describe, describe_arrays, size_of
-from sessionstore.results import DEFAULT_MAX_BYTES, MAX_CHECKPOINTS
+from sessionstore.store.geometry import Shapes, describe, describe_arrays, size_of
+from sessionstore.store.results import DEFAULT_MAX_BYTES, MAX_CHECKPOINTS
 
 if TYPE_CHECKING:
     from sessionstore.engine.models.decoder import Family
@@ -19,7 +19,8 @@ Facts = dict[str, int | str]
 
 def of_checkpoint(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
     """Its weights are not read."""
-    from sessionstore.engine import hub, model
+    from sessionstore.engine import model
+    from sessionstore.engine.sources import hub
 
     family = model.read_family(hub.canonical(name), to_run=False)
     geometry = family.geometry(name, kv_type, "inspected")
@@ -37,7 +38,8 @@ def of_checkpoint(name: str, store: str | None, context: int | None, weights: st
 
 def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
     """For the chosen settings as numbers, and for all of them in words."""
-    from sessionstore.engine import footprint, memory, model
+    from sessionstore.engine import memory, model
+    from sessionstore.engine.sources import footprint
 
     geometries = {kind: family.geometry("inspected", kind, "inspected") for kind in options.StateType}
     facts: Facts = {"size of free memory": memory.available()}

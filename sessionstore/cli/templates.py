@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from sessionstore.cli import output
 
 if TYPE_CHECKING:
-    from sessionstore.chat.abilities import Abilities
+    from sessionstore.conversation.abilities import Abilities
 
 
 def facts(able: "Abilities") -> dict[str, int | str]:
@@ -20,9 +20,10 @@ def facts(able: "Abilities") -> dict[str, int | str]:
 
 
 def of_checkpoint(name: str) -> dict[str, int | str]:
-    from sessionstore.engine import ModelError, hub
-    from sessionstore.engine.template import ChatTemplate
-    from sessionstore.engine.tokenizer import Tokenizer, end_tokens
+    from sessionstore.engine import ModelError
+    from sessionstore.engine.sources import hub
+    from sessionstore.engine.text.template import ChatTemplate
+    from sessionstore.engine.text.tokenizer import Tokenizer, end_tokens
 
     try:
         folder = hub.locate_template(hub.canonical(name))

@@ -11,8 +11,8 @@ from sessionstore.cli import options, output, remote
 from sessionstore.cli.options import Json, StoreDir, Yes
 from sessionstore.common import checks
 from sessionstore.common.units import format_age, format_limit, format_size, plural
-from sessionstore.keyring import Keyring
-from sessionstore.results import DEFAULT_USER, Limit, Limits
+from sessionstore.store.keyring import Keyring
+from sessionstore.store.results import DEFAULT_USER, Limit, Limits
 
 commands = typer.Typer(name="users", help="Manage who may use the server. Changes take effect at once.")
 

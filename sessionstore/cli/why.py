@@ -14,7 +14,7 @@ from sessionstore.cli.options import AnyUser, Json, StoreDir
 from sessionstore.common.units import format_age, plural
 
 if TYPE_CHECKING:
-    from sessionstore.chat.forks import Decode, Fork
+    from sessionstore.runtime.forks import Decode, Fork
 
 commands = typer.Typer()
 
@@ -78,7 +78,7 @@ def quoted(fork: "Fork") -> list[str]:
 
 def _places(latest_first: list[Divergence], decode: "Decode") -> list[dict[str, Any]]:
     """One cause makes a fork in every prompt, so those at one place are counted together."""
-    from sessionstore.chat import forks
+    from sessionstore.runtime import forks
 
     places: list[dict[str, Any]] = []
     for found in latest_first:

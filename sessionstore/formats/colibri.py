@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import tokens
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import UNNAMED, Chunks, Source, require_float_rows, write_at
-from sessionstore.geometry import Geometry
+from sessionstore.store import tokens
+from sessionstore.store.geometry import Geometry
 
 MAGIC = b"COLIKV"
 

@@ -6,12 +6,11 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from sessionstore import disk
 from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Source
-from sessionstore.payload import checkpoints, layout
+from sessionstore.store.files import checkpoints, disk, layout
 
 _OPENING_BYTES = 128
 

@@ -7,15 +7,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sessionstore import Session, Store, foreign, tokens
-from sessionstore.common import atomic
+from sessionstore import Session, Store
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, markdown, own
 from sessionstore.formats.source import Chunks, chunk_tokens
-from sessionstore.geometry import Shapes, State, shapes_of
-from sessionstore.operations import loading
-from sessionstore.payload.rows import Rows
-from sessionstore.results import DEFAULT_USER, Progress
+from sessionstore.store import foreign, loading, tokens
+from sessionstore.store.files import atomic
+from sessionstore.store.files.rows import Rows
+from sessionstore.store.geometry import Shapes, State, shapes_of
+from sessionstore.store.results import DEFAULT_USER, Progress
 
 
 class Format(enum.StrEnum):

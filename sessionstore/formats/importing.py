@@ -9,16 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from sessionstore import Geometry, SessionConflict, SessionNotFound, Store, foreign
-from sessionstore.common import caches, checks
+from sessionstore import Geometry, SessionConflict, SessionNotFound, Store
+from sessionstore.common import checks
 from sessionstore.common.units import format_size
 from sessionstore.errors import InvalidInput, StoreError, StoreFull
-from sessionstore.foreign import Binder, Binding
 from sessionstore.formats import detection
 from sessionstore.formats.source import UNNAMED, Source
-from sessionstore.payload import layout
-from sessionstore.results import DEFAULT_USER, Progress
-from sessionstore.tokens import ID_BYTES
+from sessionstore.runtime import caches
+from sessionstore.store import foreign
+from sessionstore.store.files import layout
+from sessionstore.store.foreign import Binder, Binding
+from sessionstore.store.results import DEFAULT_USER, Progress
+from sessionstore.store.tokens import ID_BYTES
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sessionstore.errors import InvalidInput
 from sessionstore.formats import detection
-from sessionstore.geometry import Geometry, describe, describe_arrays
-from sessionstore.payload import checkpoints, layout, reading
+from sessionstore.store.files import checkpoints, layout, reading
+from sessionstore.store.geometry import Geometry, describe, describe_arrays
 
 Fields = dict[str, int | str]
 

@@ -4,7 +4,7 @@ import json
 import re
 
 from sessionstore import Session
-from sessionstore.chat.messages import Media, Message, Part, Thinking, ToolCall, ToolResult
+from sessionstore.conversation.messages import Media, Message, Part, Thinking, ToolCall, ToolResult
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import write_at
 

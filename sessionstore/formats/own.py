@@ -10,15 +10,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sessionstore import tokens
 from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import Chunks, Source, write_at
-from sessionstore.geometry import Geometry, Shapes, State, numpy_dtype, size_of
-from sessionstore.payload.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOKENS_TENSOR
-from sessionstore.payload.rows import BATCH_BYTES, byte_view
-from sessionstore.results import Message, Session
-from sessionstore.transcript import Transcript, metadata_text, without_positions
+from sessionstore.store import tokens
+from sessionstore.store.files.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOKENS_TENSOR
+from sessionstore.store.files.rows import BATCH_BYTES, byte_view
+from sessionstore.store.geometry import Geometry, Shapes, State, numpy_dtype, size_of
+from sessionstore.store.results import Message, Session
+from sessionstore.store.transcript import Transcript, metadata_text, without_positions
 
 SESSION_FORMAT = "sessionstore-session-1"
 TRANSCRIPT_FORMAT = "sessionstore-transcript-1"

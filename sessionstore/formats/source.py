@@ -8,12 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import disk
 from sessionstore.errors import InvalidInput
-from sessionstore.geometry import Geometry, State
-from sessionstore.payload import layout
-from sessionstore.payload.rows import byte_view
-from sessionstore.results import Message
+from sessionstore.store.files import disk, layout
+from sessionstore.store.files.rows import byte_view
+from sessionstore.store.geometry import Geometry, State
+from sessionstore.store.results import Message
 
 Chunks = Iterator[tuple[int, int, State]]
 """Runs of rows in order: start, stop, and arrays of just those rows, which the next run overwrites."""

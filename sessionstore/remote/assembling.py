@@ -5,18 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sessionstore import tokens
-from sessionstore.catalogue import pieces, remote_log, tombstones, versions
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.pieces import Fate, Kind, Piece
-from sessionstore.folder.opened import Folder
-from sessionstore.geometry import Geometry
-from sessionstore.operations import copies
-from sessionstore.operations.copies import Copy
 from sessionstore.remote import conversations
 from sessionstore.remote.conversations import Standing
 from sessionstore.remote.vault import Vault
-from sessionstore.transcript import Transcript, without_positions
+from sessionstore.store import copies, tokens
+from sessionstore.store.catalogue import pieces, remote_log, tombstones, versions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.pieces import Fate, Kind, Piece
+from sessionstore.store.copies import Copy
+from sessionstore.store.files.opened import Folder
+from sessionstore.store.geometry import Geometry
+from sessionstore.store.transcript import Transcript, without_positions
 
 Documents = Mapping[str, dict[str, Any]]
 

@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from sessionstore.catalogue import remote_log
 from sessionstore.errors import StoreError
-from sessionstore.folder.opened import Folder
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.link import Link
+from sessionstore.store.catalogue import remote_log
+from sessionstore.store.files.opened import Folder
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from sessionstore.catalogue import geometries, pieces, remote_log, remote_state, tombstones
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.pieces import Piece
-from sessionstore.catalogue.remote_log import IN_LIST, as_list
-from sessionstore.catalogue.remote_state import Record
-from sessionstore.catalogue.tombstones import Erasure, Tombstone
-from sessionstore.geometry import Geometry
-from sessionstore.operations import erasure
 from sessionstore.remote import conversations
+from sessionstore.store import erasure
+from sessionstore.store.catalogue import geometries, pieces, remote_log, remote_state, tombstones
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.pieces import Piece
+from sessionstore.store.catalogue.remote_log import IN_LIST, as_list
+from sessionstore.store.catalogue.remote_state import Record
+from sessionstore.store.catalogue.tombstones import Erasure, Tombstone
+from sessionstore.store.geometry import Geometry
 
 
 @dataclass

@@ -7,16 +7,15 @@ import contextlib
 import os
 from pathlib import Path
 
-from sessionstore import disk
-from sessionstore.catalogue import remote_log
-from sessionstore.catalogue.remote_log import Settings
-from sessionstore.common import atomic
 from sessionstore.errors import InvalidInput, RemoteError
-from sessionstore.folder.opened import Folder
 from sessionstore.remote.bucket import Bucket, checked_url, folder_of, outcome
 from sessionstore.remote.client import Refused
 from sessionstore.remote.sealing import Key
 from sessionstore.remote.vault import MARKER, Vault
+from sessionstore.store.catalogue import remote_log
+from sessionstore.store.catalogue.remote_log import Settings
+from sessionstore.store.files import atomic, disk
+from sessionstore.store.files.opened import Folder
 
 _TRIAL = f"{MARKER}-trial"
 

@@ -7,13 +7,13 @@ piece is removed only by a board that holds its successor whole, or that knows o
 import logging
 from collections.abc import Iterable
 
-from sessionstore.catalogue import pieces, remote_state, replicas, sessions, tombstones, versions
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.pieces import Fate, Kind, Piece
-from sessionstore.catalogue.replicas import Replica, Sent
-from sessionstore.operations import copies, erasure, naming
-from sessionstore.operations.copies import Copy
-from sessionstore.operations.removal import Tally
+from sessionstore.store import copies, erasure, naming
+from sessionstore.store.catalogue import pieces, remote_state, replicas, sessions, tombstones, versions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.pieces import Fate, Kind, Piece
+from sessionstore.store.catalogue.replicas import Replica, Sent
+from sessionstore.store.copies import Copy
+from sessionstore.store.removal import Tally
 
 log = logging.getLogger(__name__)
 

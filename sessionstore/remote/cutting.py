@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from sessionstore import tokens
-from sessionstore.catalogue import audit, geometries, pieces, replicas, sessions, versions
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.pieces import Kind, Piece
-from sessionstore.catalogue.replicas import Replica, Sent
 from sessionstore.common.checks import stored_json
-from sessionstore.transcript import without_positions
+from sessionstore.store import tokens
+from sessionstore.store.catalogue import audit, geometries, pieces, replicas, sessions, versions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.pieces import Kind, Piece
+from sessionstore.store.catalogue.replicas import Replica, Sent
+from sessionstore.store.transcript import without_positions
 
 # More than this is given a piece of its own when it must be sent again, or every later edit would send it once more.
 _MOST_BYTES_SENT_AGAIN = 2**14

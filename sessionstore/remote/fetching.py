@@ -13,21 +13,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from sessionstore import tokens
-from sessionstore.catalogue import geometries, ledger, remote_state, replicas, sessions
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
-from sessionstore.catalogue.segments import SHARED
 from sessionstore.errors import RemoteError, SessionConflict
-from sessionstore.folder.opened import Folder
-from sessionstore.geometry import Geometry
-from sessionstore.operations import editing, loading, prefix, saving, thinning
-from sessionstore.operations.planning import SaveRequest
-from sessionstore.payload.rows import Rows
 from sessionstore.remote import objects
 from sessionstore.remote.bucket import outcome
 from sessionstore.remote.vault import Vault
-from sessionstore.results import TurnStart
+from sessionstore.store import editing, loading, prefix, saving, thinning, tokens
+from sessionstore.store.catalogue import geometries, ledger, remote_state, replicas, sessions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
+from sessionstore.store.catalogue.segments import SHARED
+from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.rows import Rows
+from sessionstore.store.geometry import Geometry
+from sessionstore.store.planning import SaveRequest
+from sessionstore.store.results import TurnStart
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from sessionstore import disk
 from sessionstore.remote.client import PIECE_BYTES, Progress, Refused, Times
 from sessionstore.remote.file_threads import FileThreads
+from sessionstore.store.files import disk
 
 _STAGED = re.compile(r".*#\d+")
 """The names that obstore stages under. Boards that still use it for folders leave only these out of a listing."""

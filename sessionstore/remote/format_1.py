@@ -5,10 +5,10 @@ from typing import Any
 
 import xxhash
 
-from sessionstore import tokens
-from sessionstore.catalogue import versions
-from sessionstore.catalogue.pieces import Kind, Piece
-from sessionstore.transcript import Transcript
+from sessionstore.store import tokens
+from sessionstore.store.catalogue import versions
+from sessionstore.store.catalogue.pieces import Kind, Piece
+from sessionstore.store.transcript import Transcript
 
 
 def upgraded(name: str, document: dict[str, Any]) -> dict[str, Any]:

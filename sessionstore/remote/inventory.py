@@ -1,12 +1,12 @@
 """Compare what the log names with what the remote holds. The transcripts and the deletes need no log to be found."""
 
-from sessionstore.catalogue import ledger, pieces, remote_log, remote_state
-from sessionstore.catalogue.pieces import Piece
-from sessionstore.catalogue.remote_log import UNSTATED
-from sessionstore.folder.opened import Folder
 from sessionstore.remote import changes, conversations
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.vault import DELETES, LOG, STATE, TRANSCRIPTS, Vault, beside, packed
+from sessionstore.store.catalogue import ledger, pieces, remote_log, remote_state
+from sessionstore.store.catalogue.pieces import Piece
+from sessionstore.store.catalogue.remote_log import UNSTATED
+from sessionstore.store.files.opened import Folder
 
 _MOST_AT_ONCE = 64
 

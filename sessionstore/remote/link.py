@@ -5,15 +5,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from sessionstore import disk
-from sessionstore.catalogue import ledger, remote_log, remote_state, replicas
-from sessionstore.catalogue.remote_log import Settings
-from sessionstore.catalogue.remote_state import Fate
 from sessionstore.common.units import plural
 from sessionstore.errors import RemoteError
-from sessionstore.folder.opened import Folder
-from sessionstore.geometry import Geometry
-from sessionstore.operations import copies, removal, retention
 from sessionstore.remote import (
     assembling,
     conversations,
@@ -26,7 +19,14 @@ from sessionstore.remote import (
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
 from sessionstore.remote.vault import Vault
-from sessionstore.results import Removed
+from sessionstore.store import copies, removal, retention
+from sessionstore.store.catalogue import ledger, remote_log, remote_state, replicas
+from sessionstore.store.catalogue.remote_log import Settings
+from sessionstore.store.catalogue.remote_state import Fate
+from sessionstore.store.files import disk
+from sessionstore.store.files.opened import Folder
+from sessionstore.store.geometry import Geometry
+from sessionstore.store.results import Removed
 
 _LOCK_FILE = "remote.lock"
 

@@ -7,12 +7,12 @@ import itertools
 import os
 from collections.abc import Callable, Collection, Mapping
 
-from sessionstore.catalogue import remote_log
-from sessionstore.catalogue.connections import Db
-from sessionstore.folder.opened import Folder
 from sessionstore.remote import changes
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.vault import DELETES, LOG, SNAPSHOTS, Vault, beside, packed
+from sessionstore.store.catalogue import remote_log
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.files.opened import Folder
 
 MOST_ENTRIES = 100
 _MOST_LISTINGS = 5

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from sessionstore import tokens
-from sessionstore.catalogue.remote_state import Record
-from sessionstore.geometry import Geometry, State, numpy_dtype, shapes_of
-from sessionstore.payload.rows import Rows, byte_view
+from sessionstore.store import tokens
+from sessionstore.store.catalogue.remote_state import Record
+from sessionstore.store.files.rows import Rows, byte_view
+from sessionstore.store.geometry import Geometry, State, numpy_dtype, shapes_of
 
 
 def place_of(record: Record, geometry: Geometry, prefix_hash: bytes) -> bytes:

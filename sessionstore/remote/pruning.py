@@ -2,15 +2,15 @@
 
 import time
 
-from sessionstore.catalogue import remote_log, remote_state, replicas, sessions
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.remote_state import Fate, Record
-from sessionstore.folder.opened import Folder
 from sessionstore.remote import conversations
 from sessionstore.remote.bucket import each
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
 from sessionstore.remote.vault import DELETES, LOG, SNAPSHOTS, STATE, TRANSCRIPTS, Vault, beside
+from sessionstore.store.catalogue import remote_log, remote_state, replicas, sessions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.remote_state import Fate, Record
+from sessionstore.store.files.opened import Folder
 
 ORPHAN_SECONDS = 86400
 """An object that is younger may still get its entry."""

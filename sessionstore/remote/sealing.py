@@ -9,8 +9,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from sessionstore import disk
 from sessionstore.errors import InvalidInput, RemoteError
+from sessionstore.store.files import disk
 
 KEY_BYTES = 32
 _NONCE_BYTES, _TAG_BYTES = 12, 16

@@ -2,14 +2,14 @@
 
 import logging
 
-from sessionstore.catalogue import audit, remote_log, replicas, sessions
-from sessionstore.catalogue.connections import Db
-from sessionstore.folder.opened import Folder
-from sessionstore.operations import naming
 from sessionstore.remote import conversations, cutting
 from sessionstore.remote.changes import Changes
 from sessionstore.remote.log import Log
 from sessionstore.remote.vault import TRANSCRIPTS, Vault, packed
+from sessionstore.store import naming
+from sessionstore.store.catalogue import audit, remote_log, replicas, sessions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.files.opened import Folder
 
 logger = logging.getLogger(__name__)
 

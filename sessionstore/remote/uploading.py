@@ -4,8 +4,13 @@ import hashlib
 import time
 from typing import NamedTuple
 
-from sessionstore import tokens
-from sessionstore.catalogue import (
+from sessionstore.remote import changes, objects
+from sessionstore.remote.bucket import each
+from sessionstore.remote.changes import Changes
+from sessionstore.remote.log import Log
+from sessionstore.remote.vault import MAX_PLAIN_BYTES, STATE, Vault
+from sessionstore.store import tokens
+from sessionstore.store.catalogue import (
     checkpoints,
     geometries,
     ledger,
@@ -14,21 +19,16 @@ from sessionstore.catalogue import (
     segments,
     tombstones,
 )
-from sessionstore.catalogue.checkpoints import Checkpoint
-from sessionstore.catalogue.connections import Db
-from sessionstore.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
-from sessionstore.catalogue.segments import Segment
-from sessionstore.folder.opened import Folder
-from sessionstore.geometry import Geometry
-from sessionstore.payload import checkpoints as checkpoint_files
-from sessionstore.payload import reading
-from sessionstore.payload.layout import Damage, Place
-from sessionstore.payload.rows import Rows
-from sessionstore.remote import changes, objects
-from sessionstore.remote.bucket import each
-from sessionstore.remote.changes import Changes
-from sessionstore.remote.log import Log
-from sessionstore.remote.vault import MAX_PLAIN_BYTES, STATE, Vault
+from sessionstore.store.catalogue.checkpoints import Checkpoint
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
+from sessionstore.store.catalogue.segments import Segment
+from sessionstore.store.files import checkpoints as checkpoint_files
+from sessionstore.store.files import reading
+from sessionstore.store.files.layout import Damage, Place
+from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.rows import Rows
+from sessionstore.store.geometry import Geometry
 
 # An entry follows this many bytes, so that a store which is open only briefly still gets on.
 _BATCH_BYTES = 16 * 2**20

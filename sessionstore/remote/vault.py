@@ -7,11 +7,11 @@ from typing import Any
 
 import zstandard
 
-from sessionstore.catalogue.remote_log import Settings
 from sessionstore.errors import RemoteError
 from sessionstore.remote import format_1
 from sessionstore.remote.bucket import MAX_OBJECT_BYTES, Bucket, each, outcome
 from sessionstore.remote.sealing import OVERHEAD, Key
+from sessionstore.store.catalogue.remote_log import Settings
 
 FORMAT = 2
 MARKER = "sessionstore"

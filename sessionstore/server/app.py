@@ -18,15 +18,16 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sessionstore import StoreError
-from sessionstore.chat.backend import Backend
-from sessionstore.chat.requests import Policy
-from sessionstore.server.api import anthropic, openai, responses, session_routes, storage_routes
-from sessionstore.server.api.access import Gate
-from sessionstore.server.api.bodies import BodyReader
-from sessionstore.server.api.services import Served, Services
+from sessionstore.runtime.backend import Backend
+from sessionstore.runtime.requests import Policy
+from sessionstore.server.access import Gate
+from sessionstore.server.bodies import BodyReader
+from sessionstore.server.dialects import anthropic, openai, responses
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
+from sessionstore.server.routes import sessions, storage
+from sessionstore.server.services import Served, Services
 
 _PAGE = Path(__file__).parent / "page"
 _IO_THREADS = 16
@@ -78,8 +79,8 @@ ROUTERS = (
     openai.router,
     responses.router,
     anthropic.router,
-    session_routes.router,
-    storage_routes.router,
+    sessions.router,
+    storage.router,
 )
 
 

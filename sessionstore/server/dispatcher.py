@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from sessionstore import Removed, Store, StoreError
-from sessionstore.chat import preloading, turn, warming
-from sessionstore.chat.backend import Backend
-from sessionstore.chat.events import Accepted, Event
-from sessionstore.chat.requests import Policy, Reply, Request
+from sessionstore.conversation.events import Accepted, Event
+from sessionstore.runtime import preloading, turn, warming
+from sessionstore.runtime.backend import Backend
+from sessionstore.runtime.requests import Policy, Reply, Request
 from sessionstore.server.errors import Refusal, refusal_of
 from sessionstore.server.metrics import Metrics
 

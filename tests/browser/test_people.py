@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from sessionstore.keyring import Keyring
+from sessionstore.store.keyring import Keyring
 from tests.browser.steps import box, press, sign_in, transcript
 from tests.support.state import ids, save
 

@@ -66,7 +66,7 @@ def test_a_real_chat_survives_sigkill(tmp_path):
 
 def test_a_downloaded_model_needs_no_network(tmp_path):
     run("inspect", REAL)
-    from sessionstore.engine import hub
+    from sessionstore.engine.sources import hub
 
     hub.locate(REAL)
     done = run("chat", "--store", tmp_path, "-m", REAL, *GREEDY, "Hi", PYTHONPROFILEIMPORTTIME=1)

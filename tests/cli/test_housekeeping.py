@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from sessionstore import Store
-from sessionstore.common import caches, units
+from sessionstore.common import units
 from sessionstore.engine import Engine
+from sessionstore.runtime import caches
 from tests.support.accounts import NOBODY, as_nobody
 from tests.support.commands import refusal, report, run
 from tests.support.state import HYBRID, checkpoints_of, file_at, flip, holders, ids, load, said, save

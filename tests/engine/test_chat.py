@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from sessionstore import InvalidInput, SessionConflict
-from sessionstore.chat.messages import Message
+from sessionstore.conversation.messages import Message
 from sessionstore.engine import Chat, ContextFull, Engine
 from tests.support.models import count_fed, prompt_ids, script_reply, tiny_copy
 from tests.support.state import ids, said, save

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sessionstore.chat import turn, warming
-from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import Policy, Request, SessionOptions
-from sessionstore.chat.sampling import Sampling
-from sessionstore.chat.tools import Toolset
+from sessionstore.conversation.messages import Message
+from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Engine, Watcher
-from sessionstore.geometry import numpy_dtype
+from sessionstore.runtime import turn, warming
+from sessionstore.runtime.requests import Policy, Request, SessionOptions
+from sessionstore.runtime.sampling import Sampling
+from sessionstore.store.geometry import numpy_dtype
 from tests.support.commands import report
 from tests.support.models import count_fed, prompt_ids, tiny_copy
 from tests.support.state import checkpoints_of, flip, positions

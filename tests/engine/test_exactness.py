@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sessionstore import disk
 from sessionstore.engine import Engine
-from sessionstore.engine.checkpoint import MappedFile
 from sessionstore.engine.kernels import target
 from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.sources.checkpoint import MappedFile
+from sessionstore.store.files import disk
 from tests.support import bits, cpus
 from tests.support.bits import LONG, QUANTISED, in_cuts
 from tests.support.models import FAMILIES, REAL, TINY, tiny_copy

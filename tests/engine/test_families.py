@@ -11,7 +11,7 @@ from sessionstore import InvalidInput
 from sessionstore.engine import Engine, ModelError
 from sessionstore.engine.model import read_family
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.geometry import numpy_dtype
+from sessionstore.store.geometry import numpy_dtype
 from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, tiny_copy
 
 RESTORE = """

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from sessionstore.common import caches
 from sessionstore.engine import Engine
 from sessionstore.engine.kernels import best_kernels, library, quantisation, workers
 from sessionstore.engine.kernels.reference import Kernels, top_k
 from sessionstore.engine.kernels.source import build, dots, integer_tile, language, tile
+from sessionstore.runtime import caches
 from tests.support import cpus
 from tests.support.models import PROMPT, TINY
 from tests.support.state import flip

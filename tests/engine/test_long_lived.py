@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from sessionstore.chat import turn, warming
-from sessionstore.chat.messages import Message, ToolCall, ToolResult
-from sessionstore.chat.requests import Policy, Request, SessionOptions
-from sessionstore.chat.sampling import Sampling
-from sessionstore.chat.tools import Toolset
+from sessionstore.conversation.messages import Message, ToolCall, ToolResult
+from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Engine
+from sessionstore.runtime import turn, warming
+from sessionstore.runtime.requests import Policy, Request, SessionOptions
+from sessionstore.runtime.sampling import Sampling
 from tests.support.models import TEMPLATE, prose
 
 HI, WORDS = Message.of("user", "Hi"), prose()[:200]

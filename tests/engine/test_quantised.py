@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from sessionstore import InvalidInput, disk
-from sessionstore.common import caches
-from sessionstore.engine import Engine, ModelError, footprint, memory
+from sessionstore import InvalidInput
+from sessionstore.engine import Engine, ModelError, memory
+from sessionstore.engine.sources import footprint
+from sessionstore.runtime import caches
+from sessionstore.store.files import disk
 from tests.support.bits import LONG, in_cuts
 from tests.support.models import FAMILIES, PROMPT, REAL, TINY, prose
 

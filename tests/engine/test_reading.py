@@ -5,15 +5,15 @@ import json
 import pytest
 import tokenizers
 
-from sessionstore.chat import turn
-from sessionstore.chat.calls import HERMES
-from sessionstore.chat.events import TextDelta, ThinkingDelta
-from sessionstore.chat.messages import Message, Thinking, ToolCall
-from sessionstore.chat.reading import ReplyParser
-from sessionstore.chat.requests import Request
-from sessionstore.chat.sampling import Sampling
-from sessionstore.chat.tools import Toolset
+from sessionstore.conversation.calls import HERMES
+from sessionstore.conversation.events import TextDelta, ThinkingDelta
+from sessionstore.conversation.messages import Message, Thinking, ToolCall
+from sessionstore.conversation.reading import ReplyParser
+from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Chat, Engine
+from sessionstore.runtime import turn
+from sessionstore.runtime.requests import Request
+from sessionstore.runtime.sampling import Sampling
 from tests.support.commands import report
 from tests.support.models import TEMPLATE, prompt_ids, script_reply
 from tests.support.tools import TOOLS

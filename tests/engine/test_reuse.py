@@ -6,8 +6,9 @@ import threading
 import numpy as np
 import pytest
 
-from sessionstore import InvalidInput, disk
+from sessionstore import InvalidInput
 from sessionstore.engine import ContextFull, Engine, ModelError, Watcher
+from sessionstore.store.files import disk
 from tests.support.models import PROMPT, count_fed, tiny_copy
 from tests.support.state import file_at, flip, payloads, spoil
 
@@ -55,11 +56,11 @@ def test_each_thing_that_changes_the_state_is_a_miss_and_a_moved_checkpoint_is_a
 
 
 def test_a_weight_changed_in_place_is_noticed_despite_the_remembered_digest(tiny, store, monkeypatch):
-    monkeypatch.setattr("sessionstore.common.caches._SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr("sessionstore.runtime.caches._SETTLED_NANOSECONDS", 0)
     before = Engine.load(tiny, store=store).geometry
     with monkeypatch.context() as patch:
         patch.setattr(
-            "sessionstore.common.caches.digest_of_file",
+            "sessionstore.runtime.caches.digest_of_file",
             lambda path: "0" * 32 if "weights" in path.parts else 1 / 0,
         )
         assert Engine.load(tiny, store=store).geometry == before

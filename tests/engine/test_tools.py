@@ -6,15 +6,15 @@ import re
 import pytest
 
 from sessionstore import InvalidInput
-from sessionstore.chat import turn
-from sessionstore.chat.calls import CallParser
-from sessionstore.chat.events import TextDelta
-from sessionstore.chat.messages import Message, ToolCall, ToolResult
-from sessionstore.chat.requests import Request
-from sessionstore.chat.sampling import Sampling
-from sessionstore.chat.tools import Tool, Toolset
+from sessionstore.conversation.calls import CallParser
+from sessionstore.conversation.events import TextDelta
+from sessionstore.conversation.messages import Message, ToolCall, ToolResult
+from sessionstore.conversation.tools import Tool, Toolset
 from sessionstore.engine import Engine
-from sessionstore.engine.constraints import Constraint
+from sessionstore.engine.text.constraints import Constraint
+from sessionstore.runtime import turn
+from sessionstore.runtime.requests import Request
+from sessionstore.runtime.sampling import Sampling
 from tests.support.models import script_reply
 from tests.support.tools import TOOLS, is_valid
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import apsw
 import pytest
 
-from sessionstore import disk
+from sessionstore.store.files import disk
 
 
 class Call(NamedTuple):

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from sessionstore import Geometry, Store, StoreError, StoreFull, disk
+from sessionstore import Geometry, Store, StoreError, StoreFull
 from sessionstore.formats import export_session
+from sessionstore.store.files import disk
 from tests.faults.seam import observed
 from tests.faults.test_io_errors import SmallDisk
 from tests.faults.test_versions import FIXTURES

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from sessionstore import Store
-from sessionstore.folder.threads import Threads
-from sessionstore.payload import reading
+from sessionstore.store.files import reading
+from sessionstore.store.files.threads import Threads
 from tests.support.state import ids, load, payload_bytes, payloads, save
 
 PROJECT = Path(__file__).parents[2]
@@ -88,7 +88,7 @@ def test_compaction_by_another_process_during_a_load_costs_no_token(store, monke
 def test_a_live_writers_uncommitted_file_is_left_alone_and_a_dead_ones_is_reclaimed(store):
     script = (
         "import sys; from sessionstore import Store; from tests.support.state import *\n"
-        "from sessionstore.folder.opened import Staging; Staging.commit = lambda _: (print(flush=True), input())\n"
+        "from sessionstore.store.files.opened import Staging; Staging.commit = lambda _: (print(flush=True), input())\n"
         "save(Store(sys.argv[1]), ids(9))"
     )
     with subprocess.Popen(

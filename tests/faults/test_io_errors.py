@@ -9,7 +9,8 @@ import shutil
 import psutil
 import pytest
 
-from sessionstore import Store, StoreError, StoreFull, disk
+from sessionstore import Store, StoreError, StoreFull
+from sessionstore.store.files import disk
 from tests.faults.seam import Observer, observed
 from tests.support.state import GEOMETRY, HYBRID, holders, ids, load, payload_bytes, said, save
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import sessionstore
-from sessionstore import CatalogueDamaged, Store, disk
-from sessionstore.catalogue import schema
-from sessionstore.folder import reserve
-from sessionstore.keyring import Keyring
+from sessionstore import CatalogueDamaged, Store
+from sessionstore.store.catalogue import schema
+from sessionstore.store.files import disk, reserve
+from sessionstore.store.keyring import Keyring
 from tests.faults.seam import Observer, observed
 from tests.faults.volatile_disk import VolatileDisk, write_image
 from tests.support.state import GEOMETRY, HYBRID, file_at, flip, holders, ids, load, payloads, said, save

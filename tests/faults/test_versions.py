@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sessionstore import Geometry, Store, StoreError
-from sessionstore.catalogue import schema
+from sessionstore.store.catalogue import schema
 from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save, snapshot
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -126,7 +126,7 @@ def test_racing_processes_migrate_once(tmp_path):
     slowly = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 2000000) SELECT max(i) FROM n"
     (script := tmp_path / "next.sql").write_text(f"CREATE TABLE added (x); INSERT INTO added {slowly};")
     program = (
-        "import sys, pathlib; from sessionstore import Store; from sessionstore.catalogue import schema\n"
+        "import sys, pathlib; from sessionstore import Store; from sessionstore.store.catalogue import schema\n"
         "known = (*schema.migrations(), pathlib.Path(sys.argv[1])); schema.migrations = lambda: known\n"
         "print(flush=True); sys.stdin.read(); print(len(Store(sys.argv[2]).sessions()))"
     )

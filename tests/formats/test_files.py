@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from sessionstore import Geometry, InvalidInput, SessionConflict, Store, StoreError, StoreFull, disk
+from sessionstore import Geometry, InvalidInput, SessionConflict, Store, StoreError, StoreFull
 from sessionstore.formats import export_session, import_session, inspect_file, kestrel, source
+from sessionstore.store.files import disk
 from tests.support import foreign_files
 from tests.support.commands import refusal, report, run
 from tests.support.foreign_files import SAMPLES

@@ -6,11 +6,11 @@ import pytest
 
 from sessionstore.adapters.llamacpp.backend import LlamaBackend
 from sessionstore.adapters.llamacpp.supervision import Supervised
-from sessionstore.chat import turn
-from sessionstore.chat.events import Logprob
-from sessionstore.chat.messages import Message
-from sessionstore.chat.requests import Request
-from sessionstore.chat.sampling import Sampling
+from sessionstore.conversation.events import Logprob
+from sessionstore.conversation.messages import Message
+from sessionstore.runtime import turn
+from sessionstore.runtime.requests import Request
+from sessionstore.runtime.sampling import Sampling
 from tests.support.llama_server import llama_server
 
 # With float32 and without flash attention, a resumed reply differs from a cold one only in its last digits.

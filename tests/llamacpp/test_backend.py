@@ -11,10 +11,10 @@ from sessionstore import StoreError
 from sessionstore.adapters.llamacpp import slotfile
 from sessionstore.adapters.llamacpp.backend import LlamaBackend
 from sessionstore.adapters.llamacpp.endpoint import Attached
-from sessionstore.common import caches
-from sessionstore.engine import hub
-from sessionstore.engine.tokenizer import Tokenizer
-from sessionstore.keyring import Keyring
+from sessionstore.engine.sources import hub
+from sessionstore.engine.text.tokenizer import Tokenizer
+from sessionstore.runtime import caches
+from sessionstore.store.keyring import Keyring
 from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, report, run
 from tests.support.llama_server import llama_server

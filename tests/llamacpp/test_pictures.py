@@ -2,9 +2,9 @@
 
 import pytest
 
-from sessionstore.chat import warming
-from sessionstore.chat.requests import Policy, SessionOptions
-from sessionstore.chat.tools import Toolset
+from sessionstore.conversation.tools import Toolset
+from sessionstore.runtime import warming
+from sessionstore.runtime.requests import Policy, SessionOptions
 from tests.llamacpp.comparing import pair, user
 from tests.support import tiny_gguf as tiny
 from tests.support.pictures import picture_part

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sessionstore.engine import hub
-from sessionstore.engine.tokenizer import Tokenizer
+from sessionstore.engine.sources import hub
+from sessionstore.engine.text.tokenizer import Tokenizer
 from tests.server.conftest import keys  # noqa: F401
 from tests.server.test_sessions import *  # noqa: F403
 from tests.support import tiny_gguf

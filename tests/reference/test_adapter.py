@@ -7,7 +7,7 @@ import transformers
 from sessionstore import InvalidInput
 from sessionstore.adapters.transformers import generate, identity_of, restore, save
 from sessionstore.adapters.transformers.continuation import cache_argument
-from sessionstore.engine import hub
+from sessionstore.engine.sources import hub
 from tests.support.models import PROMPT, REAL, TINY
 from tests.support.state import file_at, flip, payloads, spoil
 

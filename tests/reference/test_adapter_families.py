@@ -8,7 +8,7 @@ import transformers
 from sessionstore import InvalidInput
 from sessionstore.adapters.transformers import generate, restore, save
 from sessionstore.adapters.transformers.continuation import cache_argument
-from sessionstore.engine import hub
+from sessionstore.engine.sources import hub
 from tests.reference import tiny
 from tests.support.models import PROMPT
 from tests.support.remotes import second_board

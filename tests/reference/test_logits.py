@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import transformers
 
-from sessionstore.engine import Engine, hub
+from sessionstore.engine import Engine
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.sources import hub
 from tests.reference import tiny
 from tests.support.models import FAMILIES, PROMPT, REAL, RECORDED_POSITIONS, TINY, prompt_ids
 

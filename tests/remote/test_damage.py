@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from sessionstore import RemoteError, sharing
+from sessionstore import RemoteError
 from sessionstore.remote import bucket, fetching
+from sessionstore.remote import remote as sharing
 from tests.remote.conftest import only_folder, only_s3, sync, texts
 from tests.support.remotes import free_ports
 from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save

@@ -9,10 +9,11 @@ import threading
 
 import pytest
 
-from sessionstore import RemoteError, disk
+from sessionstore import RemoteError
 from sessionstore.remote import bucket, vault
 from sessionstore.remote.bucket import Bucket, each, outcome
 from sessionstore.remote.sealing import Key
+from sessionstore.store.files import disk
 from tests.faults.seam import observed
 from tests.faults.volatile_disk import VolatileDisk
 from tests.support.accounts import NOBODY

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from sessionstore.remote import cutting, sealing
-from sessionstore.results import MAX_CHECKPOINTS
+from sessionstore.store.results import MAX_CHECKPOINTS
 from tests.remote.conftest import sync, texts
 from tests.support.state import GEOMETRY, HYBRID, checkpoints_of, ids, load, said, save
 

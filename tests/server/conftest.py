@@ -1,7 +1,7 @@
 import pytest
 
-from sessionstore.engine.tokenizer import Tokenizer
-from sessionstore.keyring import Keyring
+from sessionstore.engine.text.tokenizer import Tokenizer
+from sessionstore.store.keyring import Keyring
 from tests.support.models import tiny_copy
 from tests.support.server import Server
 

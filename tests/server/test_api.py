@@ -6,10 +6,10 @@ import socket
 import openai
 import pytest
 
-from sessionstore.chat.messages import Message
-from sessionstore.chat.thinking import ThinkingSplitter
 from sessionstore.cli.output import safe
-from sessionstore.server.api.stored_responses import MAX_STORED_RESPONSES
+from sessionstore.conversation.messages import Message
+from sessionstore.conversation.thinking import ThinkingSplitter
+from sessionstore.server.stored_responses import MAX_STORED_RESPONSES
 from tests.support.commands import refusal, run
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of

@@ -1,8 +1,8 @@
 import pytest
 
 from sessionstore import Store
-from sessionstore.chat import thinking
-from sessionstore.keyring import Keyring
+from sessionstore.conversation import thinking
+from sessionstore.store.keyring import Keyring
 from tests.support.commands import refusal, report, run
 from tests.support.server import cached, piece_of
 from tests.support.state import holders, said

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pytest
 
 from sessionstore import Store
-from sessionstore.tokens import common_length
+from sessionstore.store.tokens import common_length
 from tests.support.commands import refusal, report, run
 from tests.support.remotes import second_board
 from tests.support.server import Server, cached, first_progress, piece_of, text_of

@@ -4,8 +4,9 @@ import sqlite3
 import numpy as np
 import pytest
 
-from sessionstore import InvalidInput, SessionNotFound, Store, StoreError, disk
+from sessionstore import InvalidInput, SessionNotFound, Store, StoreError
 from sessionstore.common import units
+from sessionstore.store.files import disk
 from tests.support.accounts import bound_by_permissions
 from tests.support.state import GEOMETRY, ids, load, save, snapshot, state_of
 

@@ -5,7 +5,7 @@ import pytest
 
 from sessionstore import Geometry, InvalidInput, Store
 from sessionstore.formats import export_session, import_session, inspect_file
-from sessionstore.payload import checkpoints as checkpoint_files
+from sessionstore.store.files import checkpoints as checkpoint_files
 from tests.support.state import (
     GEOMETRY,
     HYBRID,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sessionstore import Geometry, InvalidInput, Plane
-from sessionstore.geometry import difference
+from sessionstore.store.geometry import difference
 from tests.support.state import save
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sessionstore import CatalogueDamaged, InvalidInput, Store, StoreError
-from sessionstore.keyring import Keyring
+from sessionstore.store.keyring import Keyring
 from tests.support.state import (
     GEOMETRY,
     file_at,
@@ -166,7 +166,7 @@ def test_the_tree_is_rebuilt_from_files_that_overlap(tmp_path):
 
 
 def test_a_catalogue_is_not_replaced_under_an_open_store(store, monkeypatch):
-    monkeypatch.setattr("sessionstore.maintenance.rebuilding._WAIT_SECONDS", 0.01)
+    monkeypatch.setattr("sessionstore.store.maintenance.rebuilding._WAIT_SECONDS", 0.01)
     with pytest.raises(StoreError, match="another process has the store"):
         Store.rebuild(store.path)
 

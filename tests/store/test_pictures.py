@@ -1,5 +1,5 @@
-from sessionstore import pictures
-from sessionstore.pictures import Picture, with_pictures
+from sessionstore.store import pictures
+from sessionstore.store.pictures import Picture, with_pictures
 
 PROMPT = [1, 2, *[9] * 12, 3, 4]
 

@@ -138,7 +138,7 @@ def test_prune_by_count_age_and_user_and_its_dry_run(store, monkeypatch):
 
 def test_a_chain_deeper_than_any_recursion_is_walked_and_deleted(store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("sessionstore.payload.layout.MAX_SEGMENT_TOKENS", 1)
+        patch.setattr("sessionstore.store.files.layout.MAX_SEGMENT_TOKENS", 1)
         save(store, ids(1300), "deep", Geometry.gqa(model="deep", layers=1, kv_heads=1, head_dim=1))
     assert store.session("deep").cached_tokens == 1300 and store.verify().ok
     assert store.delete("deep").segments == 1300

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from sessionstore import Geometry, Plane, Store
-from sessionstore.folder.threads import Threads
+from sessionstore.store.files.threads import Threads
 from tests.support.state import GEOMETRY, file_at, flip, ids, load, payload_bytes, payloads, save, state_of
 
 GEOMETRIES = [

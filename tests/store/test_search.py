@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessionstore import InvalidInput, Store, words
+from sessionstore import InvalidInput, Store
+from sessionstore.store import words
 from tests.support.commands import report, run
 from tests.support.state import GEOMETRY, holders, ids, said, save
 

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sessionstore import Store, words
-from sessionstore.catalogue import connections, indexing, schema
-from sessionstore.operations import removal
+from sessionstore import Store
+from sessionstore.store import removal, words
+from sessionstore.store.catalogue import connections, indexing, schema
 from tests.faults.seam import Observer, observed
 from tests.support.state import GEOMETRY, holders, ids, said
 
@@ -143,8 +143,8 @@ def killed(root, where, call):
     """Run a call in a process that dies on reaching this function."""
     program = f"""import os, sys
 from sessionstore import Store
-from sessionstore.catalogue import indexing
-from sessionstore.operations import removal
+from sessionstore.store.catalogue import indexing
+from sessionstore.store import removal
 store = Store(sys.argv[1])
 {where} = lambda *_: os._exit(9)
 {call}"""

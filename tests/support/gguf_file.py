@@ -5,9 +5,9 @@ import json
 import gguf
 import numpy as np
 
-from sessionstore.engine import hub
-from sessionstore.engine.checkpoint import MappedFile
 from sessionstore.engine.kernels.reference import widen
+from sessionstore.engine.sources import hub
+from sessionstore.engine.sources.checkpoint import MappedFile
 
 
 def convert(model, path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
-from sessionstore.chat.messages import Message
+from sessionstore.conversation.messages import Message
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = Path(__file__).parents[1] / "fixtures" / "models"

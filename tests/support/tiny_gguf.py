@@ -5,7 +5,7 @@ import json
 import gguf
 import numpy as np
 
-from sessionstore.engine import hub
+from sessionstore.engine.sources import hub
 from tests.support.gguf_file import add_tokenizer, finish
 from tests.support.models import REAL
 

@@ -19,16 +19,16 @@ from transformers.utils import chat_template_utils
 
 from sessionstore.adapters.llamacpp.backend import LlamaBackend
 from sessionstore.adapters.llamacpp.supervision import Supervised
-from sessionstore.chat import rendering
-from sessionstore.chat.calls import CallParser
-from sessionstore.chat.events import TextDelta
-from sessionstore.chat.history import History
-from sessionstore.chat.messages import Message, ToolCall
-from sessionstore.chat.requests import Request
-from sessionstore.chat.sampling import Sampling
-from sessionstore.chat.tools import Toolset
+from sessionstore.conversation.calls import CallParser
+from sessionstore.conversation.events import TextDelta
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Message, ToolCall
+from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Engine
-from sessionstore.engine.constraints import Constraint
+from sessionstore.engine.text.constraints import Constraint
+from sessionstore.runtime import rendering
+from sessionstore.runtime.requests import Request
+from sessionstore.runtime.sampling import Sampling
 from tests.support import tiny_gguf
 from tests.support.models import REAL
 from tests.templates.histories import HISTORIES, TOOLS, said, shows_all, steps, tools_of, words

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sessionstore import Reason, Store, StoreError, pictures, tokens
+from sessionstore import Reason, Store, StoreError
 from sessionstore.adapters.llamacpp.slots import OWN_CHECKPOINT_DISTANCE, LlamaSlot
-from sessionstore.chat import checkpoints
-from sessionstore.chat.prompts import Prompt
-from sessionstore.chat.requests import Reuse
-from sessionstore.chat.slots import differs_from_last
+from sessionstore.conversation.prompts import Prompt
+from sessionstore.runtime import checkpoints
+from sessionstore.runtime.requests import Reuse
+from sessionstore.runtime.slots import differs_from_last
+from sessionstore.store import pictures, tokens
 
 # Over so few tokens, a restore or a further request costs more than it spares.
 _FEW_TOKENS = 8

@@ -5,19 +5,20 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from sessionstore import Geometry, InvalidInput, Session, Store, pictures, tokens
+from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.adapters.llamacpp import media, probing, prompts, template
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
 from sessionstore.adapters.llamacpp.generation import LlamaGeneration
 from sessionstore.adapters.llamacpp.slots import LlamaSlot
-from sessionstore.chat.events import Emit
-from sessionstore.chat.history import History
-from sessionstore.chat.messages import Media
-from sessionstore.chat.pool import SlotPool
-from sessionstore.chat.prompts import Prompt, require_tokenisable, texts_in
-from sessionstore.chat.requests import Request
-from sessionstore.chat.settings import Settings
-from sessionstore.foreign import IMPORTED_ROLE
+from sessionstore.conversation.events import Emit
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Media
+from sessionstore.conversation.prompts import Prompt, require_tokenisable, texts_in
+from sessionstore.conversation.settings import Settings
+from sessionstore.runtime.pool import SlotPool
+from sessionstore.runtime.requests import Request
+from sessionstore.store import pictures, tokens
+from sessionstore.store.foreign import IMPORTED_ROLE
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessionstore import Plane, StoreError
-from sessionstore.geometry import State
+from sessionstore.store.geometry import State
 
 _CELL_EXTRAS = (0, 2, 3)  # A cell has no further words, or M-RoPE's x and y, or those and the token.
 _ITEM_TYPES = {2: "int16", 4: "int32"}

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sessionstore.chat.abilities import Fields, ToolSupport
-from sessionstore.chat.calls import HERMES, CallFormat
-from sessionstore.chat.requests import Request, Unsupported
-from sessionstore.chat.tools import Schema, Tool, moved_to
+from sessionstore.conversation.abilities import Fields, ToolSupport
+from sessionstore.conversation.calls import HERMES, CallFormat
+from sessionstore.conversation.tools import Schema, Tool, moved_to
+from sessionstore.runtime.requests import Request, Unsupported
 
 
 @dataclass(frozen=True)

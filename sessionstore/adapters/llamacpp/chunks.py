@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sessionstore.chat.events import Delta, Logprob, TextDelta, ThinkingDelta, ToolCallDelta
+from sessionstore.conversation.events import Delta, Logprob, TextDelta, ThinkingDelta, ToolCallDelta
 
 
 def in_openai_form(chunk: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sessionstore import Reason, StoreError, pictures
+from sessionstore import Reason, StoreError
 from sessionstore.adapters.llamacpp import chunks, media
 from sessionstore.adapters.llamacpp.attempts import attempts, lent_position
 from sessionstore.adapters.llamacpp.calling import Asking
@@ -14,16 +14,17 @@ from sessionstore.adapters.llamacpp.endpoint import Unreachable
 from sessionstore.adapters.llamacpp.prompts import ChatPrompt
 from sessionstore.adapters.llamacpp.slotfile import Contents
 from sessionstore.adapters.llamacpp.slots import LlamaSlot, SlotApi, copied
-from sessionstore.chat import thinking
-from sessionstore.chat.calls import HERMES
-from sessionstore.chat.events import Delta, Emit, Prefill, TextDelta
-from sessionstore.chat.generation import Generation, Rows
-from sessionstore.chat.prompts import Prompt
-from sessionstore.chat.reading import ReplyParser
-from sessionstore.chat.requests import ContextFull, Finish, Request
-from sessionstore.chat.sampling import BANNING_BIAS
-from sessionstore.geometry import State
-from sessionstore.results import no_checkpoint
+from sessionstore.conversation import thinking
+from sessionstore.conversation.calls import HERMES
+from sessionstore.conversation.events import Delta, Emit, Prefill, TextDelta
+from sessionstore.conversation.prompts import Prompt
+from sessionstore.conversation.reading import ReplyParser
+from sessionstore.runtime.generation import Generation, Rows
+from sessionstore.runtime.requests import ContextFull, Finish, Request
+from sessionstore.runtime.sampling import BANNING_BIAS
+from sessionstore.store import pictures
+from sessionstore.store.geometry import State
+from sessionstore.store.results import no_checkpoint
 
 if TYPE_CHECKING:
     from sessionstore.adapters.llamacpp.backend import LlamaBackend

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.adapters.llamacpp.probing import Probed
-from sessionstore.chat.messages import Media, Message
-from sessionstore.chat.prompts import texts_in
-from sessionstore.pictures import Picture
+from sessionstore.conversation.messages import Media, Message
+from sessionstore.conversation.prompts import texts_in
+from sessionstore.store.pictures import Picture
 
 _REMEMBERED_COUNTS = 4096
 _MODALITIES = {"image_url": "vision", "input_audio": "audio", "input_video": "video"}

@@ -17,8 +17,9 @@ from sessionstore.adapters.llamacpp.blocks import Unreadable
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout
 from sessionstore.adapters.llamacpp.slots import OWN_CHECKPOINT_DISTANCE, SlotApi, SlotFiles, copied
-from sessionstore.common import caches, checks
-from sessionstore.geometry import Shapes, State, shapes_of
+from sessionstore.common import checks
+from sessionstore.runtime import caches
+from sessionstore.store.geometry import Shapes, State, shapes_of
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sessionstore import pictures
 from sessionstore.adapters.llamacpp import media, template
 from sessionstore.adapters.llamacpp.calling import Asking
 from sessionstore.adapters.llamacpp.endpoint import Endpoint
 from sessionstore.adapters.llamacpp.media import Placed
 from sessionstore.adapters.llamacpp.probing import Probed
-from sessionstore.chat import templating, thinking
-from sessionstore.chat.abilities import Abilities, ToolSupport, with_arguments_as_text
-from sessionstore.chat.history import History
-from sessionstore.chat.messages import Media
-from sessionstore.chat.prompts import (
+from sessionstore.conversation import templating, thinking
+from sessionstore.conversation.abilities import Abilities, ToolSupport, with_arguments_as_text
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Media
+from sessionstore.conversation.prompts import (
     Prompt,
     Span,
     locate,
@@ -27,8 +26,9 @@ from sessionstore.chat.prompts import (
     windows,
     words_of,
 )
-from sessionstore.chat.requests import ContextFull, Request
-from sessionstore.chat.settings import Settings
+from sessionstore.conversation.settings import Settings
+from sessionstore.runtime.requests import ContextFull, Request
+from sessionstore.store import pictures
 
 _ZERO_WIDTH_SPACE = "\u200b"
 # llama-server does not list its control tokens. In every template that we know, they look like this.

@@ -17,7 +17,7 @@ from sessionstore import Plane
 from sessionstore.adapters.llamacpp import blocks, wordlist
 from sessionstore.adapters.llamacpp.blocks import Block, Cells, Cursor, Unreadable
 from sessionstore.adapters.llamacpp.wordlist import Wordlist
-from sessionstore.geometry import State
+from sessionstore.store.geometry import State
 
 MAGIC = 0x67677371
 VERSIONS = (2, 3, 4)

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sessionstore import Geometry, Hit, Reason, Store, StoreError, pictures
+from sessionstore import Geometry, Hit, Reason, Store, StoreError
 from sessionstore.adapters.llamacpp import slotfile, wordlist
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.scratch import Scratch, scratch_file
 from sessionstore.adapters.llamacpp.slotfile import Contents, Layout
 from sessionstore.adapters.llamacpp.wordlist import Wordlist
-from sessionstore.chat.slots import Slot, discard_bad_rows
-from sessionstore.geometry import State
+from sessionstore.runtime.slots import Slot, discard_bad_rows
+from sessionstore.store import pictures
+from sessionstore.store.geometry import State
 
 OWN_CHECKPOINT_DISTANCE = 4
 """llama-server takes a checkpoint of its own so far before the end of a request."""

@@ -21,7 +21,8 @@ import xxhash
 from sessionstore import InvalidInput, StoreError
 from sessionstore.adapters.llamacpp import template
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
-from sessionstore.common import atomic, caches
+from sessionstore.runtime import caches
+from sessionstore.store.files import atomic
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from sessionstore import InvalidInput
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected
-from sessionstore.chat.abilities import Abilities, Fields, with_arguments_as_text
-from sessionstore.chat.calls import CallFormat
-from sessionstore.chat.settings import Settings
+from sessionstore.conversation.abilities import Abilities, Fields, with_arguments_as_text
+from sessionstore.conversation.calls import CallFormat
+from sessionstore.conversation.settings import Settings
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(?P<format>"[^"\\]*"|'[^'\\]*')\s*\)""")
 _DATES = "sessionstore_dates"
@@ -58,8 +58,8 @@ def abilities_of(endpoint: Endpoint, source: str, end_token: str) -> Abilities:
 
     def learn_format() -> CallFormat | None:
         """llama-server takes a last reply for one to go on with, so the template is run here."""
-        from sessionstore.chat import callformats
-        from sessionstore.chat.jinja import JinjaTemplate
+        from sessionstore.conversation import callformats
+        from sessionstore.conversation.jinja import JinjaTemplate
 
         with contextlib.suppress(InvalidInput):
             template = JinjaTemplate({"default": source}, {"bos_token": "", "eos_token": end_token})

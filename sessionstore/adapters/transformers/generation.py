@@ -6,10 +6,10 @@ from typing import Any
 from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.adapters.transformers import inputs, layers, refusals, transfer
 from sessionstore.adapters.transformers.continuation import cache_argument
-from sessionstore.chat import checkpoints
-from sessionstore.chat.prompts import Landmarks
-from sessionstore.geometry import State
-from sessionstore.results import DEFAULT_USER
+from sessionstore.conversation.prompts import Landmarks
+from sessionstore.runtime import checkpoints
+from sessionstore.store.geometry import State
+from sessionstore.store.results import DEFAULT_USER
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sessionstore import InvalidInput, pictures
+from sessionstore import InvalidInput
 from sessionstore.adapters.transformers import refusals
 from sessionstore.adapters.transformers.identity import bytes_of
-from sessionstore.pictures import Picture
+from sessionstore.store import pictures
+from sessionstore.store.pictures import Picture
 
 # What processors give for pictures, and what they give for each token.
 _OF_PICTURES = (

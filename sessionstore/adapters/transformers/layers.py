@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from sessionstore import InvalidInput, Plane
-from sessionstore.geometry import State, numpy_dtype
+from sessionstore.store.geometry import State, numpy_dtype
 
 _TYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 # These go by name, since older versions of transformers lack them.

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from sessionstore import InvalidInput, pictures
+from sessionstore import InvalidInput
+from sessionstore.store import pictures
 
 # Options of generate(), each with the values that keep one sequence in one plain cache.
 CACHE_OPTIONS: dict[str, tuple[object, ...]] = {

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import transformers
 
-from sessionstore import Geometry, Hit, InvalidInput, Saved, Store, TurnStart, pictures
+from sessionstore import Geometry, Hit, InvalidInput, Saved, Store, TurnStart
 from sessionstore.adapters.transformers import continuation, layers, refusals
 from sessionstore.adapters.transformers.identity import identity_of
 from sessionstore.common import checks
-from sessionstore.geometry import State, finite_rows
-from sessionstore.results import DEFAULT_USER, Message
+from sessionstore.store import pictures
+from sessionstore.store.geometry import State, finite_rows
+from sessionstore.store.results import DEFAULT_USER, Message
 
 
 class Restored(NamedTuple):

@@ -1,0 +1,1 @@
+"""Where a model's config and weights come from."""

@@ -1,0 +1,1 @@
+"""Between text and tokens: the tokenizer, the template and the grammar of a reply."""

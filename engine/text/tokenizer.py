@@ -1,0 +1,132 @@
+"""A checkpoint's tokenizer and end tokens."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from sessionstore.engine.errors import ModelError
+from sessionstore.engine.sources import hub
+from sessionstore.errors import InvalidInput
+
+_LONG_TEXT_CHARS = 2**16
+_MARKER = re.compile("[|｜]|^[<\\[].*(think|tool|start_of|end_of)", re.IGNORECASE)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.settings = hub.read_json(folder / "special_tokens_map.json") | hub.read_json(
+            folder / "tokenizer_config.json"
+        )
+        self._folder, by_id = folder, self._tokenizer.get_added_tokens_decoder()
+        self._added = added = by_id.values()
+        self.special_ids = frozenset(id_ for id_, token in by_id.items() if token.special)
+        self.special = _any_of(token.content for token in added if token.special)
+        """Control tokens, such as the end of a turn."""
+        self._marks_the_start = len(self.encode("\n")) > 1
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        """Control tokens, and those that give a reply its form, such as <think>. Gemma's <table> is only a word."""
+        source = " ".join(self.chat_templates.values())
+        return _any_of(
+            token.content
+            for token in self._added
+            if token.content.strip()
+            and (token.special or _MARKER.search(token.content) or token.content in source)
+        )
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By their names. The usual one is `default`."""
+        if (file := self._folder / "chat_template.jinja").exists():
+            named = {path.stem: path for path in self._folder.glob("additional_chat_templates/*.jinja")}
+            return {
+                name: path.read_text(encoding="utf-8-sig", errors="replace")
+                for name, path in (named | {"default": file}).items()
+            }
+        given = self.settings.get("chat_template") or hub.read_json(self._folder / "chat_template.json").get(
+            "chat_template"
+        )
+        entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        return {
+            str(entry.get("name")): entry["template"]
+            for entry in entries
+            if isinstance(entry, dict) and isinstance(entry.get("template"), str)
+        }
+
+    def named_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and their kin, as templates know them."""
+        named = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in self.settings.items()
+        }
+        return {
+            key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)
+        }
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
+    def id_of(self, token: str) -> int | None:
+        id_: int | None = self._tokenizer.token_to_id(token)
+        return id_
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return list(self.encoding(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_after(self, previous: int | None, text: str) -> tuple[list[int], list[int]]:
+        """The ids of text that follows another token, and the character where each ends.
+
+        A tokenizer of TinyLlama's kind puts a ▁ before any text. So the text is encoded behind a lead, which
+        takes that ▁ and is then dropped: the control token that really comes before it, or else a newline.
+        """
+        lead = ""
+        if previous is not None and self._marks_the_start:
+            lead = token if self.special.fullmatch(token := self.decode([previous])) else "\n"
+        encoding = self.encoding(lead + text)
+        if any(start < len(lead) < end for start, end in encoding.offsets):
+            return self.encode_after(None, text)
+        ends = [end - len(lead) for _, end in encoding.offsets]
+        first = sum(end <= 0 for end in ends) if lead else 0
+        return encoding.ids[first:], ends[first:]
+
+    def encoding(self, text: str, *, add_special_tokens: bool = False) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInput(f"the text is not valid Unicode at character {error.start:,}") from None
+        if len(text) > _LONG_TEXT_CHARS:  # Only the call for batches lets other threads run meanwhile.
+            return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = True) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not keep_special))
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted((text for text in texts if len(text) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def end_tokens(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None) -> frozenset[int]:
+    ends: list[Any] = []
+    for source in (hub.read_json(folder / "generation_config.json"), config):
+        named = source.get("eos_token_id")
+        ends += named if isinstance(named, list) else [named]
+    if tokenizer and (token := tokenizer.named_tokens().get("eos_token")):
+        ends.append(tokenizer.id_of(token))
+    return frozenset(end for end in ends if isinstance(end, int))

@@ -1,1 +1,0 @@
-"""A conversation's turn, the same for every caller and every back end. Start reading at `turn.py`."""

@@ -1,0 +1,1 @@
+"""Messages, tools, templates and history, the same for every back end."""

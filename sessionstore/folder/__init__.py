@@ -1,1 +1,0 @@
-"""A store's folder while it is open: its locks, its writer and its free space."""

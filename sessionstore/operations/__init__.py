@@ -1,1 +1,0 @@
-"""What the store's calls do: look up, save, load, edit, evict and erase."""

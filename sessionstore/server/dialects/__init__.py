@@ -1,0 +1,1 @@
+"""Other APIs' requests and answers. A dialect only translates."""

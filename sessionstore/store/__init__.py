@@ -1,0 +1,1 @@
+"""The store. Start reading at `store.py`."""

@@ -1,0 +1,135 @@
+"""Cut, copy and pin sessions, and record which state each holds. None of this writes a payload."""
+
+from sessionstore.common import checks
+from sessionstore.common.units import format_size
+from sessionstore.errors import StoreFull
+from sessionstore.store import prefix, retention, tokens
+from sessionstore.store.catalogue import entries, ledger, segments, sessions
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.ledger import Moment
+from sessionstore.store.catalogue.segments import SHARED
+from sessionstore.store.prefix import Path
+
+
+def truncate(db: Db, row: sessions.Row, length: int) -> None:
+    _take_prefix(db, row, row, length)
+
+
+def fork(db: Db, source: sessions.Row, name: str, length: int | None) -> None:
+    sessions.require_free(db, source.user, name)
+    target = sessions.create(db, source.user, name, source.geometry, ledger.tick(db))
+    _take_prefix(db, source, target, length)
+    require_transcripts_fit(db, source.user)
+
+
+def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int | None) -> None:
+    ids = sessions.read_ids(db, source.id)
+    if length is not None:
+        ids = tokens.cut(
+            ids, 0, checks.integer(length, f"a length in session {source.name!r}", high=source.length)
+        )
+    transcript = sessions.read_transcript(db, source.id, up_to=length)
+    sessions.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
+    record_stored_state(db, target._replace(geometry=source.geometry), ids)
+
+
+def require_transcripts_fit(db: Db, user: str) -> None:
+    limit = ledger.totals(db).max_user_transcript_bytes
+    if limit is not None and sessions.transcript_bytes(db, user) > limit:
+        raise StoreFull(
+            f"the transcripts of user {user!r} have no more room under their limit of {format_size(limit)}; "
+            "delete some sessions, or raise it with `sessionstore limits`"
+        )
+
+
+def pin(db: Db, row: sessions.Row) -> None:
+    """The session may have lost its entry while others kept its rows, so they are looked up again."""
+    path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id)).sound()
+    path = prefix.through_checkpoint(db, path, row.user)
+    if not _pins_fit(db, row.user, path):
+        share = format_size(ledger.totals(db).max_user_pinned_bytes or 0)
+        raise StoreFull(
+            f"with session {row.name!r}, the pins of user {row.user!r} would pass their share of {share}; "
+            "unpin another, or raise it with `sessionstore limits`"
+        )
+    sessions.set_pinned(db, row.id, True)
+    record_end(db, path, row.user, row, ledger.tick(db))
+
+
+def _pins_fit(db: Db, user: str, path: Path) -> bool:
+    share = ledger.totals(db).max_user_pinned_bytes
+    if share is None:
+        return True
+    before = retention.unevictable_bytes(db, user, prefix.EMPTY)
+    return retention.unevictable_bytes(db, user, path, as_pin=True) <= max(share, before)
+
+
+def record_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
+    record_end(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row, ledger.tick(db))
+
+
+def record_end(
+    db: Db,
+    path: Path,
+    user: str,
+    session: sessions.Row | None,
+    now: Moment,
+    *,
+    moves_entry: bool = True,
+    quotes: str | None = None,
+) -> int | None:
+    """Record that a session, or an anonymous prompt, now ends where `path` does. Returns its entry.
+
+    A session's entry stays where it is without `moves_entry`, or where its pin would pass the user's share.
+    The path then still belongs to the session, as a former branch. An anonymous entry goes with the delete of the
+    conversation that it `quotes`.
+    """
+    note_use(db, path, now)
+    stops = path.stops_by_segment()
+    for entry in entries.anonymous_in(db, stops):
+        if entry.user == user and entry.stop <= stops[entry.segment]:  # Extending an entry replaces it.
+            entries.delete(db, entry)
+            quotes = quotes or entry.quotes
+    if session is None:
+        if not path.segments:
+            return None
+        last = path.segments[-1]
+        if last.owner == SHARED or entries.needed_stop(db, last) >= path.length:
+            entries.touch(db, user, last.id, path.length, now)  # It is part of another entry.
+            return None
+        added = entries.add(db, user, None, last.id, path.length, now)
+        if quotes:
+            entries.set_quotes(db, added, quotes)
+        return added
+
+    previous = entries.of_session(db, session.id)
+    if session.pinned and (held := prefix.through_checkpoint(db, path, user)) is not path:
+        entries.note_former_branch(db, session.id, path.last_id)  # A pin holds what the session resumes from.
+        path, stops = held, held.stops_by_segment()
+    if path.segments and (
+        (previous and not moves_entry) or (session.pinned and not _pins_fit(db, user, path))
+    ):
+        entries.note_former_branch(db, session.id, path.last_id)
+        return previous.id if previous else None
+    if previous and previous.stop > stops.get(previous.segment, -1):
+        entries.note_former_branch(db, session.id, previous.segment)
+    if path.segments:
+        return entries.add(db, user, session.id, path.last_id, path.length, now)
+    if previous:
+        entries.delete(db, previous)
+    return None
+
+
+def note_use(db: Db, path: Path, now: Moment) -> None:
+    """Mark the last segment whose tail the path covers by half. A few shared tokens are no use of the rest."""
+    for segment, stop in zip(reversed(path.segments), reversed(path.stops()), strict=True):
+        tail_start = max(segment.start, segment.last_branch if segment.last_branch <= stop else 0)
+        if 2 * (stop - tail_start) >= segment.stop - tail_start:
+            return segments.touch(db, segment.id, now)
+
+
+def note_conversation(db: Db, path: Path) -> None:
+    """The segments that the path covers by half no longer count as a one-off prompt's."""
+    for segment, stop in zip(path.segments, path.stops(), strict=True):
+        if segment.one_off and 2 * (stop - segment.start) >= segment.length:
+            segments.clear_one_off(db, segment.id)

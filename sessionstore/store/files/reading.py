@@ -1,0 +1,178 @@
+"""Read one payload into the caller's arrays, checking its checksum and its place."""
+
+import errno
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from sessionstore.store import tokens
+from sessionstore.store.files import compression, disk, layout
+from sessionstore.store.files.layout import Damage, File, Header, Place
+from sessionstore.store.files.rows import BATCH_BYTES, Rows
+from sessionstore.store.geometry import numpy_dtype
+
+Contents = TypeVar("Contents")
+
+# These say something about this process, and nothing about the file.
+_NOT_THE_FILES_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+
+
+def read(root: Path, file: File, place: Place, rows: Rows | None = None, stop: int = 0) -> None:
+    """Verify the whole file, and put those of its rows that lie in `rows.start`..`stop` into `rows`.
+
+    Raises Damage, after which those rows hold anything.
+    """
+    from_file(root, file, lambda descriptor: _read(descriptor, file, place, rows, stop))
+
+
+def from_file(root: Path, file: File, reader: Callable[[int], Contents]) -> Contents:
+    """What `reader` makes of the open file. Whatever keeps it from that is Damage."""
+    is_last_try = False  # One failed read is not enough to call a file damaged.
+    while True:
+        try:
+            with disk.closing(disk.open_existing(f"{root}/{file.path}")) as descriptor:
+                if (size := disk.size(descriptor)) != file.size:
+                    raise Damage(f"has {size:,} bytes instead of {file.size:,}")
+                return reader(descriptor)
+        except FileNotFoundError:
+            raise Damage("is missing") from None
+        except EOFError:
+            raise Damage("is cut short") from None
+        except OSError as error:
+            if error.errno in _NOT_THE_FILES_FAULT:
+                raise
+            if is_last_try:
+                raise Damage(f"cannot be read ({error.strerror})") from None
+            is_last_try = True
+
+
+def identify(root: Path, path: str) -> tuple[Header, File]:
+    """What a file says about itself. `read` then tells whether that is true."""
+    with disk.closing(disk.open_existing(root / path)) as descriptor:
+        header, size = layout.read_header(descriptor), disk.size(descriptor) or 0
+        checksum = layout.read_bytes(descriptor, size - layout.CHECKSUM_BYTES, layout.CHECKSUM_BYTES)
+    return header, File(path, tokens.count(header.place.tokens), size, checksum, header.codec)
+
+
+def _read(descriptor: int, file: File, place: Place, rows: Rows | None, stop: int) -> None:
+    if file.codec == layout.RAW:
+        header_size, plane_sizes = file.size - layout.raw_body_size(place.geometry, file.rows), None
+    else:
+        header = layout.read_header(descriptor)
+        header_size, plane_sizes = header.size, header.plane_sizes
+    if not 0 < header_size <= layout.MAX_HEADER_BYTES:
+        raise Damage("has a size that does not suit its geometry")
+
+    stream = Stream(descriptor)
+    head = stream.take(header_size + file.rows * tokens.ID_BYTES)
+    in_place = head.startswith(layout.header_opening(place), layout.LENGTH_BYTES)
+    if not in_place or not head.startswith(place.tokens, header_size):
+        raise Damage("belongs to another place in the tree, or has a damaged header")
+    if rows is None or not rows.arrays:
+        stream.skip(file.size - len(head) - layout.CHECKSUM_BYTES)
+    elif plane_sizes is None:
+        _queue_raw(stream, file, place, rows, stop)
+    else:
+        _read_compressed(stream, file, place, rows, stop, plane_sizes)
+    stream.require_checksum(file.checksum)
+
+
+def _queue_raw(stream: "Stream", file: File, place: Place, rows: Rows, stop: int) -> None:
+    start = max(place.start, rows.start)
+    rows_before, rows_after = start - place.start, place.start + file.rows - stop
+    first, last = start - rows.start, stop - rows.start
+    if not rows_before and not rows_after and rows.are_contiguous:
+        # This is the usual case, and it needs no loop over the planes.
+        return stream.read_all_into(list(rows.chunks(start, stop)))
+    for index, (plane, view) in enumerate(zip(rows.geometry.planes, rows.views, strict=True)):
+        width = plane.row_bytes
+        if rows_before:
+            stream.skip(rows_before * width)
+        if view is None:
+            for block in rows.blocks(index, start, stop):
+                stream.copy_into(block)
+        else:
+            stream.read_into(view[first * width : last * width])
+        if rows_after:  # These are another branch's rows, which must never touch the caller's arrays.
+            stream.skip(rows_after * width)
+
+
+def _read_compressed(
+    stream: "Stream", file: File, place: Place, rows: Rows, stop: int, plane_sizes: list[int]
+) -> None:
+    start = max(place.start, rows.start)
+    if len(plane_sizes) != len(rows.arrays):
+        raise Damage("has the wrong number of planes")
+    for index, (plane, size) in enumerate(zip(rows.geometry.planes, plane_sizes, strict=True)):
+        stored = compression.decompress(
+            stream.take(size), numpy_dtype(plane.dtype), (file.rows, *plane.shape)
+        )
+        rows.plane_rows(index, start, stop)[...] = stored[start - place.start : stop - place.start]
+
+
+class Stream:
+    """Reads a file front to back in vectored batches, and checksums each batch where it landed."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._checksum = xxhash.xxh3_128()
+        self._descriptor = descriptor
+        self._offset = 0
+        self._batch: disk.Buffers = []
+        self._waiting = 0
+        self._copies: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        self._scratch = np.empty(0, np.uint8)
+
+    def read_into(self, view: memoryview) -> None:
+        self._batch.append(view)
+        self._waiting += len(view)
+        if self._waiting >= BATCH_BYTES:
+            self.flush()
+
+    def read_all_into(self, views: disk.Buffers) -> None:
+        self.flush()
+        step = math.ceil(len(views) / math.ceil(sum(map(len, views)) / BATCH_BYTES))
+        for first in range(0, len(views), step):
+            self._batch = views[first : first + step]
+            self.flush()
+
+    def copy_into(self, target: NDArray[Any]) -> None:
+        scratch = self._borrow(target.nbytes)
+        self._copies.append((target, scratch.view(target.dtype).reshape(target.shape)))
+        self.read_into(scratch.data)
+
+    def skip(self, size: int) -> None:
+        for done in range(0, size, BATCH_BYTES):
+            self.read_into(self._borrow(min(BATCH_BYTES, size - done)).data)
+
+    def take(self, size: int) -> bytes:
+        self.flush()
+        taken = layout.read_bytes(self._descriptor, self._offset, size)
+        self._offset += size
+        self._checksum.update(taken)
+        return taken
+
+    def require_checksum(self, expected: bytes) -> None:
+        """All before the file's own copy of the checksum has been read by now."""
+        self.flush()
+        computed = self._checksum.digest()
+        if computed != expected or computed != self.take(layout.CHECKSUM_BYTES):
+            raise Damage("fails its checksum")
+
+    def flush(self) -> None:
+        self._offset = disk.read(self._descriptor, self._batch, self._offset)
+        for view in self._batch:
+            self._checksum.update(view)
+        for target, source in self._copies:
+            target[...] = source
+        self._batch, self._copies, self._waiting = [], [], 0
+
+    def _borrow(self, size: int) -> NDArray[np.uint8]:
+        """Scratch that nothing else in this batch uses."""
+        if len(self._scratch) < BATCH_BYTES + size:
+            self._scratch = np.empty(BATCH_BYTES + max(size, BATCH_BYTES), np.uint8)
+        return self._scratch[self._waiting : self._waiting + size]

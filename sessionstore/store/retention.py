@@ -1,0 +1,267 @@
+"""Decide what to evict: the least recently used first, the end of a path before its start, and never a transcript.
+
+There are two exceptions to that order. Rows that lead to no checkpoint serve nobody, and go first. And while one-off
+prompts hold more than a quarter of a limit, the oldest of them goes next, so that they cannot push out a conversation.
+"""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sessionstore.common.units import format_size
+from sessionstore.store import prefix, removal
+from sessionstore.store.catalogue import checkpoints, connections, entries, geometries, ledger, segments
+from sessionstore.store.catalogue.checkpoints import Checkpoint
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.ledger import Moment
+from sessionstore.store.catalogue.segments import ROOT, SHARED, Segment
+from sessionstore.store.files import layout, reserve
+from sessionstore.store.files.opened import Folder
+from sessionstore.store.prefix import EMPTY, Path
+from sessionstore.store.removal import Remover, Tally
+from sessionstore.store.results import Removed
+
+# Other writers wait for no more than this many evictions.
+_STEPS_PER_TRANSACTION = 64
+_ONE_OFF_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What eviction must reach, for one user's state or for all of it."""
+
+    user: str | None = None
+    max_bytes: int | None = None
+    max_sessions: int | None = None
+    unused_since: float | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class Protected:
+    """Where the path of a save ends. A save never evicts its own rows."""
+
+    segment: int = ROOT
+    stop: int = 0
+    entry: int | None = None
+
+
+def bounds_of_limits(db: Db, users: Iterable[str]) -> list[Bounds]:
+    """Quotas come first, so that a user over theirs pays before anyone else does."""
+    totals = ledger.totals(db)
+    quotas = [Bounds(user, ledger.quota(db, user), cause="quota") for user in users if user != SHARED]
+    return [*quotas, Bounds(None, totals.max_bytes, totals.max_sessions)]
+
+
+def keep_limits(folder: Folder, users: Iterable[str]) -> None:
+    with folder.catalogue.read() as db:
+        bounds = bounds_of_limits(db, users)
+    evict(folder, bounds, Protected(), Tally())
+
+
+def prune(folder: Folder, extra: Bounds) -> Removed:
+    tally = Tally()
+    with folder.catalogue.write() as db:
+        bounds = _begin_pruning(db, extra, tally)
+    evict(folder, bounds, Protected(), tally)
+    with folder.catalogue.read() as db:
+        return tally.result(_shortfall(db, bounds))
+
+
+def rehearse(folder: Folder, extra: Bounds) -> Removed:
+    """What `prune` would remove, found by running it on a copy of the catalogue."""
+    tally = Tally()
+    with folder.catalogue.read() as db:
+        copy = connections.copy_in_memory(db)
+    with contextlib.closing(copy), connections.transaction(copy):
+        bounds = _begin_pruning(copy, extra, tally)
+        while not evict_some(copy, bounds, Protected(), tally):
+            pass
+        return tally.result(_shortfall(copy, bounds))
+
+
+def evict(folder: Folder, bounds: Sequence[Bounds], protected: Protected, tally: Tally) -> None:
+    finished = False
+    while not finished:
+        steps = min(_STEPS_PER_TRANSACTION, reserve.steps_that_fit(folder.root))
+        with folder.catalogue.write() as db:
+            finished = evict_some(db, bounds, protected, tally, steps)
+        folder.empty_trash()  # On a full disk, the next transaction needs this room.
+    with removal.best_effort():  # On a full disk, a trim has to wait.
+        removal.finish(folder, wait=False)
+
+
+def free_disk(folder: Folder, size: int, protected: Protected) -> bool:
+    """Evict this many bytes, or as many as can go. False if none can."""
+    with folder.catalogue.read() as db:
+        bounds = Bounds(max_bytes=max(0, held_bytes(db, None) - size), cause="disk_full")
+    evicted = Tally()
+    evict(folder, [bounds], protected, evicted)
+    return bool(evicted.tokens or evicted.bytes)
+
+
+def evict_some(
+    db: Db, bounds: Sequence[Bounds], protected: Protected, tally: Tally, steps: int = _STEPS_PER_TRANSACTION
+) -> bool:
+    """One transaction's worth. True once nothing more should or can go."""
+    for bound in bounds:
+        while _evict_one(db, bound, protected, tally):
+            steps -= 1
+            if not steps:
+                return False
+    return True
+
+
+def _evict_one(db: Db, bound: Bounds, protected: Protected, tally: Tally) -> bool:
+    if entry := _entry_to_evict(db, bound, protected):
+        remover = Remover(db, bound.cause or "max_sessions", tally, is_eviction=True)
+        ends = [entry.segment, *([] if entry.session is None else entries.former_branches(db, entry.session))]
+        if entry.session is not None:  # Rows that others need will stay, and a delete must still find them.
+            entries.note_former_branch(db, entry.session, entry.segment)
+        entries.delete(db, entry)
+        for end in ends:
+            remover.unneeded_from(end)
+        return True
+    remover = Remover(db, bound.cause or "max_bytes", tally, is_eviction=True)
+    is_over = bound.max_bytes is not None and held_bytes(db, bound.user) > bound.max_bytes
+    if is_over and (idle := segments.idle_tail(db, bound.user, protected.segment)):
+        remover.from_position(idle, max(idle.start, idle.last_branch, idle.last_checkpoint or 0))
+        return True
+    segment = _tail_to_evict(db, bound, protected, is_over=is_over)
+    if segment is None:
+        if is_over and (checkpoint := _checkpoint_to_evict(db, bound, protected)):
+            remover.checkpoint(checkpoint)
+            return True
+        return False
+    keep = max(segment.start, segment.last_branch, protected.stop if protected.segment == segment.id else 0)
+    if (entry := entries.outlasting(db, segment)) and entry.stop > keep:
+        keep = entry.stop
+        segments.touch(db, segment.id, Moment(entry.last_use, entry.used_at))
+    if segment.is_worth_cutting_at(keep):
+        remover.from_position(segment, keep)
+    else:
+        remover.checkpoints_past(segment, keep)
+    return True
+
+
+def _checkpoint_to_evict(db: Db, bound: Bounds, protected: Protected) -> Checkpoint | None:
+    """When no rows can go, a conversation gives up its earlier checkpoints to keep its latest."""
+    own = prefix.ending_in(db, protected.segment).up_to(protected.stop).checkpoints(db)
+    spared = [*_pinned_checkpoints(db), *[checkpoint for checkpoint in own if not checkpoint.damaged][-1:]]
+    return checkpoints.oldest(db, bound.user, [checkpoint.id for checkpoint in spared])
+
+
+def _pinned_checkpoints(db: Db) -> list[Checkpoint]:
+    return checkpoints.up_to(db, {segment.id: stop for segment, stop in segments.pinned(db)})
+
+
+def pinned_bytes(db: Db) -> int:
+    rows = sum(segment.size for segment, _ in segments.pinned(db))
+    return rows + sum(checkpoint.size for checkpoint in _pinned_checkpoints(db))
+
+
+def _entry_to_evict(db: Db, bound: Bounds, protected: Protected) -> entries.Entry | None:
+    if bound.max_sessions is not None and _entries(db, bound.user) > bound.max_sessions:
+        one_offs = [] if bound.cause == "prune" else entries.one_offs(db)
+        others = [entry for entry in one_offs if entry.id != protected.entry]
+        if others and len(one_offs) > _ONE_OFF_SHARE * bound.max_sessions:
+            return others[0]
+        if entry := entries.oldest(db, user=bound.user, spare=protected.entry):
+            return entry
+    if bound.unused_since is None:
+        return None
+    return entries.oldest(db, user=bound.user, spare=protected.entry, before=bound.unused_since)
+
+
+def _tail_to_evict(db: Db, bound: Bounds, protected: Protected, *, is_over: bool) -> Segment | None:
+    def oldest(before: float | None) -> list[Segment]:
+        return segments.oldest_tails(db, bound.user, protected.segment, protected.stop, before)
+
+    if is_over and bound.max_bytes is not None and (tails := oldest(None)):
+        if (
+            bound.cause != "prune"
+            and segments.one_off_bytes(db, bound.user) > _ONE_OFF_SHARE * bound.max_bytes
+        ):
+            return max(tails, key=lambda tail: tail.one_off)
+        return tails[0]
+    return None if bound.unused_since is None else next(iter(oldest(bound.unused_since)), None)
+
+
+def _begin_pruning(db: Db, extra: Bounds, tally: Tally) -> list[Bounds]:
+    """A save keeps to `max_tokens` by itself, so only a change of limits or pins needs the scan for it."""
+    if (max_tokens := ledger.totals(db).max_tokens) is not None:
+        pinned = {segment.id for segment, _ in segments.pinned(db)}
+        for segment in segments.reaching_past(db, max_tokens):
+            if segment.id not in pinned:
+                Remover(db, "max_tokens", tally, is_eviction=True).from_position(segment, max_tokens)
+    return [extra, *bounds_of_limits(db, ledger.owners(db))]
+
+
+def _shortfall(db: Db, bounds: Sequence[Bounds]) -> str:
+    """After evicting all that can go: a sentence if pins keep a bound out of reach."""
+    for bound in bounds:
+        if bound.max_bytes is not None and (held := held_bytes(db, bound.user)) > bound.max_bytes:
+            return f"pinned sessions hold {format_size(held)}, more than {format_size(bound.max_bytes)}; unpin some"
+        if bound.max_sessions is not None and (held := _entries(db, bound.user)) > bound.max_sessions:
+            return f"{held:,} sessions are pinned, more than {bound.max_sessions:,}; unpin some"
+    return ""
+
+
+def _entries(db: Db, user: str | None) -> int:
+    return ledger.totals(db).entries if user is None else entries.count(db, user=user)
+
+
+def held_bytes(db: Db, user: str | None) -> int:
+    """What the user's files, or all, will take once the pending trims are written."""
+    trims = [segment for segment in segments.pending_trims(db) if user in (None, segment.owner)]
+    freed = sum(segment.size - _size_up_to(db, segment, segment.stop) for segment in trims)
+    return (ledger.totals(db).bytes if user is None else ledger.owner_bytes(db, user)) - freed
+
+
+def unevictable_bytes(db: Db, user: str | None, path: Path, *, as_pin: bool = False) -> int:
+    """What stays of the user's files, or of all, if everything goes but what is pinned and the rows of `path`.
+
+    With `as_pin`, the path keeps its checkpoints too.
+    """
+    held = {*_pinned_checkpoints(db), *(path.checkpoints(db) if as_pin else ())}
+    own = [pair for pair in zip(path.segments, path.stops(), strict=True) if not pair[0].damaged]
+    needs = {segment.id: (segment, stop) for segment, stop in sorted([*segments.pinned(db), *own], key=_stop)}
+    return sum(checkpoint.size for checkpoint in held if user in (None, checkpoint.owner)) + sum(
+        _size_up_to(db, segment, stop if segment.is_worth_cutting_at(stop) else segment.stop)
+        for segment, stop in needs.values()
+        if user in (None, segment.owner)
+    )
+
+
+def _stop(need: tuple[Segment, int]) -> int:
+    return need[1]
+
+
+def _size_up_to(db: Db, segment: Segment, stop: int) -> int:
+    """No less than the file will take with only these rows."""
+    dropped = segment.start + segment.file_rows - stop
+    if not dropped:
+        return segment.size
+    rows_size = max(0, segment.size - layout.overhead(geometries.get(db, segment.geometry), segment.owner))
+    return segment.size - rows_size * dropped // segment.file_rows
+
+
+def room_for_save(db: Db, owner: str, path: Path, wanted: int, *, pinned: bool) -> tuple[int, str]:
+    """How many of `wanted` new bytes fit once all else that can go is evicted, and if not all, why."""
+    totals = ledger.totals(db)
+    if totals.max_sessions is not None and owner != SHARED:
+        pins = entries.count_pinned(db)
+        if totals.max_sessions == 0 or (pins >= totals.max_sessions and not pinned):
+            cause = "pinned sessions fill" if pins else "there is no room under"
+            return 0, f"{cause} the limit of {totals.max_sessions:,} sessions; see `sessionstore limits`"
+    room, why = wanted, ""
+    for bound in reversed(bounds_of_limits(db, [owner])):
+        if bound.max_bytes is None or held_bytes(db, bound.user) + wanted <= bound.max_bytes:
+            continue
+        if (left := max(0, bound.max_bytes - unevictable_bytes(db, bound.user, path))) < room:
+            room, by_pins = left, unevictable_bytes(db, bound.user, EMPTY)
+            why = "the user's quota" if bound.user else "the store's limit"
+            why += f" of {format_size(bound.max_bytes)} holds no more"
+            why += f", with {format_size(by_pins)} pinned; unpin a session or" if by_pins else ";"
+            why += " raise it with `sessionstore limits`"
+    return room, why

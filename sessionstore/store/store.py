@@ -1,0 +1,861 @@
+"""The public front of the store. It checks arguments, and leaves the work to `operations` and `maintenance`."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from sessionstore.common import checks
+from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
+from sessionstore.remote.remote import Remote
+from sessionstore.store import (
+    branching,
+    diverging,
+    editing,
+    erasure,
+    handover,
+    loading,
+    planning,
+    prefix,
+    recovery,
+    removal,
+    reports,
+    retention,
+    saving,
+    words,
+)
+from sessionstore.store import tokens as token_ids
+from sessionstore.store.catalogue import connections, geometries, ledger, replicas, search, sessions, views
+from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.segments import SHARED
+from sessionstore.store.divergence import Divergence
+from sessionstore.store.files import checkpoints as checkpoint_files
+from sessionstore.store.files import disk
+from sessionstore.store.files.failures import explained
+from sessionstore.store.files.opened import Folder, has_lost_catalogue
+from sessionstore.store.files.rows import Rows
+from sessionstore.store.geometry import Geometry, State, checked_arrays
+from sessionstore.store.maintenance import backup, compaction, rebuilding, verification
+from sessionstore.store.removal import Tally
+from sessionstore.store.results import (
+    DEFAULT_USER,
+    UNLIMITED,
+    Compacted,
+    Found,
+    Hit,
+    Limit,
+    Limits,
+    Message,
+    Progress,
+    Removed,
+    Report,
+    Saved,
+    SegmentInfo,
+    Session,
+    SessionSummary,
+    Stats,
+    TurnStart,
+    Usage,
+)
+from sessionstore.store.tokens import Tokens
+from sessionstore.store.transcript import Transcript, metadata_text
+
+Arrays = Mapping[str, NDArray[Any]]
+StrPath = str | os.PathLike[str]
+
+MAX_OFFERED_CHECKPOINTS = 1024
+
+
+class Store:
+    """A folder of attention state. One Store serves many threads, and one folder serves many processes.
+
+    It is a context manager. Open it again after a `fork()`.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        max_bytes: Limit = None,
+        max_sessions: Limit = None,
+        max_tokens: Limit = None,
+        create: bool = True,
+    ) -> None:
+        """Open the store, bring it up to this version, and finish what a crash left undone.
+
+        The limits live in the folder. `None` leaves one as it is, and `UNLIMITED` clears it.
+
+        Args:
+            path: The folder, on a local disk.
+            max_bytes: The size of all state.
+            max_sessions: How many sessions and anonymous entries may have state.
+            max_tokens: How many tokens of each may have state.
+            create: Whether a missing store is made.
+
+        Raises:
+            CatalogueDamaged: The catalogue is lost or corrupt.
+            StoreError: The store is missing, is of a newer format, or cannot be read.
+        """
+        limits = _limit_values(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
+        self.path = _absolute(path)
+        with explained("open", self.path), contextlib.ExitStack() as on_failure:
+            self.folder = Folder(self.path, create=create)
+            """For the other parts of this package, such as the keyring. Programs must not rely on it."""
+            on_failure.callback(self.folder.close)
+            if not self.folder.catalogue.is_read_only:
+                with removal.best_effort():
+                    recovery.recover(self.folder)
+            if limits:
+                self._set_limits(limits)
+            self.remote = Remote(self.folder)
+            """Connects the store to others."""
+            on_failure.pop_all()
+
+    @staticmethod
+    def exists(path: StrPath) -> bool:
+        """Tell whether there is a store in a folder, even a damaged one.
+
+        Args:
+            path: The folder.
+        """
+        root = _absolute(path)
+        with explained("open", root):
+            return bool(disk.size(root / connections.FILE_NAME)) or has_lost_catalogue(root)
+
+    def close(self) -> None:
+        """Close the store. Nothing waits to be written, but after `remote.start()` it sends for up to ten seconds."""
+        if self.folder.pid == os.getpid():
+            self.remote.close()
+            self.folder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # State
+
+    def begin_turn(
+        self,
+        session: str | None = None,
+        *,
+        user: str = DEFAULT_USER,
+        continues: bool = False,
+        quotes: str | None = None,
+    ) -> TurnStart:
+        """Mark the start of a turn, so that its saves neither undo a delete here nor replace another's turn.
+
+        Args:
+            session: The name of the session, which need not exist yet.
+            continues: Whether a prompt without a session is a later turn of some conversation.
+            quotes: Another session whose words the prompt repeats. Deleting that erases the turn's anonymous state.
+
+        Returns:
+            The value for the `turn` of this turn's saves. It holds the session as it is now.
+
+        Raises:
+            SessionNotFound: The user has no session of the name in `quotes`.
+            StoreFull: A session is named, and its user has no more room for transcripts.
+        """
+        checks.name(user, "a user's name")
+        self.remote.catch_up()
+        with self.folder.reading() as db:
+            row = None if session is None else sessions.find(db, user, _session_name(session))
+            totals = ledger.totals(db)
+            if session is not None:
+                editing.require_transcripts_fit(db, user)
+            quoted = None if quotes is None else replicas.of_session(db, _session(db, quotes, user).id)
+            return TurnStart(
+                reports.session(db, row) if row else None,
+                session,
+                continues or session is not None,
+                totals.erasures_begun,
+                totals.clock,
+                quoted.conversation if quoted else None,
+                [branching.place_of(row)] if row else [],
+            )
+
+    def save(
+        self,
+        geometry: Geometry,
+        tokens: Tokens,
+        state: Arrays | None,
+        *,
+        session: str | None = None,
+        user: str = DEFAULT_USER,
+        messages: Sequence[Message] | None = None,
+        metadata: dict[str, Any] | None = None,
+        start: int = 0,
+        stop: int | None = None,
+        if_revision: int | None = None,
+        shared: bool = False,
+        turn: TurnStart | None = None,
+        checkpoints: Mapping[int, Arrays] | None = None,
+    ) -> Saved:
+        """Store the rows that are missing, and move a session to these tokens. All of it is on the disk on return.
+
+        Args:
+            state: An array for each plane, with a row for each token. `None` records the session alone.
+            session: The name of the session. Without one, the state is anonymous.
+            messages: The session's messages, as JSON objects with a `role`. `None` leaves them as they are. A
+                message's `end` is the position where it ends. The first one after the system prompt may give the
+                `start` of its own words, which tells a delete what belongs to the template.
+            metadata: A JSON object that is kept with the session. `None` leaves it as it is.
+            start: The position of row 0 of the arrays. If the rows before it are not stored, no state is written.
+            stop: The position up to which rows are taken. By default it is the number of tokens.
+            if_revision: The revision that the session must have. 0 means that it must not exist.
+            shared: Whether the rows serve every user. Where rows are stored already, the first writer's stand.
+            turn: What `begin_turn` returned. If someone else has moved the session since then, and there is no
+                `if_revision`, the save makes a branch with a name of its own.
+            checkpoints: For a checkpointed geometry, the arrays that hold the state after so many tokens, by
+                position.
+
+        Returns:
+            How far the tokens can now be resumed, and why not further if a limit was met.
+
+        Raises:
+            SessionConflict: The session has another revision, or since `turn` began it was deleted here or its user
+                was erased.
+            StoreFull: The disk has no room, even after evicting.
+        """
+        ids = _request(geometry, tokens, user)
+        length = token_ids.count(ids)
+        stop = length if stop is None else checks.integer(stop, "stop", high=length)
+        start = checks.integer(start, "start", high=stop)
+        taken = {} if checkpoints is None else _checkpoints(geometry, checkpoints, stop)
+        if state is None and taken and not geometry.planes:
+            state = {}
+        rows = None if state is None else Rows(geometry, checked_arrays(geometry, state, "state"), start)
+        if rows and rows.stop < stop:
+            raise InvalidInput(
+                f"state has {rows.stop - start:,} rows, but these tokens need {stop - start:,}"
+            )
+        if session is None and (messages, metadata, if_revision) != (None, None, None):
+            raise InvalidInput(
+                "messages, metadata and if_revision belong to a session; name one with session="
+            )
+        request = planning.SaveRequest(
+            geometry,
+            ids,
+            rows,
+            stop,
+            user,
+            owner=SHARED if shared else user,
+            session=None if session is None else _session_name(session),
+            transcript=None if messages is None else Transcript(messages, length),
+            metadata=None if metadata is None else metadata_text(metadata),
+            if_revision=_optional(if_revision, "if_revision"),
+            turn=turn,
+            checkpoints=taken,
+        )
+        with self.folder.doing("save to") as folder:
+            saved = saving.save(folder, request)
+        self.remote.note_change()
+        return saved
+
+    def match(
+        self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER, rows_only: bool = False
+    ) -> int:
+        """Count the leading tokens that can be resumed. It reads no payload, and does not count as use.
+
+        Args:
+            rows_only: Count the tokens that have rows, whether or not those end in a checkpoint.
+        """
+        ids = _request(geometry, tokens, user)
+        with self.folder.reading() as db:
+            path = prefix.walk(db, geometries.find(db, geometry), user, ids)
+            return path.sound().length if rows_only else prefix.resumable(db, path, user, ids)
+
+    def divergence(
+        self, geometry: Geometry, tokens: Tokens, position: int, *, user: str = DEFAULT_USER
+    ) -> Divergence | None:
+        """Find the latest stored prompt that begins as these tokens do, and then goes another way.
+
+        Args:
+            position: Where the two part.
+
+        Returns:
+            None if there is no such prompt. Do not show a user the ids of one that `is_shared`.
+        """
+        ids = _request(geometry, tokens, user)
+        position = checks.integer(position, "position", high=token_ids.count(ids))
+        with self.folder.reading() as db:
+            return diverging.of_prompt(db, geometry, ids, position, user)
+
+    def divergences(self, *, user: str | None = None, limit: int = 100) -> list[Divergence]:
+        """List the latest prompts that left a stored one. Those whose state was evicted are not known.
+
+        Args:
+            limit: The most to return.
+        """
+        with self.folder.reading() as db:
+            return diverging.latest(db, _optional_user(user), checks.integer(limit, "limit"))
+
+    def geometries(self) -> list[Geometry]:
+        """List the geometries that have state, for an engine that learns its planes only by running the model."""
+        with self.folder.reading() as db:
+            return geometries.with_state(db)
+
+    def load(
+        self,
+        geometry: Geometry,
+        tokens: Tokens,
+        *,
+        user: str = DEFAULT_USER,
+        into: Arrays | None = None,
+        start: int = 0,
+        fetch: bool = True,
+    ) -> Hit:
+        """Read the longest stored prefix of these tokens, and verify it.
+
+        For a checkpointed geometry, the prefix ends at its deepest sound checkpoint. Damage is no error, and gives
+        a shorter prefix.
+
+        Args:
+            into: Arrays to fill, which must not overlap. No more is read than they hold. By default, new ones are
+                made.
+            start: The position of row 0 of the arrays. Earlier rows are not read.
+            fetch: Whether to bring down first what the remote has, if the store has one.
+
+        Returns:
+            The length of the prefix, its state, and why it is no longer. Rows past that length are unspecified.
+        """
+        ids = _request(geometry, tokens, user)
+        start = checks.integer(start, "start", high=token_ids.count(ids))
+        rows = None if into is None else Rows(geometry, checked_arrays(geometry, into, "into"), start)
+        if rows:
+            rows.require_fillable()
+        if fetch:
+            self.remote.fetch(geometry, tokens, user=user)
+        with self.folder.doing("load from") as folder:
+            return loading.load(folder, geometry, ids, user, start, rows)
+
+    def discard(
+        self, geometry: Geometry, tokens: Tokens, *, start: int = 0, user: str = DEFAULT_USER
+    ) -> Removed:
+        """Drop state that an engine has found bad, and all that is built on it. Shared rows go too.
+
+        Args:
+            start: The position of the first bad row.
+
+        Returns:
+            What was removed.
+        """
+        ids, start = _request(geometry, tokens, user), checks.integer(start, "start")
+        return self._remove(
+            user,
+            lambda db, tally: erasure.discard(db, geometries.find(db, geometry), user, ids, start, tally),
+        )
+
+    # Sessions
+
+    def session(self, name: str, *, user: str = DEFAULT_USER) -> Session:
+        """Read a session, with its ids and messages.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        with self.folder.reading() as db:
+            return reports.session(db, _session(db, name, user))
+
+    def sessions(
+        self,
+        *,
+        user: str | None = None,
+        prefix: str = "",
+        without_prefix: str = "",
+        model: str | None = None,
+        pinned: bool = False,
+        order: str = "used",
+        reverse: bool = False,
+        limit: int | None = None,
+        after: tuple[int, int] | None = None,
+    ) -> list[SessionSummary]:
+        """List sessions, without their ids and messages.
+
+        Args:
+            prefix: Only those whose name begins with this.
+            without_prefix: Only those whose name does not begin with this.
+            model: Only those whose model's label holds this text.
+            pinned: Only the pinned ones.
+            order: "used" for the latest first, "name", "user", or "tokens" for the longest first.
+            reverse: Whether to turn the order round.
+            limit: The most to return.
+            after: For the next page in the order "used": the `last_use` and the `id` of the last session so far.
+        """
+        if order not in sessions.ORDERS or (after is not None and (order != "used" or len(after) != 2)):
+            raise InvalidInput(
+                f"order must be one of {', '.join(sessions.ORDERS)}, and after is a pair for the first"
+            )
+        with self.folder.doing("read") as folder:
+            with folder.catalogue.read() as db:
+                ids = sessions.listed(
+                    db,
+                    user=_optional_user(user),
+                    prefix=prefix and _session_name(prefix),
+                    without_prefix=without_prefix and _session_name(without_prefix),
+                    geometries=geometries.labelled(db, model) if model else None,
+                    pinned=pinned,
+                    order=order,
+                    reverse=reverse,
+                    limit=_optional(limit, "limit"),
+                    after=after and (checks.integer(after[0], "after"), checks.integer(after[1], "after")),
+                )
+            return reports.summaries(folder.catalogue, ids)
+
+    def search(self, query: str, *, user: str = DEFAULT_USER, limit: int = 50) -> list[Found]:
+        """Find a user's sessions by the words of their names and messages.
+
+        Case and accents do not matter, and a word of three letters or more also finds those that begin with it.
+
+        Args:
+            query: Plain text of up to 256 characters. A session must hold all of its words.
+            limit: The most to return.
+
+        Returns:
+            The latest first, each with an excerpt.
+        """
+        if not isinstance(query, str) or len(query) > words.MAX_QUERY_CHARS:
+            raise InvalidInput(f"a query must be text of at most {words.MAX_QUERY_CHARS} characters")
+        user, limit = checks.name(user, "a user's name"), checks.integer(limit, "limit")
+        with self.folder.doing("read") as folder:
+            with folder.catalogue.read() as db:
+                excerpts = search.find(db, user, query, limit)
+            found = reports.summaries(folder.catalogue, list(excerpts))
+        return [Found(summary, *excerpts[summary.id]) for summary in found]
+
+    def truncate(self, name: str, length: int, *, user: str = DEFAULT_USER) -> Session:
+        """Cut a session back.
+
+        Args:
+            length: How many tokens to keep. The messages that end within them stay.
+
+        Returns:
+            The session as it is now.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        with self.folder.writing(removes=True) as db:
+            editing.truncate(db, _session(db, name, user), checks.integer(length, "length"))
+            truncated = reports.session(db, _session(db, name, user))
+        self._keep_limits(user)
+        return truncated
+
+    def fork(
+        self, name: str, new_name: str, *, length: int | None = None, user: str = DEFAULT_USER
+    ) -> Session:
+        """Start a session from another. No state is copied.
+
+        Args:
+            new_name: The name of the new session.
+            length: How many tokens it takes over. By default it takes all.
+
+        Returns:
+            The new session.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The new name is taken.
+            StoreFull: The user has no more room for transcripts.
+        """
+        with self.folder.writing() as db:
+            editing.fork(db, _session(db, name, user), _session_name(new_name), length)
+            forked = reports.session(db, _session(db, new_name, user))
+        self._keep_limits(user)
+        return forked
+
+    def rename(self, name: str, new_name: str, *, user: str = DEFAULT_USER) -> None:
+        """Give a session another name.
+
+        Args:
+            new_name: The name that it gets.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The new name is taken.
+        """
+        with self.folder.writing() as db:
+            row = _session(db, name, user)
+            if _session_name(new_name) != name:
+                sessions.require_free(db, user, new_name)
+                sessions.rename(db, row, new_name, user=user)
+
+    def hand_over(self, name: str, new_user: str, *, user: str = DEFAULT_USER) -> None:
+        """Give a session to another user, with its state.
+
+        Args:
+            new_user: Who gets it.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The other user has a session of that name.
+        """
+        users = checks.name(user, "a user's name"), checks.name(new_user, "a user's name")
+        with self.folder.doing("change") as folder:
+            handover.hand_over(folder, users[0], _session_name(name), users[1])
+
+    def pin(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        """Exempt a session's state from eviction. It still counts towards the limits.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            StoreFull: The user's pins would pass `max_user_pinned_bytes`.
+        """
+        with self.folder.writing() as db:
+            editing.pin(db, _session(db, name, user))
+        self._keep_limits(user)
+
+    def unpin(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        """Let a session's state be evicted again.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        with self.folder.writing(removes=True) as db:
+            sessions.set_pinned(db, _session(db, name, user).id, False)
+        self.prune()
+
+    def touch(self, name: str, *, user: str = DEFAULT_USER) -> None:
+        """Count a use of a session, for its place in listings and against its expiry.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        with self.folder.doing("change") as folder:
+            folder.catalogue.note(lambda db: sessions.touch(db, _session(db, name, user).id, ledger.tick(db)))
+
+    def delete(self, name: str, *, user: str = DEFAULT_USER, if_revision: int | None = None) -> Removed:
+        """Erase a session's ids, messages and state. Rows that are shared, or that another session holds, stay.
+
+        If another board has added turns that this store has not received, the session comes back with them.
+
+        Args:
+            if_revision: The revision that the session must have.
+
+        Returns:
+            What was removed.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+            SessionConflict: The session has another revision.
+        """
+        user, name = checks.name(user, "a user's name"), _session_name(name)
+        revision = _optional(if_revision, "if_revision")
+        return self._remove(user, lambda db, tally: erasure.erase_session(db, user, name, tally, revision))
+
+    def expire(self, name: str, *, user: str = DEFAULT_USER) -> Removed:
+        """Erase a session for lack of use. A board that pins it, or has used it more lately, brings it back.
+
+        Returns:
+            What was removed.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        return self._remove(
+            user, lambda db, tally: erasure.expire_session(db, _session(db, name, user), tally)
+        )
+
+    def delete_user(self, user: str, *, anonymous_only: bool = False, end_users: bool = False) -> Removed:
+        """Erase all of a user's sessions and state. On a remote, that covers what other boards hold of theirs.
+
+        Args:
+            anonymous_only: Erase only the state that belongs to no session.
+            end_users: The user is a gateway, and everyone whose name begins with `USER/` is erased too.
+
+        Returns:
+            What was removed.
+        """
+        checks.name(user, "a user's name")
+        with self.folder.doing("change", removes=True) as folder:
+            earlier = Tally() if anonymous_only else erasure.erase_most_sessions(folder, user)
+        return self._remove(
+            user,
+            lambda db, tally: erasure.erase_user(
+                db, user, tally, anonymous_only=anonymous_only, end_users=end_users
+            ),
+            earlier,
+        )
+
+    def erasures(self) -> int:
+        """Count the deletes of all processes. An engine that holds state in memory watches this number."""
+        with self.folder.reading() as db:
+            return ledger.totals(db).erasures_begun
+
+    # Retention
+
+    def limits(
+        self,
+        *,
+        max_bytes: Limit = None,
+        max_sessions: Limit = None,
+        max_tokens: Limit = None,
+        max_user_bytes: Limit = None,
+        max_user_pinned_bytes: Limit = None,
+        max_user_transcript_bytes: Limit = None,
+        max_daily_write_bytes: Limit = None,
+    ) -> Limits:
+        """Change some limits, and evict until they hold. `None` leaves one as it is, and `UNLIMITED` clears it.
+
+        Args:
+            max_bytes: The size of all state.
+            max_sessions: How many sessions and anonymous entries may have state.
+            max_tokens: How many tokens of each may have state.
+            max_user_bytes: The size of each user's own state.
+            max_user_pinned_bytes: The size of the state that each user's pins hold.
+            max_user_transcript_bytes: The size of each user's ids, messages and metadata.
+            max_daily_write_bytes: How much state is written in a day.
+
+        Returns:
+            All of the limits.
+        """
+        values = _limit_values(
+            max_bytes=max_bytes,
+            max_sessions=max_sessions,
+            max_tokens=max_tokens,
+            max_user_bytes=max_user_bytes,
+            max_user_pinned_bytes=max_user_pinned_bytes,
+            max_user_transcript_bytes=max_user_transcript_bytes,
+            max_daily_write_bytes=max_daily_write_bytes,
+        )
+        return self._set_limits(values)
+
+    def quota(self, user: str, max_bytes: Limit) -> Limits:
+        """Give one user a limit in place of `max_user_bytes`.
+
+        Args:
+            max_bytes: The size of their own state. `UNLIMITED` takes the quota away again.
+
+        Returns:
+            All of the limits.
+        """
+        checks.name(user, "a user's name")
+        if values := _limit_values(max_bytes=max_bytes):
+            with self.folder.writing(removes=True) as db:
+                ledger.set_quota(db, user, values["max_bytes"])
+            self._keep_limits(user)
+        return self.limits()
+
+    def prune(
+        self,
+        *,
+        max_bytes: int | None = None,
+        keep: int | None = None,
+        older_than: float | None = None,
+        user: str | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        """Evict state down to these bounds, once, and down to the store's limits. Transcripts stay.
+
+        Args:
+            max_bytes: How much state may remain.
+            keep: How many sessions may keep their state.
+            older_than: Evict the state that has not been used for so many seconds.
+            dry_run: Only tell what would go.
+
+        Returns:
+            What was removed.
+        """
+        since = None if older_than is None else time.time() - checks.seconds(older_than, "older_than")
+        bounds = retention.Bounds(
+            _optional_user(user),
+            _optional(max_bytes, "max_bytes"),
+            _optional(keep, "keep"),
+            since,
+            cause="prune",
+        )
+        with self.folder.doing("prune", removes=not dry_run) as folder:
+            if dry_run:
+                return retention.rehearse(folder, bounds)
+            # The disk was full when it was opened, so this was left undone.
+            if folder.catalogue.is_read_only:
+                recovery.recover(folder)
+            return retention.prune(folder, bounds)
+
+    # Looking after it
+
+    def stats(self) -> Stats:
+        """Report the store's sizes, limits, hits and evictions."""
+        with self.folder.reading() as db:
+            return reports.stats(db)
+
+    def usage(self) -> tuple[Usage, ...]:
+        """Report the size of the state by user and model. It is quicker than `stats` where there are many sessions."""
+        with self.folder.reading() as db:
+            return views.usage(db)
+
+    def segments(self, *, session: str | None = None, user: str | None = None) -> list[SegmentInfo]:
+        """List the tree with parents first: all of it, what one user can see, or the path of one session.
+
+        Args:
+            session: The name of that session.
+
+        Raises:
+            SessionNotFound: The user has no session of that name.
+        """
+        with self.folder.reading() as db:
+            if session is None:
+                return views.segment_infos(db, user=_optional_user(user))
+            return reports.segments_of_session(db, _session(db, session, user or DEFAULT_USER))
+
+    def compact(self, *, older_than: float = 86400, progress: Progress | None = None) -> Compacted:
+        """Merge runs of small segments, and compress the ones that are not in use.
+
+        Args:
+            older_than: Compress those that have not been used for so many seconds.
+
+        Returns:
+            What was done, and the sizes before and after.
+        """
+        age = checks.seconds(older_than, "older_than")
+        with self.folder.doing("compact") as folder:
+            return compaction.compact(folder, age, progress)
+
+    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Report:
+        """Read every payload, and compare the catalogue with the files both ways.
+
+        Args:
+            repair: Whether to drop what is damaged and adopt sound files. A corrupt catalogue is then rebuilt, for
+                which no other Store may have the folder open.
+
+        Returns:
+            The problems, and whether the store is sound now.
+        """
+        try:
+            with self.folder.doing("verify") as folder:
+                return verification.verify(folder, repair=repair, progress=progress)
+        except CatalogueDamaged as error:
+            if not repair:
+                return verification.unreadable(error)
+        self.close()
+        try:
+            return self.rebuild(self.path, progress=progress)
+        finally:
+            with explained("open", self.path):
+                self.folder = Folder(self.path, create=False)
+                self.remote = Remote(self.folder)
+
+    @classmethod
+    def rebuild(
+        cls, path: StrPath, *, backup: StrPath | None = None, progress: Progress | None = None
+    ) -> Report:
+        """Make a new catalogue from what can be read of the old one and of the payloads.
+
+        Args:
+            path: The store's folder.
+            backup: A file that `backup` wrote, whose sessions are added. If the store has or had a remote, those
+                that were deleted since stay deleted.
+
+        Returns:
+            What was salvaged, and what was lost.
+
+        Raises:
+            StoreError: There is no store, or another process has it open.
+        """
+        root = _absolute(path)
+        with explained("rebuild", root):
+            if backup is not None:
+                disk.make_folders(root)
+            elif not cls.exists(root):
+                raise StoreError(f"there is no store at {root}")
+            outcome = rebuilding.replace_catalogue(root, None if backup is None else _absolute(backup))
+        with cls(root, create=False) as store, store.folder.doing("rebuild") as folder:
+            report = verification.verify(folder, repair=True, progress=progress)
+        problems = (*outcome, *(problem for problem in report.problems if problem.kind != "orphan"))
+        return dataclasses.replace(report, problems=problems, repaired=True)
+
+    def backup(self, path: StrPath, *, overwrite: bool = False) -> int:
+        """Write the sessions and settings, without state, to one file.
+
+        Args:
+            path: The file, which must lie outside the store.
+            overwrite: Whether to replace a file that exists.
+
+        Returns:
+            The number of sessions.
+        """
+        with self.folder.doing(f"write {_absolute(path)} from") as folder:
+            return backup.write(folder, _absolute(path), overwrite=overwrite)
+
+    def _remove(
+        self, user: str, remove: Callable[[Db, Tally], None], earlier: Tally | None = None
+    ) -> Removed:
+        with self.folder.doing("change", removes=True) as folder:
+            tally = erasure.commit(folder, remove) + (earlier or Tally())
+        with self.folder.doing("finish erasing from") as folder:
+            detail = removal.finish(folder)
+            with removal.best_effort():  # A pin that has gone may have held shared rows over a limit.
+                retention.keep_limits(folder, [user])
+        self.remote.note_change()
+        return tally.result(detail)
+
+    def _set_limits(self, values: dict[str, int | None]) -> Limits:
+        with self.folder.reading() as db:
+            limits = ledger.limits(db)
+        if any(getattr(limits, name) != value for name, value in values.items()):
+            with self.folder.writing(removes=True) as db:
+                ledger.set_limits(db, values)
+                limits = ledger.limits(db)
+            self.prune()
+        return limits
+
+    def _keep_limits(self, user: str) -> None:
+        with self.folder.doing("change") as folder:
+            retention.keep_limits(folder, [user])
+
+
+def _absolute(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise InvalidInput(f"the store needs the path of a folder, not {path!r:.60}")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _request(geometry: Geometry, tokens: Tokens, user: str) -> bytes:
+    if not isinstance(geometry, Geometry):
+        raise InvalidInput(f"the first argument must be a Geometry, not {type(geometry).__name__}")
+    checks.name(user, "a user's name")
+    return token_ids.pack(tokens)
+
+
+def _checkpoints(geometry: Geometry, given: Mapping[int, Arrays], stop: int) -> dict[int, State]:
+    if not isinstance(given, Mapping) or len(given) > MAX_OFFERED_CHECKPOINTS:
+        raise InvalidInput(
+            f"checkpoints must map at most {MAX_OFFERED_CHECKPOINTS:,} positions to arrays by name"
+        )
+    if given and not geometry.checkpointed:
+        raise InvalidInput("checkpoints need a Geometry with checkpointed=True")
+    positions = [checks.integer(at, "a checkpoint's position", low=1, high=stop) for at in given]
+    return {
+        at: checkpoint_files.checked(arrays, at) for at, arrays in zip(positions, given.values(), strict=True)
+    }
+
+
+def _session_name(name: str) -> str:
+    return checks.name(name, "a session's name")
+
+
+def _session(db: Db, name: str, user: str) -> sessions.Row:
+    return sessions.require(db, checks.name(user, "a user's name"), _session_name(name))
+
+
+def _optional_user(user: str | None) -> str | None:
+    return None if user is None else checks.name(user, "a user's name")
+
+
+def _optional(value: int | None, what: str) -> int | None:
+    return None if value is None else checks.integer(value, what)
+
+
+def _limit_values(**given: Limit) -> dict[str, int | None]:
+    return {
+        name: None if value is UNLIMITED else checks.integer(value, name)
+        for name, value in given.items()
+        if value is not None
+    }
