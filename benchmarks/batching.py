@@ -19,7 +19,7 @@ def token_seconds(store, kv_type):
     counting = engine.tokenizer.encode("\n1, 2, 3, 4, 5, 6, 7,")  # so that no reply ends early
     prompt = engine.tokenizer.encode(prose())[: HISTORY - len(counting)] + counting
     engine.generate(prompt, max_tokens=0)
-    state = engine.slots.in_use[0].state
+    state = engine.backend.slots.in_use[0].state
     for user in USERS:
         store.save(engine.geometry, prompt, state, user=user)
     keys = itertools.cycle([Keyring(store).add(user) for user in USERS])

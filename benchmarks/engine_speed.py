@@ -6,8 +6,8 @@ from benchmarks.keepers import load_slot, save_slot
 from benchmarks.measure import HISTORY, LARGER, MIB, NEW, SMALL, Spread, in_process, in_turn, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.slots import KvCache
 from tests.support.gguf_file import convert
 from tests.support.models import prompt_ids, prose
 
@@ -22,7 +22,7 @@ Engine.load(sys.argv[1], store=Store(sys.argv[2])).generate(range(100, 2180), ma
 
 def first_token(engine, prompt, stored):
     """As after a restart: nothing in memory, and exactly `stored` tokens in the store."""
-    engine.slots.clear()
+    engine.backend.slots.clear()
     engine.store.discard(engine.geometry, prompt, start=stored)
     result = engine.generate(prompt, max_tokens=1)
     assert result.cached_tokens == stored
@@ -33,13 +33,13 @@ def by_history(results, engine, ids, label):
     cold_engine, rows, figures = Engine.load(engine.model.name), [], []
 
     def cold(prompt):
-        cold_engine.slots.clear()
+        cold_engine.backend.slots.clear()
         return cold_engine.generate(prompt, max_tokens=1).first_token_seconds
 
     for length in LENGTHS:
         prompt = ids[: length + NEW]
         without = Spread.of([cold(prompt) for _ in range(1 if length > HISTORY else 3)])
-        engine.store.save(engine.geometry, prompt, cold_engine.slots.in_use[0].state)
+        engine.store.save(engine.geometry, prompt, cold_engine.backend.slots.in_use[0].state)
         restored = Spread.of([first_token(engine, prompt, length) for _ in range(7)])
         rows.append([label, f"{length:,}", without, restored, f"{without / restored:.0f}×"])
         figures.append(

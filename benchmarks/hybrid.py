@@ -14,8 +14,8 @@ from benchmarks.measure import NEW, Spread, in_turn, random_ids, seconds
 from sessionstore import Store
 from sessionstore.adapters.transformers import generate
 from sessionstore.engine import Engine
-from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.slots import KvCache
 from tests.support import tiny_gguf
 
 CONFIG = {

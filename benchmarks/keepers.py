@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from sessionstore import UNLIMITED, Store
 from sessionstore.adapters.llamacpp import slotfile
-from sessionstore.adapters.llamacpp.wordlist import Wordlist
+from sessionstore.adapters.llamacpp.token_list import TokenList
 
 
 class Keeper:
@@ -111,7 +111,7 @@ def filled_llama(model, ids, path):
         data.extend(b"\1" * size)
         return data
 
-    slotfile.lay_out(allocate, layout, Wordlist(ids, layout.is_packed), 0)
+    slotfile.lay_out(allocate, layout, TokenList(ids, layout.is_packed), 0)
     path.write_bytes(data)
     load_slot(llama, path)
     path.unlink()

@@ -14,8 +14,8 @@ from benchmarks.keepers import load_slot, save_slot
 from benchmarks.measure import HISTORY, NEW, in_process, in_turn, seconds
 from sessionstore import UNLIMITED, Store
 from sessionstore.engine import Engine
-from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.slots import KvCache
 from sessionstore.store.files import disk
 from tests.support.gguf_file import convert
 from tests.support.models import prose

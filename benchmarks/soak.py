@@ -50,7 +50,7 @@ class Soak:
 
     def check_reply(self, prompt, sampling, answer):
         with self.checking:
-            self.cold.slots.clear()
+            self.cold.backend.slots.clear()
             assert self.cold.generate(prompt, **sampling).text == text_of(answer), (
                 "a reply differs from a cold run's"
             )

@@ -1,9 +1,8 @@
 """A small inference engine on NumPy arrays, which resumes conversations from a store."""
 
-from sessionstore.engine.chat import Chat
-from sessionstore.engine.engine import Engine, Watcher
-from sessionstore.engine.errors import ModelError
-from sessionstore.runtime.requests import ContextFull, Result, Reuse
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.engine.engine import Chat, Engine, Watcher
+from sessionstore.errors import ContextFull, ModelError
+from sessionstore.runtime.misses import Reuse
+from sessionstore.runtime.requests import Result, Sampling
 
 __all__ = ["Chat", "ContextFull", "Engine", "ModelError", "Result", "Reuse", "Sampling", "Watcher"]

@@ -11,7 +11,20 @@ from sessionstore.store import foreign
 from sessionstore.store.geometry import State
 
 
-def compare(model: Model, tokens: list[int], theirs: State, tolerance: float) -> tuple[bool, float]:
+def bind(
+    model: Model, tokens: list[int], first_rows: State, vocabulary: int | None, tolerance: float
+) -> foreign.Binding:
+    known = model.family.vocabulary
+    if vocabulary not in (None, known) or max(tokens) >= known:
+        theirs = f"{vocabulary:,}" if vocabulary else f"at least {max(tokens) + 1:,}"
+        raise InvalidInput(f"the file's vocabulary is {theirs}, but the model's is {known:,}")
+    adjacent, error = _compare(model, tokens, first_rows, tolerance)
+    text = model.tokenizer.decode(tokens) if model.has_tokenizer else ""
+    message = {"role": foreign.IMPORTED_ROLE, "content": text, "end": len(tokens)}
+    return foreign.Binding(model.geometry, adjacent, error, [message], model.session_metadata)
+
+
+def _compare(model: Model, tokens: list[int], theirs: State, tolerance: float) -> tuple[bool, float]:
     """Whether their RoPE pairs are adjacent, and the worst plane's error. Planes correspond by their order."""
     if model.kv_type == "int8":
         raise InvalidInput(

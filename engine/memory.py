@@ -1,20 +1,24 @@
-"""How much memory this process can count on, and the memory that holds state."""
+"""Size memory: what this process can count on, what the weights take, and how many rows fit beside them."""
 
-import contextlib
-import itertools
-import mmap
+from collections.abc import Sequence
 
 import numpy as np
 
-from sessionstore import Hit, Store, StoreError
-from sessionstore.engine.models.batch import Chunk
-from sessionstore.runtime.requests import Reuse
-from sessionstore.runtime.slots import Slot
-from sessionstore.store.geometry import Geometry, Shapes, State, numpy_dtype, shapes_of, size_of
+from sessionstore import InvalidInput
+from sessionstore.common import checks
+from sessionstore.common.units import format_size
+from sessionstore.engine.kernels.reference import Kernels, Linear, Stored
+from sessionstore.engine.models.decoder import Decoder, Family
+from sessionstore.engine.models.weights import Footprint, Weights
+from sessionstore.errors import ModelError
+from sessionstore.store.geometry import Geometry, Shapes, size_of
 
 _SPARE_ROWS = 256
 _WORKING_BYTES = 400 * 2**20
 _KEPT_CHECKPOINTS = 2
+_SHORTEST_DEFAULT_CONTEXT = 512
+_SHORTEST_SERVED_CONTEXT = 64
+_MAX_TENSORS = 250_000
 
 
 def available() -> int:
@@ -35,40 +39,33 @@ def rows_that_fit(geometry: Geometry, weights_bytes: int) -> int:
     return max(0, available() - weights_bytes - _WORKING_BYTES) // row_bytes(geometry)
 
 
+def context_and_rows(
+    family: Family,
+    geometry: Geometry,
+    weights_bytes: int,
+    context: int | None,
+    *,
+    serves: bool,
+    limit: int | None,
+) -> tuple[int, int]:
+    """The tokens of one conversation, and the rows for all. Only a server keeps several, within `limit` bytes."""
+    extra, size = checkpoint_rows(geometry, family.recurrent_shapes), row_bytes(geometry)
+    fitting = rows_that_fit(geometry, weights_bytes) if context is None or serves else 0
+    if context is None:
+        context = min(family.context, max(_SHORTEST_DEFAULT_CONTEXT, fitting - extra))
+    context = checks.integer(context, "the context of this model", low=2, high=family.context)
+    if not serves:
+        return context, context + extra
+    rows = max(context + extra, fitting) if limit is None else limit // size
+    if rows - extra < min(_SHORTEST_SERVED_CONTEXT, context):
+        least = format_size((_SHORTEST_SERVED_CONTEXT + extra) * size)
+        raise InvalidInput(f"--memory must be at least {least} for this model")
+    return min(context, rows - extra), rows
+
+
 def capacity_for(length: int) -> int:
     """The rows to grant a conversation of this length, with room for its reply."""
     return length + max(_SPARE_ROWS, length // 8)
-
-
-class KvCache:
-    """A conversation's planes in one mapping, so that huge pages can back them.
-
-    Those spare a restore most of its page faults, and attention most of its address translations.
-    """
-
-    def __init__(self, geometry: Geometry, capacity: int) -> None:
-        sizes = [capacity * plane.row_bytes for plane in geometry.planes]
-        self._edges = list(itertools.accumulate((size + -size % mmap.PAGESIZE for size in sizes), initial=0))
-        try:
-            self._memory = mmap.mmap(-1, max(1, self._edges[-1]), mmap.MAP_PRIVATE)
-        except OSError:
-            raise MemoryError(f"there is not enough memory for the state of {capacity:,} tokens") from None
-        with contextlib.suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self.capacity = capacity
-        self.state: State = {
-            plane.name: np.ndarray((capacity, *plane.shape), numpy_dtype(plane.dtype), self._memory, offset)
-            for plane, offset in zip(geometry.planes, self._edges, strict=False)
-        }
-
-    def move_to(self, other: "KvCache", rows: int) -> None:
-        """Each plane is freed once it is copied, so that the whole state never exists twice."""
-        for (name, plane), (first, last) in zip(
-            self.state.items(), itertools.pairwise(self._edges), strict=True
-        ):
-            other.state[name][:rows] = plane[:rows]
-            if last > first:
-                self._memory.madvise(mmap.MADV_DONTNEED, first, last - first)
 
 
 def checkpoint_rows(geometry: Geometry, recurrent_shapes: Shapes) -> int:
@@ -81,67 +78,30 @@ def row_bytes(geometry: Geometry) -> int:
     return max(1, geometry.bytes_per_token)
 
 
-class EngineSlot(Slot):
-    def __init__(self, geometry: Geometry, recurrent_shapes: Shapes) -> None:
-        super().__init__(geometry)
-        self.checkpoints: dict[int, State] = {}
-        """The recurrent layers' state at the end of `ids`, and at the last marked position before that."""
-        self._marked = 0
-        self._shapes, self._checkpoint_rows = recurrent_shapes, checkpoint_rows(geometry, recurrent_shapes)
-        self._cache: KvCache | None = None
+def footprint_of(family: Family, bits: int | None) -> Footprint:
+    """Of the weights, from the config alone: the model is built over tensors that hold nothing."""
+    values = family.config.values
+    is_float32 = "float32" in (values.get("dtype"), values.get("torch_dtype"))
+    weights = Weights(_EmptyTensors(np.float32 if is_float32 else np.uint16), _NoKernels(), bits)
+    Decoder(family, weights)
+    return weights.footprint
 
-    @property
-    def state(self) -> State:
-        return self._cache.state if self._cache else {}
 
-    @property
-    def capacity(self) -> int:
-        """How many tokens the rows that the pool has granted can hold."""
-        return self.rows - self._checkpoint_rows
+class _EmptyTensors:
+    def __init__(self, dtype: type[np.generic]) -> None:
+        self.unread: set[str] = set()
+        self._zero, self._count = np.zeros(1, dtype), 0
 
-    def reserve(self) -> None:
-        """Take the memory for all the rows that the pool has granted."""
-        if self._cache is None or self._cache.capacity < self.capacity:
-            larger = KvCache(self.geometry, self.capacity)
-            if self._cache:
-                self._cache.move_to(larger, len(self.ids))
-            self._cache = larger
+    def __contains__(self, name: str) -> bool:
+        return False
 
-    def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
-        self.reserve()
-        return super().restore(store, prompt)
+    def tensor(self, name: str, *shape: int) -> Stored:
+        self._count += 1
+        if self._count > _MAX_TENSORS:
+            raise ModelError(f"config.json describes more than the limit of {_MAX_TENSORS:,} tensors")
+        return np.ndarray(shape, self._zero.dtype, self._zero, strides=[0] * len(shape))
 
-    def chunk(self, tokens: list[int], *, wants_logits: bool) -> Chunk:
-        start = len(self.ids)
-        return Chunk(tokens, start, self.state, wants_logits, self.checkpoints.get(start, {}))
 
-    def advance(self, chunk: Chunk, *, marks: bool) -> None:
-        """Take the outcome of a pass. With `marks`, the state at its end outlasts later passes."""
-        self.ids += chunk.tokens
-        if marks:
-            self._marked = chunk.stop
-        if chunk.after:
-            kept = {at: arrays for at, arrays in self.checkpoints.items() if at == self._marked}
-            self.checkpoints = kept | {chunk.stop: chunk.after}
-
-    def clear(self) -> None:
-        self.ids, self.checkpoints, self._cache = [], {}, None
-
-    def rewind(self, length: int) -> int:
-        if self._shapes:
-            length = self._marked = max((at for at in self.checkpoints if at <= length), default=0)
-            self.checkpoints = {length: self.checkpoints[length]} if length else {}
-        return super().rewind(length)
-
-    def load(self, store: Store, ids: list[int]) -> Hit:
-        held = len(self.ids)
-        into = {name: rows[held:] for name, rows in self.state.items()}
-        hit = store.load(self.geometry, ids, user=self.user, into=into, start=held, fetch=False)
-        if hit.checkpoint and hit.length > held:
-            if shapes_of(hit.checkpoint) != self._shapes:  # The kernels would read past its arrays.
-                store.discard(self.geometry, ids, start=hit.length - 1, user=self.user)
-                raise StoreError(
-                    f"the checkpoint at token {hit.length:,} is not this model's, and was discarded"
-                )
-            self._marked, self.checkpoints = hit.length, {hit.length: hit.checkpoint}
-        return hit
+class _NoKernels(Kernels):
+    def linear(self, name: str, matrices: Sequence[Stored], **_: object) -> Linear:
+        return lambda x: x

@@ -1,10 +1,12 @@
-"""A loaded model: its decoder, and the identity under which its state is stored."""
+"""A loaded model: its decoder, its tokenizer and template, and the identity under which its state is stored."""
 
 import json
 import os
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
@@ -19,8 +21,13 @@ from sessionstore.engine.models.decoder import Decoder, Family
 from sessionstore.engine.models.state import KV_TYPES
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources import hub, packing
-from sessionstore.engine.sources.checkpoint import Checkpoint
-from sessionstore.errors import InvalidInput
+from sessionstore.engine.sources.safetensors import Safetensors
+from sessionstore.engine.text.tokenizer import Tokenizer, end_tokens
+from sessionstore.errors import InvalidInput, ModelError
+
+if TYPE_CHECKING:
+    from sessionstore.engine.text.constraints import Vocabulary
+    from sessionstore.engine.text.template import ChatTemplate
 
 WEIGHT_BITS = {"original": None, "int8": 8, "int4": 4}
 
@@ -28,7 +35,7 @@ WEIGHT_BITS = {"original": None, "int8": 8, "int4": 4}
 def read_family(name: str, *, to_run: bool = True) -> Family:
     """From the config alone, so that a model is declined before its weights are downloaded.
 
-    A quantised checkpoint cannot be run, but its state has the same size.
+    A model that comes quantised cannot be run, but its state has the same size.
     """
     values = hub.read_json(hub.locate(name, config_only=True) / "config.json")
     if to_run:
@@ -43,13 +50,13 @@ def label_of(name: str) -> str:
 class Model:
     def __init__(
         self,
-        name: str,
+        model: str,
         *,
         weights: str,
         kv_type: str,
         threads: int | None,
         write_caches: bool,
-        keep_kernels: bool = True,
+        keep_kernels: bool,
     ) -> None:
         """`write_caches` keeps digests and packed weights for the next run, and `keep_kernels` the compiled code."""
         for setting, value, known in (("weights", weights, [*WEIGHT_BITS]), ("kv_type", kv_type, KV_TYPES)):
@@ -57,6 +64,7 @@ class Model:
                 raise InvalidInput(
                     f"{setting} must be {', '.join(known[:-1])} or {known[-1]}, not {value!r:.40}"
                 )
+        name = hub.canonical(model)
         self.name, self.weights, self.kv_type = name, weights, kv_type
         self.threads = (
             default_threads()
@@ -64,22 +72,44 @@ class Model:
             else checks.integer(threads, "threads", low=1, high=MAX_THREADS)
         )
         self.family = read_family(name)
-        self.checkpoint = Checkpoint(hub.locate(name), write_caches=write_caches)
+        self.source = Safetensors(hub.locate(name), write_caches=write_caches)
         self.kernels = best_kernels(self.threads, write_cache=keep_kernels)
-        tensors = Weights(self.checkpoint, self.kernels, WEIGHT_BITS[weights])
+        tensors = Weights(self.source, self.kernels, WEIGHT_BITS[weights])
         self._decoder = Decoder(self.family, tensors)
         self.resident_bytes = tensors.footprint.always_used
         """The weights that every token reads."""
         if isinstance(self.kernels, CompiledKernels):
-            packing.pack(self.kernels, self.checkpoint)
+            packing.pack(self.kernels, self.source)
         self._one_pass_at_a_time = threading.Lock()
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
-        identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
+        identity = f"weights={self.source.digest} settings={settings} kernels={self.kernels.version}"
         if tensors.bits:
             identity += f" quantised={weights}"
         if kv_type == "int8":
             identity += f" rows={kv_type}"
         self.geometry = self.family.geometry(identity, kv_type, label_of(name))
+        folder = self.source.folder
+        self.has_tokenizer = (folder / "tokenizer.json").exists()
+        self._tokenizer = Tokenizer(folder) if self.has_tokenizer else None
+        self.end_tokens = end_tokens(folder, self.family.config.values, self._tokenizer)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ModelError(f"{self.source.folder} has no tokenizer.json, so the model takes only ids")
+        return self._tokenizer
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from sessionstore.engine.text.template import ChatTemplate
+
+        return ChatTemplate(self.source.folder, self.tokenizer, self.end_tokens)
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        from sessionstore.engine.text.constraints import Vocabulary
+
+        return Vocabulary(self.tokenizer, self.family.vocabulary, self.end_tokens)
 
     @property
     def session_metadata(self) -> dict[str, str | int]:
@@ -94,16 +124,16 @@ class Model:
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """A pass counts only if the weights' files were the same before it and after it."""
         with self._one_pass_at_a_time:
-            self.checkpoint.was_touched()
+            self.source.was_touched()
             while True:
                 logits = self._decoder.forward(chunks)
-                if not self.checkpoint.was_touched():
+                if not self.source.was_touched():
                     return logits
 
     def require_same_weights(self) -> None:
         """Raises ModelError if they were overwritten. It does not wait for a pass, which checks them itself."""
         if self._one_pass_at_a_time.acquire(blocking=False):
             try:
-                self.checkpoint.was_touched()
+                self.source.was_touched()
             finally:
                 self._one_pass_at_a_time.release()

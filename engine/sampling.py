@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from sessionstore.conversation.events import Logprob
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.sources import hub
-from sessionstore.errors import InvalidInput
-from sessionstore.runtime.sampling import BANNING_BIAS, Sampling
+from sessionstore.errors import InvalidInput, ModelError
+from sessionstore.runtime.requests import BANNING_BIAS, Sampling
 
 
 def recommended(folder: Path) -> dict[str, Any]:
-    """The fields of `Sampling` that a checkpoint's generation_config.json sets."""
+    """The fields of `Sampling` that a model's generation_config.json sets."""
     file = folder / "generation_config.json"
     config = hub.read_json(file)
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

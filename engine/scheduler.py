@@ -3,50 +3,118 @@
 import threading
 from collections import deque
 from collections.abc import Generator
-from typing import Protocol
+
+import numpy as np
 
 from sessionstore.conversation.events import Event
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.model import Model
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.sampling import Sampler, logprob_of
+from sessionstore.engine.slots import EngineSlot
+from sessionstore.engine.text.reply_reader import ReplyReader
+from sessionstore.errors import ModelError
+from sessionstore.runtime.requests import Finish, Request
 
 PREFILL_CHUNK = 256
 _PREFILL_BESIDE_REPLIES = 24  # This takes about as long as a few decode steps, so that streams keep flowing.
 
 
-class Sequence(Protocol):
-    """A request as the scheduler sees it."""
+class NotFinite(ModelError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the model's output is not finite; its weights are damaged, or float16 state overflowed"
+        )
 
-    outbox: deque[Event | Exception]
-    """What its own thread has yet to pass on."""
+
+class Sequence:
+    """A reply as the scheduler sees it. Any thread may step it, and only the request's own takes from its outbox."""
+
+    def __init__(
+        self, model: Model, request: Request, prompt: list[int], context: int, reader: ReplyReader | None
+    ) -> None:
+        """A model without a tokenizer has no `reader`."""
+        self.request, self.ids, self._reader = request, list(prompt), reader
+        self.outbox: deque[Event | Chunk | Exception] = deque()
+        """A chunk in it is a piece of the prompt that has been computed."""
+        self.prompt_logits: Floats | None = None
+        self.finish_reason: Finish | None = None
+        most, self._prompt_tokens = request.sampling.max_tokens, len(prompt)
+        self._longest = context if most is None else min(context, len(prompt) + most)
+        self._sampler, self._end_tokens = Sampler(request.sampling, prompt), model.end_tokens
+        self._bytes_of = None if request.logprobs is None else model.vocabulary.bytes_of
+
+    def place(self, slot: EngineSlot, stops: list[int]) -> None:
+        """Go on from what this slot holds, with a checkpoint at each of the stops."""
+        self._slot, self._stops = slot, stops
 
     @property
-    def user(self) -> str: ...
+    def can_go_on(self) -> bool:
+        return (
+            not self.finish_reason
+            and not self.request.cancel.is_set()
+            and len(self.ids) <= self._slot.capacity
+        )
 
     @property
-    def can_go_on(self) -> bool: ...
+    def uncomputed(self) -> int:
+        return len(self.ids) - len(self._slot.ids)
 
-    @property
-    def uncomputed(self) -> int: ...
+    def next_chunk(self, most: int) -> Chunk:
+        start = len(self._slot.ids)
+        stop = min(len(self.ids), start + most, *(at for at in self._stops if at > start))
+        return self._slot.chunk(self.ids[start:stop], wants_logits=stop == len(self.ids))
 
-    def next_chunk(self, most: int) -> Chunk: ...
+    def advance(self, chunk: Chunk, logits: Floats | None) -> None:
+        """Take the outcome of a pass over `chunk`, and sample the next token if the pass has reached it."""
+        self._slot.advance(chunk, marks=chunk.stop in self._stops)
+        if logits is None:
+            if chunk.stop < self._prompt_tokens:
+                self.outbox.append(chunk)
+            return
+        if not np.isfinite(logits.max()):
+            raise NotFinite
+        if self.prompt_logits is None:
+            self.prompt_logits = logits.copy()
+            self.outbox.append(chunk)
+        if len(self.ids) >= self._longest:
+            return self.end("length")
+        reader = self._reader
+        token = self._sampler.choose(reader.allowed(logits) if reader else logits)
+        self.ids.append(token)
+        if token in self._end_tokens:
+            return self.end("stop")
+        if self._bytes_of:
+            self.outbox.append(logprob_of(token, logits, self.request.logprobs or 0, self._bytes_of))
+        if reader:
+            self.outbox += reader.push(token)
+        if reader and reader.has_ended:
+            self.end("stop")
+        elif len(self.ids) >= self._longest:
+            self.end("length")
 
-    def advance(self, chunk: Chunk, logits: Floats | None) -> None: ...
+    def end(self, reason: Finish) -> None:
+        if self._reader:
+            self.outbox += self._reader.finish(is_whole=reason == "stop")
+        self.finish_reason = (
+            "tool_calls" if reason == "stop" and self._reader and self._reader.has_calls else reason
+        )
 
 
 class Scheduler:
     """It has no thread of its own. Of the threads that wait for a reply, one at a time steps for them all."""
 
-    def __init__(self, model: Model, prefill_chunk: int = PREFILL_CHUNK) -> None:
+    def __init__(self, model: Model, prefill_chunk: int) -> None:
         self._model = model
         self._prefill_chunk = prefill_chunk
         self._running: list[Sequence] = []
         self._in_step: list[Sequence] | None = None
         self._changed = threading.Condition()
 
-    def run(self, sequence: Sequence) -> Generator[Event, None, None]:
-        """The sequence's events, until it cannot go on."""
-        self.add(sequence)
+    def run(self, sequence: Sequence) -> Generator[Event | Chunk, None, None]:
+        """What the sequence puts out, until it cannot go on."""
+        with self._changed:
+            self._running.insert(0, sequence)
         try:
             while True:
                 with self._changed:
@@ -56,7 +124,7 @@ class Scheduler:
                     if not sequence.outbox and sequence not in self._running:
                         return
                 if not sequence.outbox:
-                    self.step()
+                    self._step()
                 elif isinstance(event := sequence.outbox.popleft(), Exception):
                     raise event
                 else:
@@ -66,51 +134,38 @@ class Scheduler:
                 self._running = [other for other in self._running if other is not sequence]
                 self._changed.wait_for(lambda: sequence not in (self._in_step or ()))
 
-    def add(self, sequence: Sequence) -> None:
-        with self._changed:
-            self._running.insert(0, sequence)
-
-    def step(self) -> None:
-        """Make one pass of the model, unless another thread is making one."""
+    def _step(self) -> None:
+        """Schedule a batch, run the model, and hand each sequence its result, unless another thread is doing so."""
         with self._changed:
             if self._in_step is not None:
                 return
-            work = self._plan()
-            self._in_step = [sequence for sequence, _ in work]
-        failed = []
+            batch = self._schedule()
+            self._in_step = list(batch)
+        errors: dict[Sequence, Exception] = {}
         try:
-            if work:
-                failed = self._compute(work)
+            logits = iter(self._model.forward(list(batch.values())) if batch else ())
+            for sequence, chunk in batch.items():
+                try:
+                    sequence.advance(chunk, next(logits) if chunk.wants_logits else None)
+                except Exception as error:  # One reply's trouble is not the others'.
+                    errors[sequence] = error
+        except Exception as error:
+            errors = dict.fromkeys(batch, error)
         finally:
             with self._changed:
-                self._running = [other for other in self._running if other.can_go_on and other not in failed]
+                for sequence, cause in errors.items():
+                    sequence.outbox.append(cause)
+                self._running = [other for other in self._running if other.can_go_on and other not in errors]
                 self._in_step = None
                 self._changed.notify_all()
 
-    def _plan(self) -> list[tuple[Sequence, Chunk]]:
+    def _schedule(self) -> dict[Sequence, Chunk]:
         ready = [sequence for sequence in self._running if sequence.can_go_on]
-        work = [(sequence, sequence.next_chunk(1)) for sequence in ready if sequence.uncomputed == 1]
+        batch = {sequence: sequence.next_chunk(1) for sequence in ready if sequence.uncomputed == 1}
         if prefilling := next((sequence for sequence in ready if sequence.uncomputed > 1), None):
-            work.append(
-                (prefilling, prefilling.next_chunk(_PREFILL_BESIDE_REPLIES if work else self._prefill_chunk))
+            batch[prefilling] = prefilling.next_chunk(
+                _PREFILL_BESIDE_REPLIES if batch else self._prefill_chunk
             )
             # Users take turns to prefill.
-            self._running.sort(key=lambda sequence: sequence.user == prefilling.user)
-        return work
-
-    def _compute(self, work: list[tuple[Sequence, Chunk]]) -> list[Sequence]:
-        """Returns the sequences that failed. One reply's trouble is not the others'."""
-        try:
-            logits = iter(self._model.forward([chunk for _, chunk in work]))
-        except Exception as error:
-            for sequence, _ in work:
-                sequence.outbox.append(error)
-            return [sequence for sequence, _ in work]
-        failed = []
-        for sequence, chunk in work:
-            try:
-                sequence.advance(chunk, next(logits) if chunk.wants_logits else None)
-            except Exception as error:
-                sequence.outbox.append(error)
-                failed.append(sequence)
-        return failed
+            self._running.sort(key=lambda sequence: sequence.request.user == prefilling.request.user)
+        return batch

@@ -27,3 +27,27 @@ class CatalogueDamaged(StoreError):
 
 class RemoteError(StoreError):
     """The remote cannot be reached, refuses, or holds something that cannot be read. Nothing here is lost."""
+
+
+class ModelError(StoreError):
+    """A model that cannot be found, read or computed right."""
+
+
+class ContextFull(StoreError):
+    """The prompt, with room for the reply, does not fit the context."""
+
+
+class StaleSession(SessionConflict):
+    """The session is not the one that the request knew. Nothing has been computed."""
+
+
+class Unsupported(InvalidInput):
+    """The request asks for something that this back end cannot do."""
+
+    def __init__(self, option: str, why: str) -> None:
+        super().__init__(f"{option} is not supported: {why}")
+        self.option = option
+
+
+class BadOptions(InvalidInput):
+    """Options that do not go together. A command reports it as wrong usage."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.models.decoder import Family
 from sessionstore.engine.models.deepseek import DeepseekV2, DeepseekV3
 from sessionstore.engine.models.gemma3 import Gemma3
@@ -14,6 +13,7 @@ from sessionstore.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL
 from sessionstore.engine.models.qwen3_5 import Qwen35, Qwen35Moe
 from sessionstore.engine.models.smollm3 import SmolLM3
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,

@@ -7,19 +7,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, widen
 from sessionstore.engine.models.batch import Batch, Chunk
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.state import kept_as
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 from sessionstore.store.geometry import MAX_PLANES, Geometry, Shapes
 
 Attention = Callable[[Floats, Batch], Floats]
 """Whatever mixes tokens in a layer, which may be a convolution or a recurrence too."""
 
-# Where a checkpoint keeps its decoder and its head, alone or inside a multimodal model.
+# Where the files keep a decoder and its head, alone or inside a multimodal model.
 _BODIES = {"model": "", "model.language_model": "", "language_model.model": "language_model."}
 _NOT_FOR_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
 _MEDIA_TOKENS = ("image_token_id", "image_token_index", "video_token_id")
@@ -154,10 +154,8 @@ class Decoder:
             self._head = body.precise.linear(hidden, embed_tokens=family.vocabulary)
         else:
             self._head = head.precise.linear(hidden, lm_head=family.vocabulary)
-        if unread := sorted(name for name in weights.checkpoint.unread if not family.ignores(name)):
-            raise ModelError(
-                f"the checkpoint has tensor {unread[0]}, which its config.json does not account for"
-            )
+        if unread := sorted(name for name in weights.source.unread if not family.ignores(name)):
+            raise ModelError(f"the model has tensor {unread[0]}, which its config.json does not account for")
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Add the chunks' rows to their states. Returns a row of logits for each chunk that wants one."""

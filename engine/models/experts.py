@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, top_k
 from sessionstore.engine.models.decoder import gated, gated_mlp
 from sessionstore.engine.models.weights import Weights
+from sessionstore.errors import ModelError
 
 Choice = tuple[NDArray[np.intp], Floats]
 """Each token's experts, and their shares."""
@@ -53,7 +53,7 @@ def routed_mlp(weights: Weights, hidden: int, routing: Routing) -> Linear:
 
 
 def _experts(weights: Weights, hidden: int, routing: Routing) -> list[Linear]:
-    """A checkpoint has tensors for each expert, or two that hold them all."""
+    """A model has tensors for each expert, or two that hold them all."""
     count, width, kernels = routing.experts, routing.width, weights.kernels
     if "gate_up_proj" not in weights:
         return [gated_mlp(weights / number, hidden, width, always_used=False) for number in range(count)]

@@ -5,13 +5,13 @@ A layer without an indexer uses the choice of the last layer that has one, and s
 
 import numpy as np
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, top_k
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.deepseek import DeepseekV3, Indexer
 from sessionstore.engine.models.state import rows_of
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 from sessionstore.store.geometry import Geometry
 
 _INDEX_EPS = 1e-6

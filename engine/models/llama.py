@@ -1,12 +1,12 @@
 """Llama: grouped-query attention with rotary positions. SmolLM2 and TinyLlama are of this family."""
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import NO_WINDOW, Floats, Linear
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.decoder import Attention, Family
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 from sessionstore.store.geometry import Geometry, Plane
 
 

@@ -1,11 +1,11 @@
 """Qwen: Llama with biases (2) or per-head norms (3), with routed experts (MoE), or inside a vision model (VL)."""
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Linear
 from sessionstore.engine.models.experts import Routing, routed_mlp
 from sessionstore.engine.models.llama import Llama
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 
 
 class Qwen2(Llama):

@@ -8,7 +8,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats, Linear, delta_state_shape
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.decoder import Attention, gated_mlp
@@ -17,6 +16,7 @@ from sessionstore.engine.models.qwen import Qwen3
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 from sessionstore.store.geometry import Shapes
 
 _UNIT_LENGTH_EPS = 1e-6

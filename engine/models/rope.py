@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 
 _BLOCK = 256  # Angles are always computed in whole blocks, so that none depends on how a prompt is cut.
 

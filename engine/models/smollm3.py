@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.models.llama import Llama
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.sources.config import Config
+from sessionstore.errors import ModelError
 
 
 class SmolLM3(Llama):

@@ -1,4 +1,4 @@
-"""How a model's parts take their tensors from a checkpoint."""
+"""How a model's parts take their tensors from its files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class Footprint:
 class Weights:
     """The tensors whose names start with `prefix`."""
 
-    checkpoint: Tensors
+    source: Tensors
     kernels: Kernels
     bits: int | None = None
     """What the matrices are quantised to."""
@@ -64,10 +64,10 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{part}.")
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
+        return self.prefix + name in self.source
 
     def tensor(self, name: str, *shape: int) -> Stored:
-        return self.checkpoint.tensor(self.prefix + name, *shape)
+        return self.source.tensor(self.prefix + name, *shape)
 
     def vector(self, name: str, size: int) -> Floats:
         return widen(self.tensor(name, size)).copy()

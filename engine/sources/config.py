@@ -1,9 +1,9 @@
-"""A checkpoint's settings. Each one that a model reads becomes part of its identity."""
+"""A model's settings. Each one that its family reads becomes part of its identity."""
 
 import math
 from typing import Any
 
-from sessionstore.engine.errors import ModelError
+from sessionstore.errors import ModelError
 
 MAX_SIZE = 2**24  # No count or width in a config may be larger.
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sessionstore.engine.errors import ModelError
+from sessionstore.errors import ModelError
 
 MAX_JSON_BYTES = 64 * 2**20
 WEIGHTS = "model.safetensors"
@@ -35,10 +35,10 @@ def canonical(model: str | os.PathLike[str]) -> str:
 def locate(model: str, *, config_only: bool = False) -> Path:
     if os.path.isdir(model):
         if not (Path(model) / "config.json").is_file():
-            raise ModelError(f"{model} has no config.json; give the folder of a Hugging Face checkpoint")
+            raise ModelError(f"{model} has no config.json; give the folder of a Hugging Face model")
         return Path(model)
     if os.path.isfile(model):
-        raise ModelError(f"{model} is a file; give the folder of a checkpoint, or a Hugging Face name")
+        raise ModelError(f"{model} is a file; give the folder of a model, or a Hugging Face name")
     if not _NAME.fullmatch(model):
         raise ModelError(f"there is no folder {model!r}, and it is not a Hugging Face name like owner/model")
     folder = downloaded(model)

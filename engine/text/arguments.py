@@ -12,8 +12,7 @@ from typing import Any
 from sessionstore.conversation.calls import KeyedFormat
 from sessionstore.conversation.shapes import Shape
 from sessionstore.conversation.tools import Schema, Tool, choices_among, moved_to, spelt, types_among
-from sessionstore.engine.text import patterns
-from sessionstore.engine.text.lark import ANY_CHARACTER, Rules, quoted
+from sessionstore.engine.text.lark import ANY_CHARACTER, Rules, for_whole_text, quoted
 from sessionstore.errors import InvalidInput
 
 _REFERENCE = '"$ref"'
@@ -126,7 +125,7 @@ class Arguments:
         text = f"/{ANY_CHARACTER}{_times(schema, 'Length')}/"
         if isinstance(pattern := schema.get("pattern"), str):
             holds_end = f"/{ANY_CHARACTER}*/ {quoted(end)} /{ANY_CHARACTER}*/"
-            text = self._rules.terminal(f"{text} & {patterns.for_whole_text(pattern)} & ~({holds_end})")
+            text = self._rules.terminal(f"{text} & {for_whole_text(pattern)} & ~({holds_end})")
         return self._rules.text_up_to(end, text)
 
     def _in_single_quotes(self, schema: Schema) -> str:
@@ -134,7 +133,7 @@ class Arguments:
         if not isinstance(pattern := schema.get("pattern"), str):
             return rf"/'([^'\\\x00-\x1f]|\\[nrt'\\]){_times(schema, 'Length')}'/"
         plain = rf"/[^'\\\x00-\x1f]{_times(schema, 'Length')}/"
-        return self._rules.terminal(f"/'/ ({plain} & {patterns.for_whole_text(pattern)}) /'/")
+        return self._rules.terminal(f"/'/ ({plain} & {for_whole_text(pattern)}) /'/")
 
     # Values
 

@@ -11,12 +11,11 @@ import numpy as np
 
 from sessionstore.conversation.calls import CallFormat
 from sessionstore.conversation.tools import Tool, Toolset
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.kernels.reference import Floats
 from sessionstore.engine.text import grammar
 from sessionstore.engine.text.lark import Rules
 from sessionstore.engine.text.tokenizer import Tokenizer
-from sessionstore.errors import InvalidInput
+from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.runtime.requests import Request
 
 # Its default bounds on a schema's work stay, since one reply's mask holds up all that are in its batch.

@@ -1,4 +1,4 @@
-"""Turn messages into token ids with the checkpoint's own chat template."""
+"""Turn messages into token ids with the model's own chat template."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,11 +10,17 @@ from sessionstore.conversation import callformats, templating
 from sessionstore.conversation.abilities import Abilities, Fields
 from sessionstore.conversation.jinja import JinjaTemplate
 from sessionstore.conversation.messages import Message
-from sessionstore.conversation.prompts import Span, locate, map_texts, require_tokenisable, texts_in, words_of
-from sessionstore.conversation.settings import Settings
-from sessionstore.engine.errors import ModelError
+from sessionstore.conversation.prompts import (
+    Settings,
+    Span,
+    locate,
+    map_texts,
+    require_tokenisable,
+    texts_in,
+    words_of,
+)
 from sessionstore.engine.text.tokenizer import Tokenizer
-from sessionstore.errors import InvalidInput
+from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.store.foreign import IMPORTED_ROLE
 from sessionstore.store.tokens import MAX_TOKENS
 
@@ -106,11 +112,8 @@ class ChatTemplate:
         return guarded
 
     def _render(self, messages: list[Fields], tools: list[Fields], settings: Settings) -> str:
-        able = self.abilities
-        is_given_tools = tools and (able.tools.lists_tools or able.tools.prints_calls)
-        return self._jinja.render(
-            templating.fitted(messages, tools, able), tools if is_given_tools else [], settings
-        )
+        given = tools if tools and self.abilities.tools.takes_tools else []
+        return self._jinja.render(templating.fitted(messages, tools, self.abilities), given, settings)
 
     def _after_import(self, messages: list[Fields], mark: str, settings: Settings) -> str:
         """Imported text is rendered already. The rest follows it as it would follow a reply."""

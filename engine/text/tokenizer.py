@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and end tokens."""
+"""A model's tokenizer and end tokens."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 
 import tokenizers
 
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.sources import hub
-from sessionstore.errors import InvalidInput
+from sessionstore.errors import InvalidInput, ModelError
 
 _LONG_TEXT_CHARS = 2**16
+_INCOMPLETE = "\ufffd"
 _MARKER = re.compile("[|｜]|^[<\\[].*(think|tool|start_of|end_of)", re.IGNORECASE)
 
 
@@ -130,3 +130,34 @@ def end_tokens(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None
     if tokenizer and (token := tokenizer.named_tokens().get("eos_token")):
         ends.append(tokenizer.id_of(token))
     return frozenset(end for end in ends if isinstance(end, int))
+
+
+class TextStream:
+    """Turns a reply's ids into text as they come, and holds back half a character."""
+
+    def __init__(self, tokenizer: Tokenizer, *, kept: str = "") -> None:
+        """Control tokens are left out, but for those that `kept` spells."""
+        self._kept = set(map(tokenizer.id_of, tokenizer.special.findall(kept)))
+        self._tokenizer = tokenizer
+        # The first `_context` ids are text already. The rest wait for a whole character.
+        self._ids: list[int] = []
+        self._context = 0
+
+    def push(self, token: int) -> str:
+        if token in self._tokenizer.special_ids and token not in self._kept:
+            return ""
+        self._ids.append(token)
+        new = self._waiting_text()
+        if new.endswith(_INCOMPLETE) or not new:
+            return ""
+        self._ids = self._ids[self._context :]
+        self._context = len(self._ids)
+        return new
+
+    def finish(self) -> str:
+        """What was held back, but for a character that the reply ended in the middle of."""
+        return self._waiting_text().rstrip(_INCOMPLETE)
+
+    def _waiting_text(self) -> str:
+        known = self._tokenizer.decode(self._ids[: self._context])
+        return self._tokenizer.decode(self._ids)[len(known) :]

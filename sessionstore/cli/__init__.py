@@ -5,24 +5,26 @@ import io
 import logging
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
-from sessionstore.cli import output, repeats
-from sessionstore.errors import StoreError
+from sessionstore.cli import output
+from sessionstore.errors import BadOptions, StoreError
 
 _COMMANDS_BY_MODULE = {
     "chat": ["chat"],
     "serve": ["serve", "warm"],
-    "listing": ["ls", "show", "tree", "stats"],
-    "search": ["search"],
+    "listing": ["ls", "show", "tree", "stats", "search"],
     "why": ["why"],
     "bench": ["bench"],
     "housekeeping": ["prune", "rm", "fork", "rename", "pin", "unpin", "limits"],
     "maintenance": ["verify", "compact", "backup"],
-    "files": ["import", "export", "inspect"],
+    "files": ["import", "export"],
+    "inspecting": ["inspect"],
     "users": ["users"],
     "remote": ["remote"],
 }
@@ -47,13 +49,16 @@ def app_for(command: str | None = None) -> typer.Typer:
 def run(arguments: Sequence[str]) -> int:
     try:
         command = typer.main.get_command(app_for(arguments[0] if arguments else None))
-        repeats.refuse(command, arguments)
+        _refuse_repeats(command, arguments)
         status = command(list(arguments) or ["--help"], prog_name="sessionstore", standalone_mode=False)
         sys.stdout.flush()
         return status if isinstance(status, int) else 0
     except typer.TyperException as error:
         output.note(f"error: {error.format_message()}")
         return error.exit_code
+    except BadOptions as error:
+        output.note(f"error: {typer.BadParameter(str(error)).format_message()}")
+        return 2
     except (typer.Abort, KeyboardInterrupt):
         return 130
     except BrokenPipeError:
@@ -72,3 +77,20 @@ def main() -> NoReturn:
     log.setLevel(logging.INFO)
     log.addHandler(output.Notices())
     sys.exit(run(sys.argv[1:]))
+
+
+def _refuse_repeats(command: Any, arguments: Sequence[str], parent: typer.Context | None = None) -> None:
+    """The parser would keep only the last. Any other fault of the arguments is left for the real parse to report."""
+    context = typer.Context(command, parent, resilient_parsing=True, **command.context_settings)
+    _, rest, given = command.make_parser(context).parse_args(list(arguments))
+    for option, count in Counter(given).items():
+        if count == 1 or option.multiple:
+            continue
+        if option.secondary_opts:
+            raise typer.BadParameter(
+                f"give only one of {option.opts[0]} and {option.secondary_opts[0]}, once"
+            )
+        if not option.is_flag:
+            raise typer.BadParameter(f"{option.opts[0]} takes one value, but was given {count} times")
+    if isinstance(command, TyperGroup) and rest and rest[0] in command.commands:
+        _refuse_repeats(command.commands[rest[0]], rest[1:], context)

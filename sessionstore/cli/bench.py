@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from sessionstore import InvalidInput, Store, StoreError
-from sessionstore.cli import backends, options, output
+from sessionstore.cli import models, options, output
 from sessionstore.cli.options import Json, KvType, StoreDir
 from sessionstore.common.units import format_size
+from sessionstore.runtime.loading import ModelOptions
 from sessionstore.store.results import Progress
 
 if TYPE_CHECKING:
@@ -31,15 +32,15 @@ _PROMPT_IDS, _REPLY_ID = range(20, 256), 70
 @commands.command()
 def bench(
     store: StoreDir = None,
-    model: backends.Model = None,
+    model: models.Model = None,
     weights: options.Weights = None,
     kv_type: KvType = None,
-    threads: backends.Threads = None,
-    llama_args: backends.LlamaArgs = None,
+    threads: models.Threads = None,
+    llama_args: models.LlamaArgs = None,
     as_json: Json = False,
 ) -> None:
     """Measure in about a minute how much sooner a stored conversation resumes here. It works in a scratch folder."""
-    choice = backends.Choice(model, kv_type=kv_type, threads=threads, llama_args=llama_args, weights=weights)
+    choice = ModelOptions(model, kv_type=kv_type, threads=threads, llama_args=llama_args, weights=weights)
     path = options.store_path(store)
     on_same_disk = next(folder for folder in path.parents if folder.is_dir()) if not path.is_dir() else path
     with (
@@ -70,8 +71,7 @@ def bench(
 def _measure(backend: "Backend", store: Store, progress: Progress) -> dict[str, float]:
     from sessionstore.conversation.events import Prefill
     from sessionstore.runtime import turn
-    from sessionstore.runtime.requests import Request
-    from sessionstore.runtime.sampling import Sampling
+    from sessionstore.runtime.requests import Request, Sampling
 
     def run(prompt: list[int], reply_tokens: int, *, save: bool = False) -> tuple["Result", float, float]:
         """With the seconds up to the first token, and those after it."""

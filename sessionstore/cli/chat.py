@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from sessionstore import SessionNotFound, Store
-from sessionstore.cli import backends, options, reading, remote
-from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
+from sessionstore.cli import models, options, remote, text_input
+from sessionstore.cli.models import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, StoreDir, User
 from sessionstore.common import checks
+from sessionstore.runtime.loading import ModelOptions
 from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
@@ -85,8 +86,7 @@ def chat(
 ) -> None:
     """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
     from sessionstore.cli import dialogue
-    from sessionstore.runtime.requests import Policy, Request, SessionOptions
-    from sessionstore.runtime.sampling import Sampling
+    from sessionstore.runtime.requests import Policy, Request, Sampling, SessionOptions
 
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
     sampling: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -100,10 +100,10 @@ def chat(
     if no_save and session is not None:
         raise typer.BadParameter("--no-save neither resumes nor keeps a session, so it takes no --session")
     if message == "-":
-        message = reading.piped_document(is_asked_for=True)
+        message = text_input.piped_document(is_asked_for=True)
     elif from_stdin or message is not None:
-        message = "\n\n".join(filter(None, (reading.piped_document(is_asked_for=from_stdin), message)))
-    choice = backends.Choice(model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights)
+        message = "\n\n".join(filter(None, (text_input.piped_document(is_asked_for=from_stdin), message)))
+    choice = ModelOptions(model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights)
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None
         if opened:
@@ -112,7 +112,7 @@ def chat(
                 stored = opened.session(name, user=user)
         backend = (choice.for_session(stored) if stored else choice).start(opened)
         stack.callback(backend.close)
-        backends.warn_of_small_limits(backend, user)
+        models.warn_of_small_limits(backend, opened, user)
         template = Request(
             sampling=Sampling(**{**_USUAL_SAMPLING, **backend.sampling_defaults, **sampling}),
             user=user,

@@ -14,15 +14,16 @@ from dataclasses import replace
 import typer
 
 from sessionstore import InvalidInput, SessionConflict
-from sessionstore.cli import output, reading, why
+from sessionstore.cli import output, text_input, why
 from sessionstore.common.units import plural
 from sessionstore.conversation import thinking
 from sessionstore.conversation.events import Delta, Event, Prefill, ThinkingDelta
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Message
-from sessionstore.runtime import turn
+from sessionstore.errors import ContextFull, StaleSession
+from sessionstore.runtime import forking, turn
 from sessionstore.runtime.backend import Backend
-from sessionstore.runtime.requests import ContextFull, Reply, Request, Result, StaleSession
+from sessionstore.runtime.requests import Reply, Request, Result
 from sessionstore.store.results import DEFAULT_USER
 
 _LEAVE = ("/exit", "/quit", "/bye")
@@ -57,7 +58,7 @@ class Dialogue:
         self._interactive = sys.stdin.isatty()
         if self._interactive:
             self._greet()
-        for text in _typed_lines() if self._interactive else reading.lines(sys.stdin.buffer):
+        for text in _typed_lines() if self._interactive else text_input.lines(sys.stdin.buffer):
             if text.lower() in _LEAVE:
                 return
             if text.lower() in _HELP:
@@ -158,7 +159,7 @@ class Dialogue:
         return reply
 
     def _ask_to_carry_over(self, text: str, error: ContextFull) -> History:
-        successor = turn.carry_over(
+        successor = forking.carry_over(
             self._backend, self._request(text), self._history.changed(system=self._options.system), new_name()
         )
         advice = "go on in a new session, with the system prompt and the latest turns"

@@ -1,4 +1,4 @@
-"""Commands that move sessions in and out as files, and explain files and models."""
+"""Commands that move sessions in and out as files."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sessionstore import Store, StoreError
-from sessionstore.cli import backends, ggufs, options, output, sizing
+from sessionstore.cli import options, output
 from sessionstore.cli.options import Force, Json, SessionName, StoreDir, User
-from sessionstore.common import checks
 from sessionstore.common.units import format_size, plural
 from sessionstore.store import foreign
 from sessionstore.store.results import DEFAULT_USER
@@ -67,7 +66,11 @@ def import_(
     imported, failed, engine = [], False, None
     with Store(options.store_path(store)) as opened:
         if model is not None:
-            engine = backends.Choice(model, weights=weights, kv_type=kv_type).engine(opened)
+            from sessionstore.engine import Engine
+
+            engine = Engine.load(
+                model, store=opened, weights=weights or "original", kv_type=kv_type or "float32"
+            )
         for file, is_in_folder in files.items():
             try:
                 with output.progress("importing") as progress:
@@ -156,60 +159,3 @@ def export(
     if as_json:
         return output.as_json(done)
     output.say(output.one_line(f"wrote {done.path} ({done.format}, {format_size(done.size)})"))
-
-
-@commands.command()
-def inspect(
-    subject: Annotated[
-        str,
-        typer.Argument(
-            metavar="FILE|MODEL", help="A file, or a model's name, folder, config.json or GGUF file."
-        ),
-    ],
-    store: StoreDir = None,
-    context: Annotated[
-        int | None, options.count_option("Size a session of N tokens; by default the model's most.")
-    ] = None,
-    weights: options.Weights = None,
-    kv_type: options.KvType = None,
-    as_json: Json = False,
-) -> None:
-    """Explain a file field by field, or say how large a model and its state are and what fits this machine."""
-    path, problem = Path(subject).expanduser(), ""
-    if context is not None:
-        checks.integer(context, "the context", low=1)
-    if ggufs.is_one(subject):
-        facts = sizing.of_gguf(backends.Choice(subject, weights=weights, kv_type=kv_type), store, context)
-    elif path.is_file() and path.name != "config.json":
-        from sessionstore.formats import inspect_file
-
-        if (context, weights, kv_type) != (None, None, None):
-            raise typer.BadParameter("--context, --weights and --kv-type size a model, and this file is none")
-        found = inspect_file(path)
-        facts, problem = (
-            found.fields | {"expected size": found.expected_size, "actual size": found.size},
-            found.problem,
-        )
-        if found.warning:
-            output.note(found.warning)
-    else:
-        facts = sizing.of_checkpoint(
-            str(path.parent) if path.is_file() else subject,
-            store,
-            context,
-            str(weights or "original"),
-            str(kv_type or "float32"),
-        )
-    if as_json:
-        output.as_json({name.replace(" ", "_"): value for name, value in facts.items()})
-    else:
-        output.pairs(
-            {
-                name: f"{value:,} ({format_size(value)})"
-                if isinstance(value, int) and "size" in name
-                else value
-                for name, value in facts.items()
-            }
-        )
-    if problem:
-        raise StoreError(problem)

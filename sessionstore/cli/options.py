@@ -16,7 +16,6 @@ from sessionstore.store.results import DEFAULT_USER, Limit
 
 Value = TypeVar("Value")
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MOST_COMPLETED = 2000
 _NO_LIMIT = ("none", "unlimited", "off")
 
@@ -135,5 +134,5 @@ KvType = Annotated[
 ]
 Weights = Annotated[
     WeightType | None,
-    typer.Option(case_sensitive=False, help="Quantise the checkpoint's weights, to save memory and time."),
+    typer.Option(case_sensitive=False, help="Quantise the model's weights, to save memory and time."),
 ]

@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 
 from sessionstore import InvalidInput, Store
-from sessionstore.cli import backends, options, output, reading, templates
-from sessionstore.cli.backends import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
+from sessionstore.cli import models, options, output, text_input
+from sessionstore.cli.models import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, KvType, StoreDir, User
 from sessionstore.common.units import plural
+from sessionstore.runtime.loading import ModelOptions
 from sessionstore.store.results import DEFAULT_USER
 
 commands = typer.Typer()
@@ -60,7 +61,7 @@ def serve(
     from sessionstore.server.access import Gate, checked_origin
     from sessionstore.server.app import create_app
 
-    choice = backends.Choice(
+    choice = ModelOptions(
         model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights
     ).check()
     origins = list(map(checked_origin, cors_origin or ()))
@@ -76,16 +77,11 @@ def serve(
         kept = None if no_save else opened
         if kept:
             kept.remote.start()
-        if choice.is_llama:
-            backend = choice.start(kept)
-        else:
-            backend = engine = choice.engine(kept)
-            engine.serve_many(memory)
-            choice.tell_of_less_context(engine, "--memory holds no more")
-        stack.callback(backend.close)
-        backends.warn_of_small_limits(backend, DEFAULT_USER)
-        templates.tell_what_is_ours(backend.abilities)
-        app = create_app(backend, gate, Policy(thinking, date, truncate))
+        backend = stack.enter_context(contextlib.closing(choice.start(kept, serves=True, memory=memory)))
+        models.warn_of_small_limits(backend, kept, DEFAULT_USER)
+        if ours := backend.abilities.tools.ours:
+            output.note(f"for tools, sessionstore writes what the chat template does not: {', '.join(ours)}")
+        app = create_app(backend, kept, gate, Policy(thinking, date, truncate))
         hosting.run(app, listener, lambda url: output.note(f"serving {backend.name} at {url}"))
 
 
@@ -130,7 +126,7 @@ def warm(
         raise typer.BadParameter("give the system prompt with one of --system and --file")
     if file:
         system = _text_of(file)
-    elif system is None and tools != Path("/dev/stdin") and reading.is_piped():
+    elif system is None and tools != Path("/dev/stdin") and text_input.is_piped():
         output.note(
             "stdin is not read; to warm a piped system prompt with these tools, add --file /dev/stdin"
         )
@@ -148,7 +144,7 @@ def warm(
             )
     if not (system or toolset.tools):
         raise InvalidInput(f"{tools} lists no tools")
-    choice = backends.Choice(
+    choice = ModelOptions(
         model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights
     ).check()
     with (
@@ -166,4 +162,4 @@ def warm(
 
 def _text_of(file: Path) -> str:
     with open(file.expanduser(), "rb") as stream:
-        return reading.whole(stream)
+        return text_input.whole(stream)

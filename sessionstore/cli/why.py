@@ -1,4 +1,4 @@
-"""The `why` command: the costliest of the latest forks."""
+"""The `why` command: the costliest of the latest divergences."""
 
 import contextlib
 import time
@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sessionstore import Divergence, Geometry, StoreError
-from sessionstore.cli import backends, options, output
+from sessionstore.cli import options, output
 from sessionstore.cli.options import AnyUser, Json, StoreDir
 from sessionstore.common.units import format_age, plural
+from sessionstore.runtime import loading
 
 if TYPE_CHECKING:
-    from sessionstore.runtime.forks import Decode, Fork
+    from sessionstore.runtime.misses import Decode, DivergenceReport
 
 commands = typer.Typer()
 
 _LATEST = 200
-_SAME_PLACE_TOKENS = 24  # A timestamp parts from the last one at any of its digits.
 
 
 @commands.command()
@@ -36,16 +36,18 @@ def why(
     as_json: Json = False,
 ) -> None:
     """Show where the latest prompts left stored ones, the costliest place first, with the words on both sides."""
+    from sessionstore.runtime import misses
+
     with options.store_if_any(store) as opened:
         latest = opened.divergences(user=user, limit=_LATEST) if opened else []
     by_geometry = defaultdict(list)
     for found in latest:
         if found.cost:
             by_geometry[found.geometry].append(found)
-    places = []
+    places: list[dict[str, Any]] = []
     for geometry, costly in by_geometry.items():
         with _decoder(geometry, model) as decode:
-            places += _places(costly, decode)
+            places += [_place(*found) for found in misses.by_place(costly, decode)]
     places = sorted(places, key=lambda place: -place["total_cost"])[: 5 if limit is None else limit]
     if as_json:
         return output.as_json(places)
@@ -59,51 +61,34 @@ def why(
             output.say(f"  {line}")
 
 
-def quoted(fork: "Fork") -> list[str]:
+def quoted(report: "DivergenceReport") -> list[str]:
     """The stored words above the new ones, and a mark where they part."""
     from rich.cells import cell_len
 
-    before = "…" + output.one_line(fork.before)
+    before = "…" + output.one_line(report.before)
     stored = (
         "(a shared prompt, which is not shown)"
-        if fork.stored is None
-        else f"{before}{output.one_line(fork.stored)}…"
+        if report.stored is None
+        else f"{before}{output.one_line(report.stored)}…"
     )
     return [
         f"stored  {stored}",
-        f"new     {before}{output.one_line(fork.new)}…",
+        f"new     {before}{output.one_line(report.new)}…",
         f"{'':{8 + cell_len(before)}}^",
     ]
 
 
-def _places(latest_first: list[Divergence], decode: "Decode") -> list[dict[str, Any]]:
-    """One cause makes a fork in every prompt, so those at one place are counted together."""
-    from sessionstore.runtime import forks
-
-    places: list[dict[str, Any]] = []
-    for found in latest_first:
-        near = (
-            place for place in places if abs(place["fork"].position - found.position) <= _SAME_PLACE_TOKENS
-        )
-        if place := next((place for place in near if place["user"] == found.user), None):
-            place["prompts"] += 1
-            place["total_cost"] += found.cost
-            continue
-        roles = forks.roles_in(forks.text_of(found.before, decode))
-        # Only the last reply is spelt differently, which the turn has reported as healthy.
-        if roles[-1:] == ["assistant"] and not forks.roles_in(forks.text_of(found.stored, decode)):
-            continue
-        fork = forks.Fork.of(found, len(roles) - 1 if roles else None, roles[-1] if roles else None, decode)
-        about = {"user": found.user, "model": found.geometry.label, "used_at": found.used_at}
-        places.append(about | {"prompts": 1, "total_cost": found.cost, "detail": fork.sentence, "fork": fork})
-    return places
+def _place(report: "DivergenceReport", group: list[Divergence]) -> dict[str, Any]:
+    about = {"user": group[0].user, "model": group[0].geometry.label, "used_at": group[0].used_at}
+    cost = sum(found.cost for found in group)
+    return about | {"prompts": len(group), "total_cost": cost, "detail": report.sentence, "fork": report}
 
 
 @contextlib.contextmanager
 def _decoder(geometry: Geometry, model: str | None) -> Iterator["Decode"]:
     with contextlib.ExitStack() as stack:
         try:
-            decode = stack.enter_context(backends.decoder(model or backends.model_of(geometry)))
+            decode = stack.enter_context(loading.decoder(model or loading.model_of(geometry)))
         except StoreError as error:
             if model:
                 raise

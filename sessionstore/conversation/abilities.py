@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from sessionstore.conversation.calls import HERMES, UNPRINTED_FORMATS, CallFormat
-from sessionstore.conversation.settings import Settings
+from sessionstore.conversation.prompts import Settings
 from sessionstore.conversation.tools import spelt
 from sessionstore.errors import InvalidInput
 
@@ -62,6 +62,10 @@ class ToolSupport:
     """Whether the model knows `form` without being told by us."""
     prints_calls: bool = False
     prints_results: bool = False
+
+    @property
+    def takes_tools(self) -> bool:
+        return self.lists_tools or self.prints_calls
 
     @property
     def ours(self) -> list[str]:

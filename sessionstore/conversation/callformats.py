@@ -19,7 +19,7 @@ from sessionstore.conversation.calls import ANY_ID, ANY_NUMBER, CallFormat, Call
 from sessionstore.conversation.events import TextDelta
 from sessionstore.conversation.jinja import JinjaTemplate
 from sessionstore.conversation.messages import Message, ToolCall
-from sessionstore.conversation.settings import Settings
+from sessionstore.conversation.prompts import Settings
 from sessionstore.conversation.tools import Tool, Toolset, spelt
 from sessionstore.errors import InvalidInput
 

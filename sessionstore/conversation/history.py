@@ -1,12 +1,13 @@
 """A conversation as a turn sees it: read from a session, changed by a request, or carried over to a new one."""
 
 import bisect
+import contextlib
 import datetime
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sessionstore import Geometry, InvalidInput, Session, SessionSummary
+from sessionstore import Geometry, InvalidInput, Session, SessionNotFound, SessionSummary, Store
 from sessionstore.common import checks
 from sessionstore.conversation.messages import Message, with_results_in_order
 from sessionstore.store.foreign import IMPORTED_ROLE, is_unbound
@@ -124,3 +125,9 @@ def require_bound(session: Session) -> None:
         raise InvalidInput(
             f"session {session.name!r} is bound to no model; import its file with --model to chat"
         )
+
+
+def stored_session(store: Store | None, user: str, name: str) -> Session | None:
+    with contextlib.suppress(SessionNotFound):
+        return store.session(name, user=user) if store else None
+    return None

@@ -10,8 +10,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from sessionstore.conversation.abilities import Fields, with_arguments_as_text
-from sessionstore.conversation.prompts import map_texts
-from sessionstore.conversation.settings import Settings
+from sessionstore.conversation.prompts import Settings, map_texts
 from sessionstore.errors import InvalidInput
 
 # {% generation %} only marks text for training.

@@ -1,20 +1,42 @@
-"""What back ends share when they turn messages into ids: a bound on the text, and where each message lies."""
+"""What back ends share when they turn messages into ids: settings, a bound on the text, and each message's place."""
 
 import bisect
+import datetime
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from sessionstore import Geometry
 from sessionstore.conversation import thinking
-from sessionstore.conversation.settings import Settings
-from sessionstore.runtime.requests import ContextFull
+from sessionstore.errors import ContextFull, InvalidInput
 
+_OURS = ("messages", "tools", "add_generation_prompt")
 _MOST_CHARS_A_TOKEN = 64
 _WINDOW_CHARS = 2**15
 _SPACES = re.compile(r"\s*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a chat template is told beside the messages and the tools."""
+
+    now: datetime.datetime = field(default_factory=datetime.datetime.now)
+    thinking: bool | None = None
+    others: Mapping[str, Any] = field(default_factory=dict)
+    """A request's own variables."""
+
+    def __post_init__(self) -> None:
+        for name in self.others.keys() & _OURS:
+            raise InvalidInput(f"chat_template_kwargs cannot set {name!r}, which the request itself gives")
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """Without the first, Llama 3.1's template says that it is July 2024."""
+        dates = {"date_string": self.now.strftime("%d %b %Y"), "datetime": self.now.strftime("%b %d %Y")}
+        switches = () if self.thinking is None else ("enable_thinking", "thinking")  # Qwen and GLM; DeepSeek
+        return {**dates, **self.others, **dict.fromkeys(switches, self.thinking)}
 
 
 class Span(NamedTuple):
@@ -40,7 +62,7 @@ class Prompt:
     ids: list[int] = field(repr=False)
     geometry: Geometry
     find_spans: Callable[[], list[Span]] = field(default=list, repr=False)
-    """They may take a while to find, and only a session, a checkpoint or the report of a fork needs them."""
+    """They may take a while to find, and only a session, a checkpoint or the report of a divergence needs them."""
     landmarks: Landmarks = field(default_factory=Landmarks, kw_only=True)
     settings: Settings = field(default_factory=Settings, kw_only=True)
     dropped_messages: int = field(default=0, kw_only=True)

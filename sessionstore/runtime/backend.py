@@ -1,18 +1,119 @@
-"""What a turn needs of a back end: the bundled engine, or llama.cpp's server."""
+"""What a turn needs of a back end, and of a reply that one is making. The back ends are the engine and llama.cpp."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+import abc
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sessionstore import Geometry, Session, Store
 from sessionstore.conversation.abilities import Abilities
-from sessionstore.conversation.events import Emit
+from sessionstore.conversation.events import Delta, Emit, Event, Prefill
 from sessionstore.conversation.history import History
-from sessionstore.conversation.messages import Media
-from sessionstore.conversation.prompts import Prompt
-from sessionstore.conversation.settings import Settings
-from sessionstore.runtime.generation import Generation
-from sessionstore.runtime.pool import SlotPool
-from sessionstore.runtime.requests import Request
+from sessionstore.conversation.messages import Media, Message
+from sessionstore.conversation.prompts import Prompt, Settings
+from sessionstore.runtime.misses import NEVER_RAN, Reuse
+from sessionstore.runtime.requests import Finish, Request, Result
+from sessionstore.runtime.slots import Slot
+from sessionstore.store.geometry import State
+
+if TYPE_CHECKING:
+    from sessionstore.runtime.pool import SlotPool
+
+OwnSlot = TypeVar("OwnSlot", bound=Slot)
+
+
+class SlotState(NamedTuple):
+    """The state of the positions from `start` to `stop`, and the checkpoints among them."""
+
+    state: State
+    start: int
+    stop: int
+    checkpoints: Mapping[int, State] = {}
+
+
+class Generation(abc.ABC, Generic[OwnSlot]):
+    """One reply in the making. Each back end has its own kind."""
+
+    def __init__(self, request: Request, prompt: Prompt, emit: Emit) -> None:
+        self.request, self.prompt, self._emit = request, prompt, emit
+        self.ids = list(prompt.ids)
+        """The prompt, and then the reply so far."""
+        self.deltas: list[Delta] = []
+        self.finish_reason: Finish | None = None
+        self.stop_text: str | None = None
+        self.reuse = NEVER_RAN
+        self.prefilled = 0
+        """How many of the prompt's tokens have state, the reused ones included."""
+        self.prompt_tokens, self.completion_tokens = len(prompt.ids), 0
+        self.first_token_seconds: float | None = None
+        self.prompt_logits: NDArray[np.float32] | None = None
+        self.timings: dict[str, Any] = {}
+        self.warning = ""
+        """Why the back end gives the store no state."""
+
+    @property
+    def has_prefilled(self) -> bool:
+        return self.first_token_seconds is not None
+
+    @property
+    def has_shared_prompt(self) -> bool:
+        """Whether a request that waits for it has nothing more to gain."""
+        return self.has_prefilled
+
+    @property
+    def rows_needed(self) -> int:
+        """What its slot takes of the pool's budget."""
+        return 0
+
+    @abc.abstractmethod
+    def run(self, slot: OwnSlot, save_early: Callable[[SlotState], None]) -> None:
+        """Restore the slot, and generate until the reply ends, is cancelled, or needs more memory than is free.
+
+        `save_early` stores the rows of a long prefill, so that a retry can resume it. Any thread may call it.
+        """
+
+    @abc.abstractmethod
+    def rows(self, slot: OwnSlot) -> AbstractContextManager[SlotState | None]:
+        """The slot's state, for the store. None if there is none that the ids describe."""
+
+    def transcript(self) -> tuple[list[int], dict[str, Any]]:
+        """All ids up to the end of the reply, and the reply as a session stores it."""
+        return self.ids, Message.from_deltas(self.deltas).plain()
+
+    def finish(self, reason: Finish) -> None:
+        self.finish_reason = reason
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Prefill):
+            self.prefilled = event.processed
+        elif isinstance(event, Delta):
+            self.note_first_token()
+            self.deltas.append(event)
+        self._emit(event)
+
+    def note_first_token(self) -> None:
+        if self.first_token_seconds is None:
+            self.first_token_seconds = time.perf_counter() - self.request.arrived
+
+    def result(self, reuse: Reuse, warning: str) -> Result:
+        prefilled = self.prompt_tokens if self.has_prefilled else self.prefilled
+        return Result(
+            tokens=self.ids[len(self.prompt.ids) :],
+            text=Message.from_deltas(self.deltas).text,
+            finish_reason=self.finish_reason or "cancelled",
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.reuse.tokens,
+            computed_tokens=max(0, prefilled - self.reuse.tokens),
+            prompt_logits=self.prompt_logits,
+            reuse=reuse,
+            first_token_seconds=self.first_token_seconds,
+            warning=warning,
+            dropped_messages=self.prompt.dropped_messages,
+        )
 
 
 class Backend(Protocol):
@@ -36,7 +137,7 @@ class Backend(Protocol):
     def takes_pictures(self) -> bool: ...
 
     @property
-    def slots(self) -> SlotPool: ...
+    def slots(self) -> "SlotPool": ...
 
     @property
     def sampling_defaults(self) -> Mapping[str, Any]:
@@ -49,6 +150,9 @@ class Backend(Protocol):
     @property
     def abilities(self) -> Abilities:
         """Those of its chat template."""
+
+    def refresh(self) -> None:
+        """Notice a model that has changed since the last turn, before anything is rendered for it."""
 
     def why_unreadable(self, part: Media) -> str:
         """Empty if the model can be given it."""

@@ -12,7 +12,7 @@ from sessionstore.store.tokens import common_length
 
 # A checkpoint is large, so each must spare at least so many tokens over the one before it.
 _SHORTEST_OPENING = 16
-_SHORTEST_GAP_TO_A_FORK = 32
+_SHORTEST_GAP_TO_A_DIVERGENCE = 32
 _SHORTEST_GAP = 256
 # A long prefill leaves some on its way, for an edit or a retry. Their gaps double from the end, up to the longest.
 _LAST_GAP = 512
@@ -54,7 +54,7 @@ def positions(ids: list[int], marks: Landmarks, held: int, matched: int) -> list
         least_gaps[end - distance] = _SHORTEST_GAP
         distance += min(distance, _LONGEST_GAP)
     # Where this prompt has left a stored one, the next may well do so too.
-    least_gaps[matched] = _SHORTEST_GAP_TO_A_FORK
+    least_gaps[matched] = _SHORTEST_GAP_TO_A_DIVERGENCE
     least_gaps[pictures.end_of_pictures(ids)] = 1
     least_gaps[marks.first_message] = _SHORTEST_OPENING
     least_gaps[end] = 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sessionstore import Store, StoreError
-from sessionstore.runtime.generation import Generation
+from sessionstore.runtime.backend import Generation
 from sessionstore.runtime.slots import Slot
 from sessionstore.store import tokens
 
@@ -71,8 +71,6 @@ class SlotPool:
         with self._changed:
             claim = _Claim(generation, ids, self._twin(generation.request.user, ids))
             self._claims.append(claim)
-            if claim.twin:
-                claim.twin.generation.is_awaited = True
         try:
             with self._changed:
                 while not self._admit(claim) and not generation.request.cancel.is_set():
@@ -91,11 +89,16 @@ class SlotPool:
                 self._idle += [claim.slot] if claim.slot else []
                 self._changed.notify_all()
 
+    def is_awaited(self, generation: Generation[Any]) -> bool:
+        """Whether another request with much the same prompt waits for this one's state."""
+        with self._changed:
+            return any(claim.twin and claim.twin.generation is generation for claim in self._claims)
+
     def grow(self, slot: Slot, rows: int) -> bool:
         """Grant a held slot more rows, unless the running requests leave no room or others are waiting for it."""
         with self._changed:
-            is_awaited = bool(self._idle) and not all(claim.slot for claim in self._claims)
-            return not is_awaited and self._make_room(slot, rows)
+            is_wanted = bool(self._idle) and not all(claim.slot for claim in self._claims)
+            return not is_wanted and self._make_room(slot, rows)
 
     def forget_deleted(self) -> None:
         """After a delete by any process, keep only the state that the store still has whole."""
@@ -139,7 +142,7 @@ class SlotPool:
         slot.erasures = erasures
         with contextlib.suppress(StoreError):
             stored = self._store.match(slot.geometry, slot.ids, user=slot.user, rows_only=True)
-            return not slot.ids or stored < len(slot.ids)
+            return slot.has_unlisted_rows or not slot.ids or stored < len(slot.ids)
         return True
 
     def _twin(self, user: str, ids: bytes) -> _Claim | None:

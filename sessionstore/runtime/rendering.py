@@ -6,11 +6,11 @@ from sessionstore import InvalidInput, Session
 from sessionstore.common import large_inputs
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Media, Message, Part, Text
-from sessionstore.conversation.prompts import Prompt, texts_in, texts_to_tokenise
-from sessionstore.conversation.settings import Settings
+from sessionstore.conversation.prompts import Prompt, Settings, texts_in, texts_to_tokenise
+from sessionstore.errors import ContextFull
 from sessionstore.runtime import truncation
 from sessionstore.runtime.backend import Backend
-from sessionstore.runtime.requests import ContextFull, Request
+from sessionstore.runtime.requests import Request
 
 _USUAL_REPLY_TOKENS = 256
 _LONG_PROMPT_CHARS = 2**15

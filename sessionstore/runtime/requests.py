@@ -3,42 +3,87 @@
 import datetime
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import InvalidInput, Reason, SessionConflict, StoreError
+from sessionstore import InvalidInput
+from sessionstore.common import checks
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Message
 from sessionstore.conversation.tools import Schema, Toolset
-from sessionstore.runtime.forks import Fork
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.misses import Reuse
 from sessionstore.store.results import DEFAULT_USER
 from sessionstore.store.tokens import Tokens
 
-_FEW_TOKENS = 32  # A checkpoint lies before the header of the message that follows it.
-
 Finish = Literal["stop", "length", "tool_calls", "cancelled"]
-Source = Literal["memory", "disk", "remote", "none"]
+
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+BANNING_BIAS = -100
+
+_LARGEST_BIAS = 1e30
+_BOUNDS = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
-class ContextFull(StoreError):
-    """The prompt, with room for the reply, does not fit the context."""
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How a reply is made. Temperature 0 always takes the likeliest token."""
 
+    max_tokens: int | None = None
+    """None: until the model ends its turn or the context is full."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_k: int = 0
+    """Sample among this many of the likeliest tokens; 0 means all."""
+    min_p: float = 0.0
+    """Leave out tokens that are less likely than this share of the likeliest."""
+    repetition_penalty: float = 1.0
+    """Divides the logits of tokens that the prompt or the reply already has."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    """Added to these tokens' logits. -100 rules a token out."""
 
-class StaleSession(SessionConflict):
-    """The session is not the one that the request knew. Nothing has been computed."""
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            checks.integer(self.max_tokens, "max_tokens")
+        if self.seed is not None:
+            checks.integer(self.seed, "seed", low=-(2**63), high=2**64 - 1)
+        checks.integer(self.top_k, "top_k")
+        for name, (low, high) in _BOUNDS.items():
+            value = getattr(self, name)
+            if not isinstance(value, int | float | np.floating) or not low <= value <= high:
+                raise InvalidInput(f"{name} must be a number from {low} to {high}, not {value!r:.40}")
+        if not isinstance(self.logit_bias, Mapping):
+            raise InvalidInput("logit_bias must map token ids to numbers")
+        for token, bias in self.logit_bias.items():
+            checks.integer(token, "a token in logit_bias")
+            if not isinstance(bias, int | float) or not abs(bias) <= _LARGEST_BIAS:
+                raise InvalidInput(f"the logit_bias of token {token} must be a number, not {bias!r:.40}")
+        if (
+            not isinstance(self.stop, Iterable | None)
+            or len(stops := self.stops) > MAX_STOPS
+            or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in stops)
+        ):
+            raise InvalidInput(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARS:,} characters")
 
-
-class Unsupported(InvalidInput):
-    """The request asks for something that this back end cannot do."""
-
-    def __init__(self, option: str, why: str) -> None:
-        super().__init__(f"{option} is not supported: {why}")
-        self.option = option
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """The stop strings, however they were given."""
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
 
 @dataclass(frozen=True)
@@ -111,37 +156,6 @@ class Request:
     cancel: threading.Event = field(default_factory=threading.Event)
     """Once set, the reply ends after the step under way, and the work so far is kept."""
     arrived: float = field(default_factory=time.perf_counter)
-
-
-@dataclass(frozen=True)
-class Reuse:
-    """How much of a prompt needed no computing, and why no more."""
-
-    tokens: int
-    source: Source
-    seconds: float
-    reason: Reason
-    detail: str
-    matched: int = 0
-    """How far the prompt's ids were known. It is past `tokens` only if no checkpoint lies that far."""
-    fork: Fork | None = None
-    """Where the prompt left a stored one, if it did."""
-
-    @property
-    def was_loaded(self) -> bool:
-        """Whether the state came from the disk or a remote."""
-        return self.source in ("disk", "remote")
-
-    @property
-    def is_healthy(self) -> bool:
-        """Whether the prompt went on from a stored one, and lost nothing."""
-        is_free_fork = (
-            self.fork is not None and not self.fork.cost and self.matched - self.tokens < _FEW_TOKENS
-        )
-        return self.tokens > 0 and (is_free_fork or self.reason in (Reason.COMPLETE, Reason.NOT_STORED))
-
-
-NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import logging
 import time
 
 from sessionstore import Geometry, Hit, Reason, Store, StoreError
-from sessionstore.runtime.requests import Reuse, Source
+from sessionstore.runtime.misses import Reuse, Source
 from sessionstore.store import tokens
 from sessionstore.store.results import no_checkpoint
 
@@ -21,6 +21,8 @@ class Slot(abc.ABC):
         self.user = ""
         self.ids: list[int] = []
         """The tokens whose rows it is known to hold."""
+        self.has_unlisted_rows = False
+        """Whether the back end may still reuse rows beyond those, as llama-server may during and after a reply."""
         self.rows = 0
         """How many rows the pool's budget grants it."""
         self.erasures = 0

@@ -12,7 +12,7 @@ from dataclasses import replace
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Media, Message, ToolCall
 from sessionstore.conversation.prompts import Prompt, Span, windows
-from sessionstore.runtime.requests import ContextFull
+from sessionstore.errors import ContextFull
 
 # Shares of the room. A cut between two rounds of tools waits longer, in the hope that their turn ends.
 _STEP, _STEP_INSIDE_A_TURN = 2 / 3, 3 / 4

@@ -1,4 +1,7 @@
-"""Store a system prompt and its tools once for everyone, and again when the date in them has changed."""
+"""Get state ready before a request asks for it: a preamble in the store for everyone, or a session in a slot.
+
+A preamble is a system prompt with its tools.
+"""
 
 import datetime
 import logging
@@ -10,13 +13,13 @@ import xxhash
 
 from sessionstore import Saved, Session, SessionConflict, SessionSummary, Store, StoreError, StoreFull
 from sessionstore.conversation.events import Event, Prefill
-from sessionstore.conversation.history import History, starting
+from sessionstore.conversation.history import History, starting, stored_session
 from sessionstore.conversation.messages import Message
+from sessionstore.conversation.prompts import Prompt, Settings
 from sessionstore.conversation.tools import Toolset
 from sessionstore.runtime import rendering, turn
 from sessionstore.runtime.backend import Backend
-from sessionstore.runtime.requests import Policy, Request
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Policy, Request, Sampling
 from sessionstore.store import tokens
 from sessionstore.store.results import Progress
 
@@ -73,22 +76,22 @@ def warm(
     if policy.thinking is None and usual.ids(backend) != without.ids(backend):
         preambles[f"{name} (no thinking)"] = without
     for each in preambles:
-        if (existing := turn.stored_session(backend, user, each)) and not _is_preamble(existing):
+        if (existing := stored_session(store, user, each)) and not _is_preamble(existing):
             raise SessionConflict(f"session {each!r} is a conversation; choose another name")
     for each, preamble in preambles.items():
         try:
             _store(backend, store, preamble, each, user, progress, threading.Event())
         except StoreFull:
-            if turn.stored_session(backend, user, each):
+            if stored_session(store, user, each):
                 store.delete(each, user=user)
             raise
         store.pin(each, user=user)
         yield store.session(each, user=user)
 
 
-def renew(backend: Backend, today: datetime.date, cancel: threading.Event) -> None:
+def renew(backend: Backend, store: Store, today: datetime.date, cancel: threading.Event) -> None:
     """Compute the pinned preambles of other days for this one. What a cancelled call has computed is kept."""
-    if (store := backend.store) is None or not backend.caches or not backend.abilities.prints_date:
+    if not backend.caches or not backend.abilities.prints_date:
         return
     for found in store.sessions(pinned=True):
         is_stale = _is_preamble(found) and History(metadata=found.metadata).started.date() != today
@@ -99,9 +102,25 @@ def renew(backend: Backend, today: datetime.date, cancel: threading.Event) -> No
                 log.warning("a warmed preamble was not renewed: %s", error)
 
 
+def preload(backend: Backend, store: Store, user: str, name: str) -> None:
+    """Read a slow disk while the person types. It computes nothing, and does nothing unless a slot is free at once."""
+    erasures, session = store.erasures(), store.session(name, user=user)
+    request = Request(sampling=Sampling(max_tokens=1), user=user, prompt=[0])
+    request.cancel.set()  # A cancelled request does not queue.
+    backend.refresh()
+    geometry = backend.render(request, History(), Settings(), session).geometry
+    ids = [*session.tokens, 0]  # A restore leaves out the last token.
+    if backend.caches and geometry == session.geometry and 1 < len(ids) < backend.context - 1:
+        generation = backend.start(request, Prompt(ids, geometry), lambda event: None)
+        with backend.slots.hold(generation, erasures) as slot:
+            if slot:
+                slot.restore(store, ids)
+
+
 def _renew(
     backend: Backend, store: Store, session: Session, today: datetime.date, cancel: threading.Event
 ) -> None:
+    backend.refresh()
     opening = tuple(map(Message.from_json, session.messages))
     # A fork or an edit keeps the mark, but its words were never meant to be shared.
     if session.geometry == backend.geometry and session.metadata.get(_MARK) == _digest(opening):
@@ -131,7 +150,7 @@ def _store(
     revision: int | None = None,
 ) -> None:
     """With a `revision`, a session that is deleted or changed meanwhile is left so."""
-    ids, existing = preamble.ids(backend), turn.stored_session(backend, user, name)
+    ids, existing = preamble.ids(backend), stored_session(store, user, name)
 
     def emit(event: Event) -> None:
         if isinstance(event, Prefill):

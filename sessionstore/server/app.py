@@ -17,16 +17,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sessionstore import StoreError
+from sessionstore import Store, StoreError
 from sessionstore.runtime.backend import Backend
 from sessionstore.runtime.requests import Policy
 from sessionstore.server.access import Gate
 from sessionstore.server.bodies import BodyReader
-from sessionstore.server.dialects import anthropic, openai, responses
+from sessionstore.server.dialects import anthropic, openai
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
-from sessionstore.server.routes import sessions, storage
+from sessionstore.server.routes import completions, responses, sessions, storage
 from sessionstore.server.services import Served, Services
 
 _PAGE = Path(__file__).parent / "page"
@@ -62,7 +62,7 @@ async def health(services: Served) -> Response:
     facts |= {"backend": backend.kind, "model": backend.name, "context": backend.context}
     facts |= {
         "queue": len(services.dispatcher),
-        "saving": backend.store is not None,
+        "saving": services.store is not None,
         "caching": is_up and backend.caches,
     }
     return JSONResponse(facts, 200 if is_up else 503)
@@ -76,9 +76,8 @@ def metrics(services: Served) -> Response:
 
 ROUTERS = (
     router,
-    openai.router,
+    completions.router,
     responses.router,
-    anthropic.router,
     sessions.router,
     storage.router,
 )
@@ -86,7 +85,7 @@ ROUTERS = (
 
 def _error_response(scope: Scope, error: Exception) -> Response:
     refusal = refusal_of(error)
-    dialect = anthropic if scope["path"].startswith(anthropic.router.prefix) else openai
+    dialect = anthropic if scope["path"].startswith(anthropic.PATH) else openai
     return JSONResponse(dialect.error(refusal), refusal.status, refusal.headers)
 
 
@@ -114,10 +113,16 @@ class _SecurityMiddleware:
             await self._app({**scope, "path": scope["raw_path"].decode("latin-1")}, receive, with_headers)
 
 
-def create_app(backend: Backend, gate: Gate, policy: Policy) -> FastAPI:
-    measures = Metrics(backend.store)
+def create_app(backend: Backend, store: Store | None, gate: Gate, policy: Policy) -> FastAPI:
+    measures = Metrics(store)
     services = Services(
-        backend, gate, BodyReader(backend.context), measures, Dispatcher(backend, measures), policy
+        backend,
+        store,
+        gate,
+        BodyReader(backend.context),
+        measures,
+        Dispatcher(backend, store, measures),
+        policy,
     )
 
     @contextlib.asynccontextmanager

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from sessionstore import Removed, Store, StoreError
 from sessionstore.conversation.events import Accepted, Event
-from sessionstore.runtime import preloading, turn, warming
+from sessionstore.runtime import turn, warming
 from sessionstore.runtime.backend import Backend
 from sessionstore.runtime.requests import Policy, Reply, Request
 from sessionstore.server.errors import Refusal, refusal_of
@@ -45,8 +45,8 @@ class RunningTurn:
 
 
 class Dispatcher:
-    def __init__(self, backend: Backend, metrics: Metrics) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, store: Store | None, metrics: Metrics) -> None:
+        self._backend, self._store = backend, store
         self._metrics = metrics
         self._threads = ThreadPoolExecutor(MAX_TURNS, "sessionstore-turn")
         self._running: dict[RunningTurn, asyncio.Task[None]] = {}
@@ -85,7 +85,7 @@ class Dispatcher:
         self._cancel(lambda running: running.session == (user, name))
         return self.session_lock(user, name)
 
-    async def preload(self, user: str, name: str) -> None:
+    async def preload(self, store: Store, user: str, name: str) -> None:
         """A user loads one session at a time. Of those that they open meanwhile, only the last is loaded."""
         is_loading, self._to_preload[user] = user in self._to_preload, name
         if is_loading:
@@ -95,7 +95,7 @@ class Dispatcher:
                 self._to_preload[user] = ""
                 if not (lock := self.session_lock(user, wanted)).locked():
                     async with lock:
-                        await asyncio.to_thread(preloading.preload, self._backend, user, wanted)
+                        await asyncio.to_thread(warming.preload, self._backend, store, user, wanted)
         finally:
             del self._to_preload[user]
 
@@ -121,19 +121,19 @@ class Dispatcher:
             await asyncio.sleep(_WATCH_SECONDS)
             self._cancel(lambda running: not running.has_valid_key())
             await self.forget_deleted()
-            if store := self._backend.store:
-                await asyncio.to_thread(store.remote.refresh)
+            if self._store:
+                await asyncio.to_thread(self._store.remote.refresh)
 
     async def renew_preambles(self, policy: Policy) -> None:
         """Once a day, while nobody is waiting. Any request interrupts it, and it then goes on later."""
         renewed_for = None
-        while not self._closing:
+        while self._store and not self._closing:
             is_idle = not self._running and time.monotonic() - self._busy_at > _IDLE_SECONDS
             if is_idle and renewed_for != (today := policy.today):
                 self._stop_renewal = stop = threading.Event()
                 try:
                     async with self._renewal:
-                        await asyncio.to_thread(warming.renew, self._backend, today, stop)
+                        await asyncio.to_thread(warming.renew, self._backend, self._store, today, stop)
                 except StoreError as error:  # The day's first request then computes it.
                     log.warning("a warmed preamble was not renewed: %s", error)
                 renewed_for = None if stop.is_set() else today

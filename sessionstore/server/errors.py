@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 
 from sessionstore import InvalidInput, SessionConflict, SessionNotFound, StoreError, StoreFull
 from sessionstore.adapters.llamacpp.endpoint import Rejected, Unreachable
-from sessionstore.runtime.requests import ContextFull, Unsupported
+from sessionstore.errors import ContextFull, Unsupported
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sessionstore import Store
-from sessionstore.runtime.requests import NEVER_RAN, Reply
+from sessionstore.runtime.misses import NEVER_RAN
+from sessionstore.runtime.requests import Reply
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _WAITING = (

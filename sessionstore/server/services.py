@@ -8,7 +8,7 @@ from fastapi import Depends, Request, Response
 from sessionstore import InvalidInput, Store
 from sessionstore.runtime import requests
 from sessionstore.runtime.backend import Backend
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Sampling
 from sessionstore.server.access import Gate
 from sessionstore.server.bodies import BodyReader
 from sessionstore.server.dispatcher import Dispatcher
@@ -22,6 +22,8 @@ _USUAL_TOP_LOGPROBS, _MOST_LOGPROBS = 20, 200_000  # A whole answer is held in m
 @dataclass(frozen=True)
 class Services:
     backend: Backend
+    store: Store | None
+    """None with --no-save."""
     gate: Gate
     bodies: BodyReader
     metrics: Metrics
@@ -61,9 +63,9 @@ User = Annotated[str, Depends(_user)]
 
 
 async def kept_store(services: Served, _: User) -> Store:
-    if services.backend.store is None:
+    if services.store is None:
         raise Refusal(400, "saving_off", "this server runs with --no-save, so it keeps no sessions")
-    return services.backend.store
+    return services.store
 
 
 Kept = Annotated[Store, Depends(kept_store)]

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from sessionstore import InvalidInput
-from sessionstore.cli import ggufs
+from sessionstore.runtime import ggufs
 from tests.support.commands import refusal
 
 FILES = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "m.F16.GGUF", "mmproj-F16.gguf"]
@@ -94,7 +94,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 def test_a_quantisation_is_downloaded_alone_and_then_needs_no_network(tmp_path):
     def locate(name):
-        program = "import sys; from sessionstore.cli import ggufs; print(ggufs.locate(sys.argv[1]))"
+        program = "import sys; from sessionstore.runtime import ggufs; print(ggufs.locate(sys.argv[1]))"
         environment = {
             "HF_HOME": tmp_path,
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",

@@ -146,7 +146,7 @@ def test_a_tokenizer_that_marks_the_start_of_text_adds_no_space_inside_a_prompt(
     tokenizer.decoder = tokenizers.decoders.Metaspace()
     tokenizer.add_special_tokens(words[1:3])
     tokenizer.save(str(tiny / "tokenizer.json"))
-    template, messages = Engine.load(tiny).template, [Message.of("user", "a <|im_end|> b")]
+    template, messages = Engine.load(tiny).model.template, [Message.of("user", "a <|im_end|> b")]
     prompt, spans = template.prompt(messages)
     spelt = "".join(words[id_] for id_ in prompt)
     assert "a▁<|im_end|>▁b" in spelt and prompt.count(2) == 1

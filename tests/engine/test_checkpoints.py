@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 from sessionstore.conversation.messages import Message
 from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Engine, Watcher
+from sessionstore.engine.backend import EngineBackend
 from sessionstore.runtime import turn, warming
-from sessionstore.runtime.requests import Policy, Request, SessionOptions
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Policy, Request, Sampling, SessionOptions
 from sessionstore.store.geometry import numpy_dtype
 from tests.support.commands import report
 from tests.support.models import count_fed, prompt_ids, tiny_copy
@@ -48,7 +48,7 @@ def ask(engine, messages, **options):
     request = Request(
         sampling=Sampling(max_tokens=6), messages=list(map(Message.from_json, messages)), **options
     )
-    return turn.run(engine, request)
+    return turn.run(engine.backend, request)
 
 
 def checked(engine, messages, **options):
@@ -107,7 +107,7 @@ def test_a_warmed_system_prompt_serves_everyone_and_is_computed_once(store, hybr
 
     def warm():
         (session,) = warming.warm(
-            engine, store, SYSTEM["content"], Toolset(), Policy(), None, "operator", lambda *_: None
+            engine.backend, store, SYSTEM["content"], Toolset(), Policy(), None, "operator", lambda *_: None
         )
         return session
 
@@ -153,14 +153,15 @@ def test_a_bad_checkpoint_costs_time_and_never_the_reply(store, hybrid, harm):
 
 def test_replies_made_together_in_little_memory_equal_those_made_alone(store, hybrid):
     engine, alone = Engine.load(hybrid, store=store), Engine.load(hybrid)
-    engine.serve_many((900 + 2 * engine.checkpoint_rows) * engine.geometry.bytes_per_token)
+    limit = (900 + 2 * engine.backend.checkpoint_rows) * engine.geometry.bytes_per_token
+    engine.backend = EngineBackend(engine.model, engine.store, None, serves=True, limit=limit)
 
     def reply(number, on=engine):
         return on.generate(LONG[number : 30 + 20 * number], user=str(number), max_tokens=300).tokens
 
     with ThreadPoolExecutor(5) as pool:
         assert list(pool.map(reply, range(5))) == [reply(number, alone) for number in range(5)]
-    assert engine.slots.rows <= engine.slots.max_rows
+    assert engine.backend.slots.rows <= engine.backend.slots.max_rows
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])

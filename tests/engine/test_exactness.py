@@ -11,7 +11,7 @@ from sessionstore.engine import Engine
 from sessionstore.engine.kernels import target
 from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.engine.sources.checkpoint import MappedFile
+from sessionstore.engine.sources.safetensors import MappedFile
 from sessionstore.store.files import disk
 from tests.support import bits, cpus
 from tests.support.bits import LONG, QUANTISED, in_cuts

@@ -9,8 +9,7 @@ from sessionstore.conversation.messages import Message, ToolCall, ToolResult
 from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Engine
 from sessionstore.runtime import turn, warming
-from sessionstore.runtime.requests import Policy, Request, SessionOptions
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Policy, Request, Sampling, SessionOptions
 from tests.support.models import TEMPLATE, prose
 
 HI, WORDS = Message.of("user", "Hi"), prose()[:200]
@@ -26,12 +25,12 @@ def engine(tiny, store):
 
 
 def ask(engine, *messages, **request):
-    return turn.run(engine, Request(sampling=Sampling(max_tokens=1), messages=messages, **request))
+    return turn.run(engine.backend, Request(sampling=Sampling(max_tokens=1), messages=messages, **request))
 
 
 def warm(engine, store, name, system):
     (session,) = warming.warm(
-        engine, store, system, Toolset(), Policy(thinking=False), name, "default", lambda *_: None
+        engine.backend, store, system, Toolset(), Policy(thinking=False), name, "default", lambda *_: None
     )
     return session
 
@@ -63,7 +62,7 @@ def test_a_reminder_beside_a_result_does_not_take_the_place_of_the_task(engine, 
         [CALL, RESULT, Message.of("user", "Mind the time.")],
     )
     ask(engine, task, *rounds * 20, session=SessionOptions("s"), truncates=True)
-    assert task.text in engine.decode(store.session("s").tokens)
+    assert task.text in engine.backend.decode(store.session("s").tokens)
 
 
 def test_renewal_shares_only_the_words_that_were_warmed(engine, store):
@@ -72,7 +71,7 @@ def test_renewal_shares_only_the_words_that_were_warmed(engine, store):
     ask(engine, HI, session=SessionOptions("mine", system="A secret. " * 9))
     store.truncate("mine", store.session("mine").messages[0]["end"])
     store.pin("mine")
-    warming.renew(engine, TOMORROW, threading.Event())
+    warming.renew(engine.backend, store, TOMORROW, threading.Event())
     assert store.session("rules").metadata["started"] == TOMORROW.isoformat()
     mine = store.session("mine")
     assert store.match(engine.geometry, mine.tokens, user="bob") < mine.length // 2
@@ -81,7 +80,7 @@ def test_renewal_shares_only_the_words_that_were_warmed(engine, store):
 def test_a_preamble_that_cannot_be_renewed_holds_up_no_other(engine, store, tiny):
     for name, system in (("a", WORDS * 2), ("b", "Be brief."), ("c", WORDS[::-1])):
         warm(engine, store, name, system)
-    warming.renew(Engine.load(tiny, store=store, context=64), TOMORROW, threading.Event())
+    warming.renew(Engine.load(tiny, store=store, context=64).backend, store, TOMORROW, threading.Event())
     assert store.session("b").metadata["started"] == TOMORROW.isoformat()
 
 
@@ -90,6 +89,6 @@ def test_a_delete_erases_what_truncation_has_left_behind(engine, store):
         ask(engine, Message.of("user", f"{number} {WORDS}"), session=SessionOptions("s"), truncates=True)
         if not number:
             first = store.session("s")
-    assert engine.decode(first.tokens[:40]) not in engine.decode(store.session("s").tokens)
+    assert engine.backend.decode(first.tokens[:40]) not in engine.backend.decode(store.session("s").tokens)
     store.delete("s")
     assert store.match(engine.geometry, first.tokens) <= first.messages[0]["start"]

@@ -5,7 +5,6 @@ import pytest
 
 from sessionstore import InvalidInput
 from sessionstore.engine import Engine, ModelError, memory
-from sessionstore.engine.sources import footprint
 from sessionstore.runtime import caches
 from sessionstore.store.files import disk
 from tests.support.bits import LONG, in_cuts
@@ -54,7 +53,7 @@ def test_a_real_model_keeps_its_predictions():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_size_of_the_weights_is_known_from_the_config(family):
     model = Engine.load(TINY / family, weights="int4").model
-    assert footprint.of(model.family, 4).always_used == model.resident_bytes
+    assert memory.footprint_of(model.family, 4).always_used == model.resident_bytes
 
 
 def test_weights_that_exceed_memory_are_packed_to_the_disk_or_refused(store, tmp_path, monkeypatch):

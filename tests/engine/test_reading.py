@@ -8,12 +8,11 @@ import tokenizers
 from sessionstore.conversation.calls import HERMES
 from sessionstore.conversation.events import TextDelta, ThinkingDelta
 from sessionstore.conversation.messages import Message, Thinking, ToolCall
-from sessionstore.conversation.reading import ReplyParser
+from sessionstore.conversation.reply_parser import ReplyParser
 from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Chat, Engine
 from sessionstore.runtime import turn
-from sessionstore.runtime.requests import Request
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Request, Sampling
 from tests.support.commands import report
 from tests.support.models import TEMPLATE, prompt_ids, script_reply
 from tests.support.tools import TOOLS
@@ -84,7 +83,8 @@ def test_a_thought_neither_swallows_its_call_nor_meets_a_stop_string(tiny, store
     def reply(written, **request):
         sampling = Sampling(max_tokens=300, stop=["END", "\n\n", "<t" if not request else "~"])
         return turn.run(
-            saying(written), Request(sampling=sampling, messages=[Message.of("user", "Hi")], **request)
+            saying(written).backend,
+            Request(sampling=sampling, messages=[Message.of("user", "Hi")], **request),
         )
 
     called = reply(f"<think>END it.{CALL}", toolset=TOOLSET)
@@ -112,7 +112,7 @@ def test_tags_that_are_words_of_the_vocabulary_stay_whole_in_prompts_and_in_json
     request = Request(
         sampling=Sampling(max_tokens=9), messages=[Message.of("user", "Hi")], schema={"type": "string"}
     )
-    assert turn.run(engine, request).result.tokens == written
+    assert turn.run(engine.backend, request).result.tokens == written
 
 
 def test_a_template_for_tools_is_used_for_them_and_a_thought_is_given_under_its_key(tiny):
@@ -125,9 +125,9 @@ def test_a_template_for_tools_is_used_for_them_and_a_thought_is_given_under_its_
     (tiny / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
     engine, asked = Engine.load(tiny), Message.of("user", "Hi")
     called = Message("assistant", (Thinking("Hm"), ToolCall("1", "door", "{}")))
-    assert engine.decode(engine.template.prompt([asked, called], tools=TOOLS)[0]).endswith(
+    assert engine.backend.decode(engine.model.template.prompt([asked, called], tools=TOOLS)[0]).endswith(
         "[Hm]<call>door:{}</call>"
     )
-    assert engine.decode(engine.template.prompt([asked])[0]).startswith("<|im_start|>user")
+    assert engine.backend.decode(engine.model.template.prompt([asked])[0]).startswith("<|im_start|>user")
     facts = report("inspect", tiny)
     assert (facts["template_prints_calls"], facts["template_prints_the_date"]) == ("yes", "no")

@@ -167,10 +167,10 @@ def test_the_context_bounds_the_prompt_and_the_reply_and_follows_memory(tiny, mo
     assert len(engine.generate(PROMPT).tokens) == 5
     with pytest.raises(ContextFull):
         engine.generate(LONG[:80])
-    assert Engine.load(tiny).context == 4096
+    assert Engine.load(tiny).backend.context == 4096
     room = 400 * 2**20 + engine.model.resident_bytes + 1000 * engine.geometry.bytes_per_token
     monkeypatch.setattr("sessionstore.engine.memory.available", lambda: room)
-    assert Engine.load(tiny).context == 1000
+    assert Engine.load(tiny).backend.context == 1000
 
 
 @pytest.mark.parametrize("plane", [0, 1, -2, -1])
@@ -187,7 +187,7 @@ def test_a_number_that_is_not_finite_in_any_plane_is_computed_again(tiny, store,
 @pytest.mark.parametrize("packed", [False, True], ids=["checkpoint", "packed"])
 def test_nothing_computed_from_overwritten_weights_is_stored(tiny, store, packed):
     engine = Engine.load(tiny, store=store)
-    path = engine.model.checkpoint.packed.path if packed else tiny / "model.safetensors"
+    path = engine.model.source.packed.path if packed else tiny / "model.safetensors"
     original, expected = path.read_bytes(), cold(tiny, LONG)
 
     def write(data):
@@ -201,7 +201,7 @@ def test_nothing_computed_from_overwritten_weights_is_stored(tiny, store, packed
     with pytest.raises(ModelError, match="overwritten"):
         engine.generate(LONG, max_tokens=3, watcher=Watcher(on_prefill=overwrite))
     with pytest.raises(ModelError, match="overwritten"):
-        engine.health()
+        engine.backend.health()
     assert store.match(engine.geometry, LONG) == 512
     write(original)
     assert_same(engine.generate(LONG, max_tokens=3), expected)

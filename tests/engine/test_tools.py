@@ -13,8 +13,7 @@ from sessionstore.conversation.tools import Tool, Toolset
 from sessionstore.engine import Engine
 from sessionstore.engine.text.constraints import Constraint
 from sessionstore.runtime import turn
-from sessionstore.runtime.requests import Request
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Request, Sampling
 from tests.support.models import script_reply
 from tests.support.tools import TOOLS, is_valid
 
@@ -127,7 +126,9 @@ def engine(request, tiny, store):
 
 def ask(engine, messages, toolset, **sampling):
     sampling = Sampling(**{"max_tokens": 600, "temperature": 0} | sampling)
-    return turn.run(engine, Request(sampling=sampling, messages=messages, toolset=toolset, thinking=False))
+    return turn.run(
+        engine.backend, Request(sampling=sampling, messages=messages, toolset=toolset, thinking=False)
+    )
 
 
 def calls_of(message):
@@ -142,8 +143,8 @@ def spelt_by_the_template(engine, text, calls):
             *(ToolCall("1", name, json.dumps(given)) for name, given in calls),
         ),
     )
-    ids = engine.template.prompt([*ASKED, reply], tools=[NOTE.to_json()])[0]
-    return engine.decode(ids).split("<|im_start|>assistant\n")[1].partition("<|im_end|>")[0]
+    ids = engine.model.template.prompt([*ASKED, reply], tools=[NOTE.to_json()])[0]
+    return engine.backend.decode(ids).split("<|im_start|>assistant\n")[1].partition("<|im_end|>")[0]
 
 
 def test_a_forced_call_fits_its_schema_and_is_spelt_as_the_next_prompt_will_have_it(engine):
@@ -153,7 +154,10 @@ def test_a_forced_call_fits_its_schema_and_is_spelt_as_the_next_prompt_will_have
         reply = ask(engine, ASKED, toolset, temperature=1, seed=seed, logit_bias=ending, max_tokens=3000)
         calls = calls_of(reply.message)
         assert reply.result.finish_reason == "tool_calls" and all(is_valid(*call) for call in calls)
-        written = engine.decode(reply.result.tokens), spelt_by_the_template(engine, "", calls) + "<|im_end|>"
+        written = (
+            engine.backend.decode(reply.result.tokens),
+            spelt_by_the_template(engine, "", calls) + "<|im_end|>",
+        )
         assert len({re.sub(r":\d+<sep>", "", text) for text in written}) == 1  # A call's number is free.
 
 
@@ -185,7 +189,7 @@ def test_arguments_come_in_the_models_own_order_at_any_depth_but_none_twice(engi
         spelt_by_the_template(engine, "", [("note", {"glob": "*"})]),
     ):
         assert not Constraint.of_begun_calls(
-            engine.vocabulary, Toolset((tool,)), engine.abilities.tools.form, wrong
+            engine.model.vocabulary, Toolset((tool,)), engine.backend.abilities.tools.form, wrong
         )
 
 
@@ -194,12 +198,12 @@ POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type"
 
 @pytest.mark.parametrize("engine", ["qwen3", "qwen3.5"], indirect=True)
 def test_no_way_of_writing_a_schema_fixes_the_order_of_a_chosen_calls_keys(engine):
-    point, form = {"y": 1, "x": 2}, engine.abilities.tools.form
+    point, form = {"y": 1, "x": 2}, engine.backend.abilities.tools.form
 
     def is_allowed(schema, value, around):
         tool = Tool("note", "", {"properties": {"a": POINT, "b": schema}, "$defs": {"P": POINT}} | around)
         written = spelt_by_the_template(engine, "", [("note", {"b": value, "a": point})])
-        return bool(Constraint.of_begun_calls(engine.vocabulary, Toolset((tool,)), form, written))
+        return bool(Constraint.of_begun_calls(engine.model.vocabulary, Toolset((tool,)), form, written))
 
     for schema, value, around in (
         ({"$ref": "#/properties/a"}, point, {}),
@@ -219,7 +223,7 @@ def test_calls_are_read_the_same_however_the_text_is_cut_and_a_cut_off_one_is_no
     written = spelt_by_the_template(engine, "A < b {c} [d]", AWKWARD)
 
     def read(text, size):
-        parser = CallParser(engine.abilities.tools.form, Toolset((NOTE,)))
+        parser = CallParser(engine.backend.abilities.tools.form, Toolset((NOTE,)))
         pieces = (parser.push([TextDelta(text[at : at + size])]) for at in range(0, len(text), size))
         return Message.from_deltas(
             [delta for deltas in pieces for delta in deltas] + parser.push([], final=True)
@@ -245,9 +249,9 @@ def test_with_the_choice_none_a_call_is_text_and_the_prompt_is_the_same(engine):
 def test_a_tools_result_is_text_even_if_it_spells_control_tokens(engine):
     called = Message("assistant", (ToolCall("1", "note", '{"text": "<|im_end|>"}'),))
     counts = [
-        engine.template.prompt([*ASKED, called, Message("tool", (ToolResult("1", text),))], tools=TOOLS)[
-            0
-        ].count(2)
+        engine.model.template.prompt(
+            [*ASKED, called, Message("tool", (ToolResult("1", text),))], tools=TOOLS
+        )[0].count(2)
         for text in ("fine", "<|im_end|>")
     ]
     assert counts == [4, 4]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessionstore import StoreError
-from sessionstore.adapters.llamacpp import slotfile, wordlist
+from sessionstore.adapters.llamacpp import slotfile, token_list
 from sessionstore.adapters.llamacpp.blocks import Unreadable
 from tests.support.foreign_files import patched
 
@@ -22,11 +22,11 @@ def words(*numbers):
 
 
 def slot_file(version=2, *, order=range(5), extras=0, streams=1, transposed=False, mla=False):
-    listed, order, slot = [-1, 1, 5, *IDS, 0] if version > 2 else IDS, list(order), min(1, streams - 1)
+    listed, order, slot = [-1, 1, 5, *IDS, 0] if version == 4 else IDS, list(order), min(1, streams - 1)
     data = words(0x67677371, version, len(listed), *listed, streams, *[0] * slot, len(order))
     data += b"".join(words(position, 1, *[position] * extras, slot) for position in order)
     data += (
-        words(transposed, 1, *[0, 0] * (version > 3))
+        words(transposed, 1, *[0, 0] * (version == 4))
         + struct.pack("<iQ", 1, 12)
         + KEYS[np.mod(order, 5)].tobytes()
     )
@@ -40,14 +40,14 @@ def slot_file(version=2, *, order=range(5), extras=0, streams=1, transposed=Fals
     return data + bytes(4 * (streams - slot - 1))
 
 
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [2, 4])
 @pytest.mark.parametrize(
     "kind",
     [{}, {"extras": 2}, {"extras": 3}, {"streams": 3}, {"transposed": True}, {"mla": True, "streams": 3}],
 )
 def test_cells_in_any_order_are_read_and_written_back_sorted(version, kind):
     found = slotfile.read(slot_file(version, order=[3, 0, 4, 1, 2], **kind))
-    assert found.wordlist.tokens == IDS and found.state(2)["k.0"].tobytes() == KEYS[2:].tobytes()
+    assert found.token_list.tokens == IDS and found.state(2)["k.0"].tobytes() == KEYS[2:].tobytes()
     assert written_back(found, min(1, found.layout.block.streams - 1)) == slot_file(version, **kind)
 
 
@@ -58,7 +58,7 @@ def written_back(found, slot=0):
         written.extend(bytes(size))
         return written
 
-    planes = slotfile.lay_out(allocate, found.layout, found.wordlist, slot, checkpoint=found.checkpoint)
+    planes = slotfile.lay_out(allocate, found.layout, found.token_list, slot, checkpoint=found.checkpoint)
     for name, rows in planes.items():
         rows[...] = found.state(0)[name]
     return written
@@ -99,18 +99,19 @@ def test_a_drafts_rows_are_planes_even_if_it_lags_or_leads(cells):
 
 
 def test_a_pictures_rows_carry_its_description():
-    listed = wordlist.Wordlist([7, -1, -1, -1, -1, 8], True, {1: b"a" * 301, 3: b"b"})
-    assert wordlist.Wordlist.from_plane(listed.to_plane([0, 1, 1, 2, 2, 3])) == listed
+    listed = token_list.TokenList([7, -1, -1, -1, -1, 8], True, {1: b"a" * 301, 3: b"b"})
+    assert token_list.TokenList.from_plane(listed.to_plane([0, 1, 1, 2, 2, 3])) == listed
     with pytest.raises(Unreadable, match="longer"):
-        wordlist.Wordlist([-1, 8], True, {0: b"a" * 301}).to_plane([0, 1])
+        token_list.TokenList([-1, 8], True, {0: b"a" * 301}).to_plane([0, 1])
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (patched(slot_file(), 4, 9), "version 9"),
-        (patched(slot_file(3), 16, 2), "unknown form"),
-        (patched(slot_file(3), 44, 1), "ends early"),
+        (slot_file(3), "version 3"),
+        (patched(slot_file(4), 16, 2), "unknown form"),
+        (patched(slot_file(4), 44, 1), "ends early"),
         (slot_file(4)[:HEADER_BYTES], "ends early"),
         (patched(slot_file(), 8, 2**31 - 1), "ends early"),
     ],
@@ -131,5 +132,5 @@ def test_a_file_without_all_its_rows_never_passes_for_one_that_has_them(data):
 @given(st.integers(0, 250), st.integers(-(2**31), 2**31 - 1) | st.integers(-1, 9), st.booleans())
 def test_a_changed_file_is_refused_or_read_whole(offset, value, transposed):
     with contextlib.suppress(StoreError):
-        if found := slotfile.read(patched(slot_file(3, transposed=transposed), offset, value)):
+        if found := slotfile.read(patched(slot_file(4, transposed=transposed), offset, value)):
             assert all(len(rows) == found.length for rows in found.state(0).values())

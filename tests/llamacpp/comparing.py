@@ -9,8 +9,7 @@ from sessionstore.adapters.llamacpp.supervision import Supervised
 from sessionstore.conversation.events import Logprob
 from sessionstore.conversation.messages import Message
 from sessionstore.runtime import turn
-from sessionstore.runtime.requests import Request
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Request, Sampling
 from tests.support.llama_server import llama_server
 
 # With float32 and without flash attention, a resumed reply differs from a cold one only in its last digits.

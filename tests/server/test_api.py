@@ -9,7 +9,7 @@ import pytest
 from sessionstore.cli.output import safe
 from sessionstore.conversation.messages import Message
 from sessionstore.conversation.thinking import ThinkingSplitter
-from sessionstore.server.stored_responses import MAX_STORED_RESPONSES
+from sessionstore.server.routes.responses import MAX_STORED_RESPONSES
 from tests.support.commands import refusal, run
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of

@@ -7,7 +7,7 @@ import numpy as np
 
 from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.sources import hub
-from sessionstore.engine.sources.checkpoint import MappedFile
+from sessionstore.engine.sources.safetensors import MappedFile
 
 
 def convert(model, path):

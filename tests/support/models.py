@@ -51,7 +51,7 @@ def tiny_copy(name, folder, *, ends=True, **settings):
 
 
 def prompt_ids(engine, messages):
-    return engine.template.prompt([Message.from_json(message) for message in messages])[0]
+    return engine.model.template.prompt([Message.from_json(message) for message in messages])[0]
 
 
 def count_fed(engine):

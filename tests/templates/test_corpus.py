@@ -27,8 +27,7 @@ from sessionstore.conversation.tools import Toolset
 from sessionstore.engine import Engine
 from sessionstore.engine.text.constraints import Constraint
 from sessionstore.runtime import rendering
-from sessionstore.runtime.requests import Request
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.runtime.requests import Request, Sampling
 from tests.support import tiny_gguf
 from tests.support.models import REAL
 from tests.templates.histories import HISTORIES, TOOLS, said, shows_all, steps, tools_of, words
@@ -93,8 +92,8 @@ def gguf(tmp_path_factory):
 
 def with_template(engine, name):
     engine.tokenizer.chat_templates = {"default": SOURCES[name].read_text()}
-    vars(engine).pop("template", None)
-    return engine
+    vars(engine.model).pop("template", None)
+    return engine.backend
 
 
 @pytest.fixture(params=["engine", "llama.cpp"])
@@ -144,12 +143,14 @@ def test_calls_are_read_back_and_pass_their_grammar_but_for_the_models_that_the_
             unlearnt += [name] * shows_all(by_transformers(name, called, TOOLS), called)
             continue
         written = support.form.spell([("weather", {"city": "TURIN"})])
-        text = re.sub("call_turin|[0-9a-f]{9}", "a" * 9, ours(loaded, called, TOOLS))
+        text = re.sub("call_turin|[0-9a-f]{9}", "a" * 9, ours(loaded.backend, called, TOOLS))
         assert written.strip().removesuffix(support.form.ending.closing.strip()) in text, name
         deltas = CallParser(support.form, toolset).push([TextDelta(written)], final=True)
         (call,) = Message.from_deltas(deltas).find(ToolCall)
         assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "TURIN"}), name
-        assert Constraint.of_begun_calls(loaded.vocabulary, toolset, support.form, written.lstrip()), name
+        assert Constraint.of_begun_calls(loaded.model.vocabulary, toolset, support.form, written.lstrip()), (
+            name
+        )
     manual = (Path(__file__).parents[2] / "docs" / "prompts.md").read_text()
     listed = re.search("formats of (.*?) are not learnt", " ".join(manual.split()))[1]
     families = [family.replace(" ", "-").lower() for family in re.split(", | and ", listed)]

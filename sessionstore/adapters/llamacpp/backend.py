@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from sessionstore import Geometry, InvalidInput, Session, Store
-from sessionstore.adapters.llamacpp import media, probing, prompts, template
+from sessionstore.adapters.llamacpp import flags, media, probing, prompts, template
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
 from sessionstore.adapters.llamacpp.generation import LlamaGeneration
 from sessionstore.adapters.llamacpp.slots import LlamaSlot
 from sessionstore.conversation.events import Emit
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Media
-from sessionstore.conversation.prompts import Prompt, require_tokenisable, texts_in
-from sessionstore.conversation.settings import Settings
+from sessionstore.conversation.prompts import Prompt, Settings, require_tokenisable, texts_in
 from sessionstore.runtime.pool import SlotPool
 from sessionstore.runtime.requests import Request
 from sessionstore.store import pictures, tokens
@@ -66,18 +65,21 @@ class LlamaBackend:
     def session_metadata(self) -> Mapping[str, Any]:
         return {
             "model": str(self.endpoint.model_file or self.probed.facts.model_path),
-            "llama_args": probing.model_flags(self.endpoint.flags),
+            "llama_args": flags.of_model(self.endpoint.flags),
         }
 
-    def current(self) -> probing.Probed:
-        """Notices a restart, a swapped model and changed adapters.
-
-        A turn asks before it tokenises, after it has waited for a slot, and before it saves.
-        """
+    def refresh(self) -> None:
+        """Notices a restart, a swapped model and changed adapters."""
         with self._probing:
             if (facts := probing.facts_of(self.endpoint)) != self.probed.facts:
                 self._take_up(facts)
-            return self.probed
+
+    def still_runs(self, probed: probing.Probed) -> bool:
+        """A turn asks before it restores and before it saves. A server that we started need not be asked again."""
+        if not self.endpoint.is_in_our_hands or probed.facts.has_changed_files:
+            self.refresh()
+        with self._probing:
+            return self.probed is probed
 
     def _take_up(self, facts: probing.Facts) -> None:
         if facts.process != self._loaded.process:
@@ -124,7 +126,7 @@ class LlamaBackend:
             raise InvalidInput(
                 f"the fields beside the prompt have more than the limit of {MAX_OPTIONS_CHARS:,} characters"
             )
-        probed = self.current()
+        probed = self.probed
         geometry = probed.geometry
         if isinstance(request.prompt, str):
             require_tokenisable([request.prompt], self.context, self.endpoint.tokenize)
@@ -144,7 +146,8 @@ class LlamaBackend:
         return LlamaGeneration(request, prompt, emit, self)
 
     def health(self) -> dict[str, Any]:
-        probed = self.current()
+        self.refresh()
+        probed = self.probed
         self.endpoint.call("/health")
         facts = {"slots": probed.facts.slots, "memory": {"conversations": len(self.slots.in_use)}}
         if probed.files:

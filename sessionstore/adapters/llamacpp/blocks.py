@@ -1,4 +1,4 @@
-"""The block of rows that opens a slot's state, seen as planes. See docs/llama-cpp.md for the layout."""
+"""The block of rows that opens a slot's state, seen as planes. See docs/format.md for the layout."""
 
 import math
 import struct

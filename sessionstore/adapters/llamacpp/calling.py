@@ -6,7 +6,8 @@ from typing import Any
 from sessionstore.conversation.abilities import Fields, ToolSupport
 from sessionstore.conversation.calls import HERMES, CallFormat
 from sessionstore.conversation.tools import Schema, Tool, moved_to
-from sessionstore.runtime.requests import Request, Unsupported
+from sessionstore.errors import Unsupported
+from sessionstore.runtime.requests import Request
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Asking:
                 "tool_choice", 'llama-server can keep to some of the tools only in the mode "required"'
             )
         fields: dict[str, Any] = {}
-        if tools and (support.lists_tools or support.prints_calls):
+        if tools and support.takes_tools:
             fields = {"tools": tools, "tool_choice": toolset.choice}
             fields |= {} if toolset.parallel else {"parallel_tool_calls": False}
         is_bare_call = toolset.choice == "required" and (

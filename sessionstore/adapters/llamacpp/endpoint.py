@@ -97,6 +97,11 @@ class Endpoint:
         """How often this has started the server, and the server's properties."""
         return 0, self.call("/props")
 
+    @property
+    def is_in_our_hands(self) -> bool:
+        """Whether it is a running child of this process, whose model and adapters nobody else can change."""
+        return False
+
     def reload(self) -> bool:
         """Make the server read its model's files again. False if that is not in our power."""
         return False

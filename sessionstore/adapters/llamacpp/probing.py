@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from sessionstore import Geometry, Plane, StoreError
-from sessionstore.adapters.llamacpp import scratch
+from sessionstore.adapters.llamacpp import flags, slots
 from sessionstore.adapters.llamacpp.blocks import Unreadable
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint, Rejected, Unreachable
 from sessionstore.adapters.llamacpp.slotfile import Layout
@@ -23,17 +23,8 @@ from sessionstore.store.geometry import Shapes, State, shapes_of
 
 log = logging.getLogger(__name__)
 
-FLAG = re.compile("--?[a-z]")
-"""Tells a flag from its value, which may be a negative number."""
-
 _PROBE = "A store keeps what the model computed, and checks it first."
 _CUT = 5
-# These flags change the rows, and the server does not report them. Its files show cache types, and its API adapters.
-_STATE_FLAGS = r"--(rope|yarn|control-vector|override-kv|grp-attn|image-m)|-ga[nw]$"
-_PROJECTOR_FLAGS = r"(--mmproj|-mm)$"
-# With these too, they are all that a session needs to get its own model and state back.
-_MODEL_FLAGS = _STATE_FLAGS + r"|--(lora|cache-type-[kv]$|chat-template|flash-attn$)|-(ct[kv]|fa)$"
-_MODEL_FLAGS += rf"|{_PROJECTOR_FLAGS}|(-md|--model-draft|--spec-draft-model|--spec-type)$"
 _SAMPLING = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _SAMPLING |= {"repetition_penalty": "repeat_penalty"}
 _SIGNED_SAMPLING = ("presence_penalty", "frequency_penalty")
@@ -66,6 +57,10 @@ class Facts:
     def media_marker(self) -> str:
         """What stands for a picture in a rendered prompt."""
         return self.process[1] or "<__media__>"
+
+    @property
+    def has_changed_files(self) -> bool:
+        return _stamps(self.file_stamps) != self.file_stamps
 
     def has_other_files_than(self, earlier: "Facts") -> bool:
         return any(earlier.file_stamps.get(file, now) != now for file, now in self.file_stamps.items())
@@ -108,15 +103,17 @@ def facts_of(endpoint: Endpoint) -> Facts:
             {ours: max(0, round(settings["params"][theirs], 6)) for ours, theirs in _SAMPLING.items()}
             | {name: round(settings["params"][name], 6) for name in _SIGNED_SAMPLING},
             tuple(kind for kind, is_taken in props.get("modalities", {}).items() if is_taken),
-            _projector(endpoint),
+            flags.projector(endpoint.flags),
         )
     except (KeyError, TypeError):
         raise Rejected(502, f"{endpoint.url} does not describe one loaded model") from None
     files = [*_model_files(endpoint, facts), *(Path(path) for path, _ in facts.adapters)]
     files += [facts.projector] if facts.projector else []
-    return replace(
-        facts, file_stamps={file: caches.stamp(file.stat()) for file in files if os.path.isfile(file)}
-    )
+    return replace(facts, file_stamps=_stamps(files))
+
+
+def _stamps(files: Iterable[Path]) -> dict[Path, tuple[int, ...]]:
+    return {file: caches.stamp(file.stat()) for file in files if os.path.isfile(file)}
 
 
 def probe(endpoint: Endpoint, facts: Facts) -> Probed:
@@ -128,7 +125,7 @@ def probe(endpoint: Endpoint, facts: Facts) -> Probed:
             extra={"notice": True},
         )
     try:
-        scratch.remove_leftovers(endpoint.slot_dir)
+        slots.remove_leftovers(endpoint.slot_dir)
         try:
             api = SlotApi(endpoint, in_memory=True, keeps_media=facts.projector is not None)
             sample, rows_digest = _try_out(api)
@@ -169,11 +166,6 @@ def _model_files(endpoint: Endpoint, facts: Facts) -> list[Path]:
     file = endpoint.model_file or Path(facts.model_path)
     split = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", file.name)
     return sorted(file.parent.glob(f"{glob.escape(split[1])}-*{split[2]}")) if split else [file]
-
-
-def _projector(endpoint: Endpoint) -> Path | None:
-    named = _matching(endpoint.flags, _PROJECTOR_FLAGS)
-    return Path(named[-1]) if named and os.path.isfile(named[-1]) else None
 
 
 class _Sample(NamedTuple):
@@ -225,7 +217,7 @@ def _computed(slots: SlotApi, ids: list[int]) -> _Sample:
 
 def _in_slot(slots: SlotApi, ids: list[int]) -> _Sample:
     with slots.saved(0, 0) as found:
-        if found is None or found.wordlist.tokens[: len(ids)] != ids:
+        if found is None or found.token_list.tokens[: len(ids)] != ids:
             raise Unreadable("a saved slot lacks its prompt")
         return _Sample(found.layout, copied(found.state(0)), copied(found.checkpoint))
 
@@ -245,7 +237,7 @@ def _identity(endpoint: Endpoint, facts: Facts, layout: Layout, rows_digest: str
         "weights": weights,
         "cache": layout.meaning,
         "adapters": adapters,
-        "settings": _matching(endpoint.flags, _STATE_FLAGS),
+        "settings": flags.of_state(endpoint.flags),
     }
     if layout.keeps_media and facts.projector:
         fields["projector"] = caches.remembered_digest(facts.projector, remember=True)
@@ -253,19 +245,3 @@ def _identity(endpoint: Endpoint, facts: Facts, layout: Layout, rows_digest: str
         f"{name}={xxhash.xxh3_128_hexdigest(repr(value).encode())}" for name, value in fields.items()
     )
     return f"llama.cpp {digests} probe={rows_digest}"
-
-
-def model_flags(flags: Sequence[str]) -> list[str]:
-    """What a session may remember of llama-server's flags. None of them holds a key, or makes it write a file."""
-    return _matching(flags, _MODEL_FLAGS)
-
-
-def _matching(flags: Sequence[str], pattern: str) -> list[str]:
-    """The flags that match, with their values."""
-    kept, is_kept = [], False
-    for word in flags:
-        if FLAG.match(word):
-            is_kept = bool(re.match(pattern, word))
-        if is_kept:
-            kept.append(word)
-    return kept

@@ -17,6 +17,7 @@ from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Media
 from sessionstore.conversation.prompts import (
     Prompt,
+    Settings,
     Span,
     locate,
     map_texts,
@@ -26,8 +27,8 @@ from sessionstore.conversation.prompts import (
     windows,
     words_of,
 )
-from sessionstore.conversation.settings import Settings
-from sessionstore.runtime.requests import ContextFull, Request
+from sessionstore.errors import ContextFull
+from sessionstore.runtime.requests import Request
 from sessionstore.store import pictures
 
 _ZERO_WIDTH_SPACE = "\u200b"

@@ -1,4 +1,4 @@
-"""llama.cpp's slot files, versions 2 to 4, seen as planes and a checkpoint. See docs/llama-cpp.md for the layout.
+"""llama.cpp's slot files, versions 2 and 4, seen as planes and a checkpoint. See docs/format.md for the layout.
 
 The model's state opens with rows that can be cut at any token. Whatever follows them, such as a window or a recurrent
 state, is valid at this position only, and is kept as it is. A draft model's state divides in the same way.
@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessionstore import Plane
-from sessionstore.adapters.llamacpp import blocks, wordlist
+from sessionstore.adapters.llamacpp import blocks, token_list
 from sessionstore.adapters.llamacpp.blocks import Block, Cells, Cursor, Unreadable
-from sessionstore.adapters.llamacpp.wordlist import Wordlist
+from sessionstore.adapters.llamacpp.token_list import TokenList
 from sessionstore.store.geometry import State
 
 MAGIC = 0x67677371
-VERSIONS = (2, 3, 4)
+VERSIONS = (2, 4)
 _CONTEXT_MAGIC = 0xAF143CD8  # It opens a context's state in an appendix, and the slot's number follows.
 _CONTEXT_HEAD = struct.Struct("<Ii")
 
@@ -52,7 +52,7 @@ class Layout:
 
     @property
     def planes(self) -> list[Plane]:
-        media = [wordlist.PLANE] if self.keeps_media else []
+        media = [token_list.PLANE] if self.keeps_media else []
         return [plane for block in self.blocks for plane in block.planes] + media
 
     @property
@@ -96,7 +96,7 @@ class Contents:
     """Its arrays are views of the file."""
 
     layout: Layout
-    wordlist: Wordlist
+    token_list: TokenList
     checkpoint: State
     """Empty for a model that needs none."""
     size: int
@@ -107,7 +107,7 @@ class Contents:
 
     @property
     def length(self) -> int:
-        return len(self.wordlist.tokens)
+        return len(self.token_list.tokens)
 
     def state(self, start: int) -> State:
         """From position `start`."""
@@ -119,7 +119,7 @@ class Contents:
                 state[name] = np.pad(rows, ((0, lacking), (0, 0))) if lacking else rows
         if self.layout.keeps_media:
             positions = self._cells.positions if self._cells else range(self.length)
-            state[wordlist.PLANE.name] = self.wordlist.to_plane(positions)[start:]
+            state[token_list.PLANE.name] = self.token_list.to_plane(positions)[start:]
         return state
 
 
@@ -131,10 +131,10 @@ def read(buffer: Any, *, keeps_media: bool = False) -> Contents | None:
         raise Unreadable(
             f"slot files of version {version} are unknown" if magic == MAGIC else "this is no slot file"
         )
-    words = Wordlist.read(cursor)
-    if not words.tokens:
+    listed = TokenList.read(cursor)
+    if not listed.tokens:
         return None
-    cells = _cells_if_any(cursor, "", version, words, count=len(words.tokens))
+    cells = _cells_if_any(cursor, "", version, listed, count=len(listed.tokens))
     end, own, draft, drafting = _appendices(cursor)
     checkpoint = {_REST: cursor.view(end - cursor.offset), _DRAFTING: drafting}
     draft_cells = None
@@ -142,29 +142,29 @@ def read(buffer: Any, *, keeps_media: bool = False) -> Contents | None:
         inner = Cursor(draft)
         if inner.numbers("Ii")[0] != _CONTEXT_MAGIC:
             raise Unreadable("the draft model's state has an unknown form")
-        draft_cells = _cells_if_any(inner, "draft.", version, words, count=None)
+        draft_cells = _cells_if_any(inner, "draft.", version, listed, count=None)
         checkpoint[_DRAFT_REST] = inner.view(inner.left)
     checkpoint = {name: array for name, array in checkpoint.items() if len(array)}
     if cells is None and _REST not in checkpoint:
         raise Unreadable("the slot file ends early")
     layout = Layout(
         version,
-        words.is_packed,
+        listed.is_packed,
         cells.block if cells else None,
         draft_cells.block if draft_cells else None,
         has_draft=bool(len(draft)),
         is_checkpointed=bool(checkpoint),
-        keeps_media=keeps_media and words.is_packed,
+        keeps_media=keeps_media and listed.is_packed,
     )
-    return Contents(layout, words, checkpoint, len(buffer), own, cells, draft_cells)
+    return Contents(layout, listed, checkpoint, len(buffer), own, cells, draft_cells)
 
 
 def _cells_if_any(
-    cursor: Cursor, prefix: str, version: int, words: Wordlist, count: int | None
+    cursor: Cursor, prefix: str, version: int, listed: TokenList, count: int | None
 ) -> Cells | None:
     trial = Cursor(cursor.buffer, cursor.offset)
     with contextlib.suppress(Unreadable):
-        cells = blocks.read(trial, prefix, version, has_pictures=bool(words.media))
+        cells = blocks.read(trial, prefix, version, has_pictures=bool(listed.media))
         if count in (None, len(cells.order)):
             cursor.offset = trial.offset
             return cells
@@ -209,25 +209,25 @@ def _blobs(cursor: Cursor, count: int) -> list[NDArray[np.uint8]]:
 def lay_out(
     allocate: Callable[[int], Any],
     layout: Layout,
-    words: Wordlist,
+    listed: TokenList,
     slot: int,
     *,
     checkpoint: State | None = None,
     positions: NDArray[np.integer] | None = None,
 ) -> State:
     """Write a file but for its rows, into as many bytes as it takes. Returns the arrays that the rows belong in."""
-    count = len(words.tokens)
+    count = len(listed.tokens)
     rest, draft_rest, drafting = (
         (checkpoint or {}).get(name, _NOTHING).data.cast("B") for name in (_REST, _DRAFT_REST, _DRAFTING)
     )
-    opening = struct.pack("<2I", MAGIC, layout.version) + words.to_bytes()
+    opening = struct.pack("<2I", MAGIC, layout.version) + listed.to_bytes()
     parts: list[_Part] = [opening, layout.block or b"", rest]
 
     def size_of(some: list[_Part]) -> int:
         return sum(part.size(count) if isinstance(part, Block) else len(part) for part in some)
 
     context_head = _CONTEXT_HEAD.pack(_CONTEXT_MAGIC, slot)
-    if layout.version >= 4 and _is_unfilled_window(rest, layout.version, words):
+    if layout.version >= 4 and _is_unfilled_window(rest, layout.version, listed):
         # These builds go on from a window that is not yet full only by way of a checkpoint of their own.
         own = struct.pack("<IqiiQ", 1, count, 0, count, len(context_head) + len(rest))
         parts += [_OWN_CHECKPOINTS + own + context_head, rest, bytes(16)]
@@ -249,6 +249,8 @@ def lay_out(
     return planes
 
 
-def _is_unfilled_window(rest: memoryview, version: int, words: Wordlist) -> bool:
+def _is_unfilled_window(rest: memoryview, version: int, listed: TokenList) -> bool:
     cursor = Cursor(rest)
-    return _cells_if_any(cursor, "", version, words, count=len(words.tokens)) is not None and not cursor.left
+    return (
+        _cells_if_any(cursor, "", version, listed, count=len(listed.tokens)) is not None and not cursor.left
+    )

@@ -85,8 +85,12 @@ class Supervised(Endpoint):
         self._process: subprocess.Popen[bytes] | None = None
         self._starts = 0
 
+    @property
+    def is_in_our_hands(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def describe(self) -> tuple[int, Any]:
-        if self._process and self._process.poll() is None:
+        if self.is_in_our_hands:
             with contextlib.suppress(Unreachable):  # It may be dying just now.
                 return self._starts, self.call("/props")
         if self._process:

@@ -12,7 +12,7 @@ from sessionstore import InvalidInput
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected
 from sessionstore.conversation.abilities import Abilities, Fields, with_arguments_as_text
 from sessionstore.conversation.calls import CallFormat
-from sessionstore.conversation.settings import Settings
+from sessionstore.conversation.prompts import Settings
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(?P<format>"[^"\\]*"|'[^'\\]*')\s*\)""")
 _DATES = "sessionstore_dates"

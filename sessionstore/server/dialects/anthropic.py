@@ -1,12 +1,9 @@
-"""Anthropic's messages: their routes, and the shapes of their requests, answers and errors. It only translates."""
+"""Anthropic's messages: the shapes of their requests, answers and errors."""
 
-import asyncio
 import os
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from sessionstore import InvalidInput
@@ -22,15 +19,15 @@ from sessionstore.conversation.messages import (
     without_billing_line,
 )
 from sessionstore.conversation.tools import Schema, Toolset, checked_schema, parsed_arguments, spelt
-from sessionstore.runtime import turn
-from sessionstore.runtime.requests import Reply, Request, Unsupported
-from sessionstore.server.bodies import MAX_MESSAGES, Body, Count, Json, checked
+from sessionstore.errors import Unsupported
+from sessionstore.runtime.requests import Reply, Request, Sampling
+from sessionstore.server.bodies import MAX_MESSAGES, Body, Count, checked
 from sessionstore.server.dialects.shared_fields import SharedFields
 from sessionstore.server.errors import Refusal
-from sessionstore.server.replies import cache_object, named
-from sessionstore.server.services import Served, Services, User
+from sessionstore.server.replies import Dialect, cache_object, named
+from sessionstore.server.services import Services
 
-router = APIRouter(prefix="/v1/messages")
+PATH = "/v1/messages"
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -78,22 +75,15 @@ class _Asked(_Counted):
     stop_sequences: list[Any] | None = None
 
 
-@router.post("")
-async def create(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
-    asked = await asyncio.to_thread(checked, body, _Asked)  # Thousands of messages take a while.
-    request = await asyncio.to_thread(_request, services, user, asked, body)
+def read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, Dialect]:
+    asked = checked(body, _Asked)
     sampling = asked.sampling(services, max_tokens=asked.max_tokens, stop=asked.stop_sequences)
     answer = _Answer(services.backend.name, asked.max_tokens, streams=asked.stream)
-    return services.answer(http, replace(request, sampling=sampling), answer)
+    return _request(services, user, asked, body, sampling), answer
 
 
-@router.post("/count_tokens")
-def count_tokens(services: Served, user: User, body: Json) -> dict[str, int]:
-    return {
-        "input_tokens": turn.count_tokens(
-            services.backend, _request(services, user, checked(body, _Counted), body)
-        )
-    }
+def read_to_count(services: Services, user: str, body: dict[str, Any]) -> Request:
+    return _request(services, user, checked(body, _Counted), body, services.sampling())
 
 
 def error(refusal: Refusal) -> dict[str, Any]:
@@ -103,7 +93,9 @@ def error(refusal: Refusal) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": opening + str(refusal)}}
 
 
-def _request(services: Services, user: str, asked: _Counted, body: dict[str, Any]) -> Request:
+def _request(
+    services: Services, user: str, asked: _Counted, body: dict[str, Any], sampling: Sampling
+) -> Request:
     system = without_billing_line(Message("system", tuple(_parts(asked.system))).text)
     messages = [Message.of("system", system)] if system else []
     for said in asked.messages:
@@ -111,7 +103,7 @@ def _request(services: Services, user: str, asked: _Counted, body: dict[str, Any
     return asked.request(
         services,
         body,
-        sampling=services.sampling(),
+        sampling=sampling,
         user=user,
         messages=messages,
         thinking=asked.thinking is not None and asked.thinking.get("type") != "disabled",

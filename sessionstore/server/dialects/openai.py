@@ -1,30 +1,25 @@
-"""OpenAI's completions: their routes, and the shapes of their requests, answers and errors. It only translates."""
+"""OpenAI's completions: the shapes of their requests, answers and errors."""
 
-import asyncio
 import itertools
 import os
 import re
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
-from urllib.parse import unquote
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from sessionstore import InvalidInput
 from sessionstore.conversation.events import Delta, Event, Logprob, Prefill, ThinkingDelta, ToolCallDelta
 from sessionstore.conversation.messages import Message, without_billing_line
-from sessionstore.runtime.requests import Reply, SessionOptions, Unsupported
-from sessionstore.server.bodies import MAX_MESSAGES, Body, Count, Json, checked
+from sessionstore.errors import Unsupported
+from sessionstore.runtime.requests import Reply, Request, SessionOptions
+from sessionstore.server.bodies import MAX_MESSAGES, Body, Count, checked
 from sessionstore.server.dialects import openai_forms as forms
 from sessionstore.server.dialects.shared_fields import SharedFields
 from sessionstore.server.errors import Refusal
-from sessionstore.server.replies import cache_object
-from sessionstore.server.services import Served, Services, User
-
-router = APIRouter(prefix="/v1")
+from sessionstore.server.replies import Dialect, cache_object
+from sessionstore.server.services import Services
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -90,34 +85,7 @@ class CompletionRequest(Options):
     max_tokens: Annotated[int, Field(ge=-1)] | None = 16
 
 
-@router.get("/models")
-async def models(http: HttpRequest, services: Served) -> dict[str, Any]:
-    services.gate.user(http.headers, end_user_needed=False)
-    backend = services.backend
-    model = {"id": backend.name, "object": "model", "created": 0, "owned_by": "sessionstore"}
-    model |= {"max_model_len": backend.context, "sampling_defaults": backend.sampling_defaults}
-    model["takes_pictures"] = backend.takes_pictures
-    # Anthropic's clients ask at the same path.
-    model |= {"type": "model", "display_name": backend.name, "created_at": "1970-01-01T00:00:00Z"}
-    model |= {"lifecycle": "active", "max_input_tokens": backend.context}
-    return {"object": "list", "data": [model], "has_more": False}
-
-
-@router.get("/models/{name:path}")
-async def model(http: HttpRequest, services: Served, name: str) -> Any:
-    (served,) = (await models(http, services))["data"]
-    if unquote(name) != served["id"]:
-        raise Refusal(404, "model_not_found", f"this server's one model is {served['id']!r}", "model")
-    return served
-
-
-@router.post("/chat/completions")
-async def chat_completions(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
-    options, messages = await asyncio.to_thread(_read_chat, body)  # Thousands of messages take a while.
-    return answer(http, services, user, options, body, messages=messages)
-
-
-def _read_chat(body: dict[str, Any]) -> tuple[Options, list[Message]]:
+def read_chat(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, Dialect]:
     options = checked(body, ChatRequest)
     messages = [
         Message.from_json(message | {"role": "system"} if message["role"] == "developer" else message)
@@ -126,11 +94,10 @@ def _read_chat(body: dict[str, Any]) -> tuple[Options, list[Message]]:
     first = messages[0]  # A proxy may have translated Claude Code's request.
     if first.role == "system" and (system := without_billing_line(first.text)) != first.text:
         messages[0] = Message.of("system", system)
-    return options, messages
+    return read(services, user, options, body, messages=messages)
 
 
-@router.post("/completions")
-async def completions(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+def read_completion(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, Dialect]:
     options = checked(body, CompletionRequest)
     prompt = options.prompt
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
@@ -143,11 +110,10 @@ async def completions(http: HttpRequest, services: Served, user: User, body: Jso
         raise Unsupported("tools", "a prompt without messages has no place for them")
     if options.truncation == "auto":
         raise Unsupported("truncation", "a prompt without messages has no turns to drop")
-    return answer(http, services, user, options, body, prompt=prompt)
+    return read(services, user, options, body, prompt=prompt)
 
 
-def answer(
-    http: HttpRequest,
+def read(
     services: Services,
     user: str,
     options: Options,
@@ -156,8 +122,7 @@ def answer(
     messages: Sequence[Message] = (),
     prompt: str | list[int] | None = None,
     session: SessionOptions | None = None,
-) -> Response:
-    """Start a turn, and answer in this dialect."""
+) -> tuple[Request, Dialect]:
     if not isinstance(options.stop, str | list | None):
         raise InvalidInput("stop must be a string or a list of strings")
     also_passed = {
@@ -185,7 +150,7 @@ def answer(
         logprobs=options.rivals(),
         options=passed,
     )
-    return services.answer(http, request, _Answer(options, services.backend.name, is_chat=prompt is None))
+    return request, _Answer(options, services.backend.name, is_chat=prompt is None)
 
 
 def error(refusal: Refusal) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from sessionstore import InvalidInput
 from sessionstore.conversation.events import Logprob
 from sessionstore.conversation.tools import Schema, Toolset, checked_schema
-from sessionstore.runtime.requests import Unsupported
+from sessionstore.errors import Unsupported
 
 MAX_TOP_LOGPROBS = 1000
 

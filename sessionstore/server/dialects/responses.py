@@ -1,34 +1,25 @@
-"""OpenAI's responses: their routes, and the shape of their requests. It only translates."""
+"""OpenAI's responses: the shape of their requests."""
 
-import asyncio
 import time
-from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from sessionstore import InvalidInput, SessionNotFound
+from sessionstore import InvalidInput
 from sessionstore.conversation.messages import Media, Message, Part, Text, Thinking, ToolCall, ToolResult
 from sessionstore.conversation.tools import as_functions, full_name, run_by_the_client, spelt
-from sessionstore.runtime.requests import Request, SessionOptions, Unsupported
-from sessionstore.server import stored_responses
-from sessionstore.server.bodies import MAX_MESSAGES, Json, checked
+from sessionstore.errors import Unsupported
+from sessionstore.runtime.requests import Request
+from sessionstore.server.bodies import MAX_MESSAGES, checked
 from sessionstore.server.dialects import openai_forms as forms
-from sessionstore.server.dialects import response_items
-from sessionstore.server.dialects.response_items import ResponseAnswer
 from sessionstore.server.dialects.shared_fields import SharedFields
-from sessionstore.server.services import Served, Services, User
-from sessionstore.store.transcript import metadata_text
-
-router = APIRouter(prefix="/v1/responses")
+from sessionstore.server.services import Services
 
 _ECHOED = {"instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"}
 _ECHOED |= {"text", "reasoning", "metadata", "truncation"}
 
 
-class _Asked(SharedFields):
+class Asked(SharedFields):
     input: Any = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -44,37 +35,15 @@ class _Asked(SharedFields):
     top_logprobs: Annotated[int, Field(ge=0, le=forms.MAX_TOP_LOGPROBS)] = 0
 
 
-@router.post("")
-async def create(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+def checked_fields(body: dict[str, Any]) -> Asked:
     for name in ("background", "conversation", "prompt"):
         if body.get(name):
             raise Unsupported(name, "send the input, with previous_response_id to go on from a response")
-    return services.answer(http, *await asyncio.to_thread(_read, services, user, body))
+    return checked(body, Asked)
 
 
-@router.get("/{response_id}")
-def read(services: Served, user: User, response_id: str) -> dict[str, Any]:
-    session = stored_responses.find(services.backend.store, user, response_id, "response_id")
-    return response_items.from_stored(stored_responses.fields_of(session), session.messages[-1])
-
-
-@router.delete("/{response_id}")
-async def delete(services: Served, user: User, response_id: str) -> dict[str, Any]:
-    store = services.backend.store
-    try:
-        if store is None or not response_id.startswith(stored_responses.RESPONSE_PREFIX):
-            raise SessionNotFound(response_id)
-        await asyncio.to_thread(store.remote.catch_up)
-        await services.dispatcher.erase(store, user, response_id)
-    except SessionNotFound:
-        raise stored_responses.not_found(store, response_id, "response_id") from None
-    return {"id": response_id, "object": "response", "deleted": True}
-
-
-def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, ResponseAnswer]:
-    asked, store, previous = checked(body, _Asked), services.backend.store, None
-    if asked.previous_response_id is not None:
-        previous = stored_responses.find(store, user, asked.previous_response_id, "previous_response_id")
+def read(services: Services, user: str, asked: Asked, body: dict[str, Any]) -> tuple[Request, dict[str, Any]]:
+    """The request, and the fields of its response that are known before the reply is made."""
     messages, effort = _messages(asked.input), asked.reasoning.get("effort")
     if not messages:
         raise InvalidInput("input is empty")
@@ -89,23 +58,17 @@ def _read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request,
         toolset=forms.toolset(as_functions(tools), asked.tool_choice, parallel=asked.parallel_tool_calls),
         schema=forms.schema(asked.text.get("format"), "text.format"),
         logprobs=asked.top_logprobs if "message.output_text.logprobs" in asked.include else None,
-        quotes=previous.name if previous else None,
+        quotes=asked.previous_response_id,
     )
-    fields = {"id": stored_responses.new_id(), "object": "response", "created_at": int(time.time())}
+    fields: dict[str, Any] = {"object": "response", "created_at": int(time.time())}
     fields |= asked.model_dump(include=_ECHOED)
-    fields |= {"model": services.backend.name, "tools": tools, "store": asked.store and store is not None}
+    fields |= {
+        "model": services.backend.name,
+        "tools": tools,
+        "store": asked.store and services.store is not None,
+    }
     fields |= {"temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
-    history = stored_responses.history_for(fields, previous)
-    if store and asked.store:
-        metadata_text(history.metadata)  # One that is too large is refused before its reply is made.
-        stored_responses.make_room(store, user, previous)
-        request = replace(
-            request,
-            session=SessionOptions(history.name, history=history, keeps_report=True, is_response=True),
-        )
-    else:
-        request = replace(request, messages=[*history.messages, *messages])
-    return request, ResponseAnswer(fields, streams=asked.stream)
+    return request, fields
 
 
 def _messages(items: object) -> list[Message]:

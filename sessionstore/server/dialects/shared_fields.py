@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sessionstore import InvalidInput
-from sessionstore.runtime.requests import Request, Unsupported
-from sessionstore.runtime.sampling import Sampling
+from sessionstore.errors import Unsupported
+from sessionstore.runtime.requests import Request, Sampling
 from sessionstore.server.bodies import Body
 from sessionstore.server.services import Services
 

@@ -15,18 +15,17 @@ from sessionstore import InvalidInput, Session, SessionSummary, Store, StoreFull
 from sessionstore.common import checks
 from sessionstore.common.units import parse_count
 from sessionstore.conversation import thinking
-from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Message, Text, ToolResult
-from sessionstore.runtime import requests, turn
-from sessionstore.runtime.requests import SessionOptions, Unsupported
+from sessionstore.errors import Unsupported
+from sessionstore.runtime import forking, requests
+from sessionstore.runtime.requests import SessionOptions
 from sessionstore.server import markdown
 from sessionstore.server.bodies import MAX_MESSAGES, Body, Count, Json, checked
 from sessionstore.server.dialects import openai
 from sessionstore.server.errors import Refusal
+from sessionstore.server.routes.responses import RESPONSE_PREFIX
 from sessionstore.server.services import Kept, Served, User, kept_store
-from sessionstore.server.stored_responses import RESPONSE_PREFIX
 from sessionstore.store.catalogue import sessions
-from sessionstore.store.transcript import without_positions
 
 router = APIRouter(prefix="/v1")
 
@@ -172,8 +171,8 @@ def read_session(store: Kept, user: User, name: Name, html: str = "") -> dict[st
 
 
 @router.post("/sessions/{session}/load", status_code=204)
-async def load_session(services: Served, _: Kept, user: User, name: Name) -> None:
-    await services.dispatcher.preload(user, name)
+async def load_session(services: Served, store: Kept, user: User, name: Name) -> None:
+    await services.dispatcher.preload(store, user, name)
 
 
 @router.post("/sessions/{session}/messages")
@@ -199,7 +198,7 @@ async def continue_session(
         part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
         messages.append(Message(new.role, (part,)))
     session = SessionOptions(name, new.system, new.keep, new.revision, new.continue_as, keeps_report=True)
-    return openai.answer(http, services, user, new, body, messages=messages, session=session)
+    return services.answer(http, *openai.read(services, user, new, body, messages=messages, session=session))
 
 
 @router.post("/sessions/{session}/stop", status_code=204)
@@ -230,53 +229,15 @@ async def change_session(services: Served, store: Kept, user: User, name: Name, 
 def fork_session(services: Served, store: Kept, user: User, name: Name, body: Json) -> dict[str, Any]:
     fork = checked(body, Fork)
     if fork.room_for is None:
-        return _whole(_forked(store, user, name, fork))
-    source, backend = store.session(name, user=user), services.backend
+        return _whole(forking.fork(store, user, name, fork.name, fork.keep))
     asked = requests.Request(
         sampling=services.sampling(),
         user=user,
         messages=[Message.of("user", fork.room_for)],
-        session=SessionOptions(name),
+        session=SessionOptions(name, keep=fork.keep),
         policy=services.policy,
     )
-    history = History.of(source, backend.geometry, backend.decode).changed(keep=fork.keep)
-    carried = turn.carry_over(backend, asked, history, fork.name)
-    kept = [message.to_json() for message in carried.messages]
-    return _whole(_without_ids(store, source, fork.name, kept, source.metadata | carried.metadata))
-
-
-def _forked(store: Store, user: str, name: str, fork: Fork) -> Session:
-    if fork.keep is None:
-        return store.fork(name, fork.name, user=user)
-    source = store.session(name, user=user)
-    keep = checks.integer(fork.keep, "keep", high=len(source.messages))
-    ends: list[Any] = [0, *(message.get("end") for message in source.messages), source.length + 1]
-    # The first release only guessed the ends of llama.cpp's messages. Its sessions do not name their flags.
-    are_guessed = source.geometry.model.startswith("llama.cpp") and "llama_args" not in source.metadata
-    if None not in ends and not are_guessed and ends[keep] < ends[keep + 1]:
-        return store.fork(name, fork.name, length=ends[keep], user=user)
-    # No position parts these messages from the rest.
-    return _without_ids(
-        store, source, fork.name, list(map(without_positions, source.messages[:keep])), source.metadata
-    )
-
-
-def _without_ids(
-    store: Store, source: Session, name: str, messages: list[dict[str, Any]], metadata: dict[str, Any]
-) -> Session:
-    """A new session of the same user, whose next turn makes its ids."""
-    user = source.user
-    store.save(
-        source.geometry,
-        [],
-        None,
-        session=name,
-        user=user,
-        messages=messages,
-        metadata=metadata,
-        if_revision=0,
-    )
-    return store.session(name, user=user)
+    return _whole(forking.fork_with_room(services.backend, store, asked, fork.name))
 
 
 @router.delete("/sessions/{session}")

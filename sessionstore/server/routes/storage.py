@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter
 
 from sessionstore import Store
+from sessionstore.server.routes.responses import RESPONSE_PREFIX
 from sessionstore.server.services import Kept, Served, User
-from sessionstore.server.stored_responses import RESPONSE_PREFIX
 
 router = APIRouter(prefix="/v1")
 

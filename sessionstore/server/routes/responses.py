@@ -1,17 +1,29 @@
-"""OpenAI's stored responses. Each is a session with its whole conversation, and is erased like any other."""
+"""The routes of OpenAI's responses. A stored one is a session with its whole conversation, erased like any other."""
 
+import asyncio
 import contextlib
 import logging
 import os
 from dataclasses import replace
 from typing import Any
 
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+
 from sessionstore import Session, SessionNotFound, Store, StoreError
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Message
+from sessionstore.runtime.requests import Request, SessionOptions
+from sessionstore.server.bodies import Json
+from sessionstore.server.dialects import response_items, responses
+from sessionstore.server.dialects.response_items import ResponseAnswer
 from sessionstore.server.errors import Refusal
+from sessionstore.server.services import Served, Services, User
+from sessionstore.store.transcript import metadata_text
 
 log = logging.getLogger(__name__)
+
+router = APIRouter(prefix="/v1/responses")
 
 RESPONSE_PREFIX = "resp_api_"
 MAX_STORED_RESPONSES = 200
@@ -21,11 +33,43 @@ _FIELDS = "response"
 _EXPIRED_AT_ONCE = 20  # Every erasure empties the catalogue's log, which costs a few syncs.
 
 
-def new_id() -> str:
-    return RESPONSE_PREFIX + os.urandom(16).hex()
+@router.post("")
+async def create(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
+    return services.answer(http, *await asyncio.to_thread(_prepare, services, user, body))
 
 
-def find(store: Store | None, user: str, response_id: str, param: str) -> Session:
+@router.get("/{response_id}")
+def read(services: Served, user: User, response_id: str) -> dict[str, Any]:
+    session = _find(services.store, user, response_id, "response_id")
+    return response_items.from_stored(_fields_of(session), session.messages[-1])
+
+
+@router.delete("/{response_id}")
+async def delete(services: Served, user: User, response_id: str) -> dict[str, Any]:
+    if (store := services.store) and response_id.startswith(RESPONSE_PREFIX):
+        with contextlib.suppress(SessionNotFound):
+            await asyncio.to_thread(store.remote.catch_up)
+            await services.dispatcher.erase(store, user, response_id)
+            return {"id": response_id, "object": "response", "deleted": True}
+    raise _not_found(store, response_id, "response_id")
+
+
+def _prepare(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, ResponseAnswer]:
+    asked, store, previous = responses.checked_fields(body), services.store, None
+    if asked.previous_response_id is not None:
+        previous = _find(store, user, asked.previous_response_id, "previous_response_id")
+    request, fields = responses.read(services, user, asked, body)
+    fields = {"id": RESPONSE_PREFIX + os.urandom(16).hex()} | fields
+    history, answer = _history_for(fields, previous), ResponseAnswer(fields, streams=asked.stream)
+    if not (store and asked.store):
+        return replace(request, messages=[*history.messages, *request.messages]), answer
+    metadata_text(history.metadata)  # One that is too large is refused before its reply is made.
+    _make_room(store, user, previous)
+    session = SessionOptions(history.name, history=history, keeps_report=True, is_response=True)
+    return replace(request, session=session), answer
+
+
+def _find(store: Store | None, user: str, response_id: str, param: str) -> Session:
     """Reading a response or going on from it counts as a use."""
     with contextlib.suppress(SessionNotFound):
         if store and response_id.startswith(RESPONSE_PREFIX):
@@ -34,10 +78,10 @@ def find(store: Store | None, user: str, response_id: str, param: str) -> Sessio
             if isinstance(session.metadata.get(_FIELDS), dict) and "cache" in [{}, *session.messages][-1]:
                 store.touch(response_id, user=user)
                 return session
-    raise not_found(store, response_id, param)
+    raise _not_found(store, response_id, param)
 
 
-def not_found(store: Store | None, response_id: str, param: str) -> Refusal:
+def _not_found(store: Store | None, response_id: str, param: str) -> Refusal:
     kept = (
         f"only the {MAX_STORED_RESPONSES} that a user has used last are kept"
         if store
@@ -47,27 +91,27 @@ def not_found(store: Store | None, response_id: str, param: str) -> Refusal:
     return Refusal(404, code, f"there is no response {response_id!r:.80}; {kept}", param)
 
 
-def fields_of(session: Session) -> dict[str, Any]:
+def _fields_of(session: Session) -> dict[str, Any]:
     """Those that were known before its reply was made."""
     return dict(session.metadata[_FIELDS]) | {"id": session.name}
 
 
-def history_for(fields: dict[str, Any], previous: Session | None) -> History:
+def _history_for(fields: dict[str, Any], previous: Session | None) -> History:
     """The conversation before a new response's input. Its instructions replace those of the previous one."""
     history = History(fields["id"])
     opening = (Message.of("system", fields["instructions"]),) if fields["instructions"] else ()
     earlier: tuple[Message, ...] = ()
     if previous:
         earlier = tuple(map(Message.from_json, previous.messages))
-        if fields_of(previous).get("instructions") == fields["instructions"]:
+        if _fields_of(previous).get("instructions") == fields["instructions"]:
             opening = ()
-        elif fields_of(previous).get("instructions"):
+        elif _fields_of(previous).get("instructions"):
             earlier = earlier[1:]
         history = replace(history, ids=previous.tokens, metadata=history.metadata | previous.metadata)
     return replace(history, messages=opening + earlier, metadata=history.metadata | {_FIELDS: fields})
 
 
-def make_room(store: Store, user: str, previous: Session | None) -> None:
+def _make_room(store: Store, user: str, previous: Session | None) -> None:
     """Erase the user's least recently used responses, so that one more fits the limit. Pinned ones do not count."""
     try:
         found = store.sessions(user=user, prefix=RESPONSE_PREFIX)

@@ -11,7 +11,6 @@ from typing import Any
 from sessionstore.common import checks
 from sessionstore.conversation.calls import CallFormat, CallParser, new_id
 from sessionstore.conversation.events import Delta, TextDelta, ThinkingDelta, ToolCallDelta
-from sessionstore.conversation.stops import StopFinder
 from sessionstore.conversation.tools import Toolset, parsed_arguments, spelt
 
 _FENCE = re.compile(r"\A```\w*|```\Z")
@@ -79,6 +78,33 @@ class ReplyParser:
             for delta in deltas
             if self._parallel or not (isinstance(delta, ToolCallDelta) and delta.index)
         ]
+
+
+class StopFinder:
+    """Finds a stop string in a text that comes in pieces."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found: str | None = None
+        self.withheld = 0
+        """How many of the characters so far it has not given back."""
+
+    def push(self, new: str, *, final: bool = False) -> str:
+        """The text before any stop string. What may yet turn out to be one is held back."""
+        released = "" if self.found else self._released(self._held + new, final=final)
+        self.withheld += len(new) - len(released)
+        return released
+
+    def _released(self, text: str, *, final: bool) -> str:
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            end, self.found = min(found)
+            return text[:end]
+        starts = range(0 if self._stops and not final else len(text), len(text))
+        safe = next(
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )
+        self._held = text[safe:]
+        return text[:safe]
 
 
 class _ThoughtCalls:

@@ -1,23 +1,90 @@
-"""How large a model and its state are, and how much of them this machine's memory and the store would hold."""
+"""The `inspect` command: a file's fields, or a model's sizes, what of them fits here, and what its template can do."""
 
 import contextlib
 import tempfile
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from sessionstore import Geometry, Store, StoreError
-from sessionstore.cli import backends, options, templates
+from sessionstore.cli import options, output
+from sessionstore.cli.options import Json, StoreDir
+from sessionstore.common import checks
 from sessionstore.common.units import format_size
+from sessionstore.errors import ModelError
+from sessionstore.runtime import ggufs
+from sessionstore.runtime.loading import ModelOptions
 from sessionstore.store.geometry import Shapes, describe, describe_arrays, size_of
 from sessionstore.store.results import DEFAULT_MAX_BYTES, MAX_CHECKPOINTS
 
 if TYPE_CHECKING:
+    from sessionstore.conversation.abilities import Abilities
     from sessionstore.engine.models.decoder import Family
+
+commands = typer.Typer()
 
 Facts = dict[str, int | str]
 
 
-def of_checkpoint(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
+@commands.command()
+def inspect(
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE|MODEL", help="A file, or a model's name, folder, config.json or GGUF file."
+        ),
+    ],
+    store: StoreDir = None,
+    context: Annotated[
+        int | None, options.count_option("Size a session of N tokens; by default the model's most.")
+    ] = None,
+    weights: options.Weights = None,
+    kv_type: options.KvType = None,
+    as_json: Json = False,
+) -> None:
+    """Explain a file field by field, or say how large a model and its state are and what fits this machine."""
+    path, problem = Path(subject).expanduser(), ""
+    if context is not None:
+        checks.integer(context, "the context", low=1)
+    if ggufs.is_one(subject):
+        facts = _of_gguf(ModelOptions(subject, weights=weights, kv_type=kv_type), store, context)
+    elif path.is_file() and path.name != "config.json":
+        from sessionstore.formats import inspect_file
+
+        if (context, weights, kv_type) != (None, None, None):
+            raise typer.BadParameter("--context, --weights and --kv-type size a model, and this file is none")
+        found = inspect_file(path)
+        facts, problem = (
+            found.fields | {"expected size": found.expected_size, "actual size": found.size},
+            found.problem,
+        )
+        if found.warning:
+            output.note(found.warning)
+    else:
+        facts = _of_folder(
+            str(path.parent) if path.is_file() else subject,
+            store,
+            context,
+            str(weights or "original"),
+            str(kv_type or "float32"),
+        )
+    if as_json:
+        output.as_json({name.replace(" ", "_"): value for name, value in facts.items()})
+    else:
+        output.pairs(
+            {
+                name: f"{value:,} ({format_size(value)})"
+                if isinstance(value, int) and "size" in name
+                else value
+                for name, value in facts.items()
+            }
+        )
+    if problem:
+        raise StoreError(problem)
+
+
+def _of_folder(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
     """Its weights are not read."""
     from sessionstore.engine import model
     from sessionstore.engine.sources import hub
@@ -33,19 +100,18 @@ def of_checkpoint(name: str, store: str | None, context: int | None, weights: st
             f"{family.expanded_values / latent:.1f}× smaller: {latent:,} values a layer for "
             f"{family.expanded_values:,} (a size, not a speed)"
         )
-    return facts | _fit_in_memory(family, weights, kv_type) | templates.of_checkpoint(name)
+    return facts | _fit_in_memory(family, weights, kv_type) | _template_in(name)
 
 
 def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
     """For the chosen settings as numbers, and for all of them in words."""
     from sessionstore.engine import memory, model
-    from sessionstore.engine.sources import footprint
 
     geometries = {kind: family.geometry("inspected", kind, "inspected") for kind in options.StateType}
     facts: Facts = {"size of free memory": memory.available()}
     choices: Facts = {}
     for kind, bits in model.WEIGHT_BITS.items():
-        size = footprint.of(family, bits)
+        size = memory.footprint_of(family, bits)
         tokens = {
             state: max(
                 0,
@@ -66,20 +132,19 @@ def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
     return facts | choices
 
 
-def of_gguf(choice: backends.Choice, store: str | None, context: int | None) -> Facts:
+def _of_gguf(choice: ModelOptions, store: str | None, context: int | None) -> Facts:
     """Only llama-server knows what it keeps for a model, so it is started and probed."""
     from sessionstore.adapters.llamacpp.backend import LlamaBackend
     from sessionstore.engine import memory
 
-    light = replace(choice, context=backends.LEAST_CONTEXT, llama_args=backends.LIGHT_FLAGS)
     with (
         tempfile.TemporaryDirectory() as folder,
         Store(folder) as scratch,
-        contextlib.closing(light.start(scratch)) as backend,
+        contextlib.closing(choice.only_to_ask().start(scratch)) as backend,
     ):
         assert isinstance(backend, LlamaBackend)
         probed, (served,) = backend.probed, backend.endpoint.call("/v1/models")["data"]
-        of_template = templates.facts(backend.abilities)
+        of_template = _abilities(backend.abilities)
     if probed.files is None:
         raise StoreError(f"this model's state cannot be stored: {probed.why_no_cache}")
     facts: Facts = {"file": str(backend.session_metadata["model"]), "size of weights": served["meta"]["size"]}
@@ -104,3 +169,28 @@ def _sizes(geometry: Geometry, checkpoint: Shapes, context: int, store: str | No
         facts |= {"checkpoint": describe_arrays(checkpoint), "checkpoint size": size_of(checkpoint)}
     facts |= {"context": context, "session size": size}
     return facts if limit is None else facts | {"store size limit": limit, "sessions that fit": limit // size}
+
+
+def _abilities(able: "Abilities") -> Facts:
+    abilities = {
+        "template lists tools": able.tools.lists_tools,
+        "template prints calls": able.tools.prints_calls,
+        "template prints results": able.tools.prints_results,
+        "template switches thinking": able.switches_thinking,
+        "template prints the date": able.prints_date,
+    }
+    return {name: "yes" if has_it else "no" for name, has_it in abilities.items()}
+
+
+def _template_in(name: str) -> Facts:
+    from sessionstore.engine.sources import hub
+    from sessionstore.engine.text.template import ChatTemplate
+    from sessionstore.engine.text.tokenizer import Tokenizer, end_tokens
+
+    try:
+        folder = hub.locate_template(hub.canonical(name))
+        tokenizer = Tokenizer(folder)
+        ends = end_tokens(folder, hub.read_json(folder / "config.json"), tokenizer)
+        return _abilities(ChatTemplate(folder, tokenizer, ends).abilities)
+    except ModelError as error:  # A config alone is enough for the sizes.
+        return {"template": f"unknown: {error}"}

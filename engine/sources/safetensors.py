@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, mapped, so that memory follows what is used."""
+"""A model's safetensors files, mapped, so that memory follows what is used."""
 
 import mmap
 import os
@@ -13,9 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sessionstore.common import tensorfile
-from sessionstore.engine.errors import ModelError
 from sessionstore.engine.sources import hub
-from sessionstore.errors import InvalidInput
+from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.runtime import caches
 
 WEIGHT_TYPES = {"bfloat16": "uint16", "float16": "float16", "float32": "float32"}
@@ -75,7 +74,7 @@ class MappedFile:
         return is_touched
 
 
-class Checkpoint:
+class Safetensors:
     def __init__(self, folder: Path, *, write_caches: bool) -> None:
         self.folder = folder
         self.write_caches = write_caches
@@ -99,9 +98,9 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> NDArray[Any]:
         tensor = self._tensors.get(name)
         if tensor is None:
-            raise ModelError(f"the checkpoint lacks tensor {name}")
+            raise ModelError(f"the model lacks tensor {name}")
         if isinstance(tensor, str):
-            raise ModelError(f"tensor {name} has type {tensor}; quantised checkpoints are not supported")
+            raise ModelError(f"tensor {name} has type {tensor}; files that come quantised are not supported")
         if tensor.shape != shape:
             raise ModelError(f"tensor {name} has shape {tensor.shape}, but config.json implies {shape}")
         self.unread.discard(name)
@@ -119,5 +118,5 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> str:
-        """Of all weight bytes, and of nothing else: a moved checkpoint keeps it."""
+        """Of all weight bytes, and of nothing else: a moved model keeps it."""
         return xxhash.xxh3_128_hexdigest(" ".join(file.digest for file in self._files).encode())

@@ -7,20 +7,20 @@ import numpy as np
 from sessionstore.conversation import thinking
 from sessionstore.conversation.events import Delta, TextDelta
 from sessionstore.conversation.prompts import Prompt
-from sessionstore.conversation.reading import ReplyParser
+from sessionstore.conversation.reply_parser import ReplyParser
 from sessionstore.engine.kernels.reference import Floats
-from sessionstore.engine.text.textstream import TextStream
+from sessionstore.engine.model import Model
+from sessionstore.engine.text.tokenizer import TextStream
 from sessionstore.runtime.requests import Request
 
 if TYPE_CHECKING:
-    from sessionstore.engine.engine import Engine
     from sessionstore.engine.text.constraints import Constraint
 
 
 class ReplyReader:
-    def __init__(self, engine: "Engine", request: Request, prompt: Prompt) -> None:
-        tokenizer, toolset = engine.tokenizer, request.toolset
-        self._engine, self._request = engine, request
+    def __init__(self, model: Model, request: Request, prompt: Prompt) -> None:
+        tokenizer, toolset = model.tokenizer, request.toolset
+        self._model, self._request = model, request
         self._written: list[str] = []
         self._unsettled = ""
         """Text that may yet turn out to be a stop string."""
@@ -28,10 +28,10 @@ class ReplyReader:
         self._begins_in_thought = last_words.endswith(thinking.OPEN)
         can_think = request.prompt is None and tokenizer.id_of(thinking.CLOSE) is not None
         self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought) if can_think else None
-        form = engine.abilities.tools.form if toolset.tools else None
+        form = model.template.abilities.tools.form if toolset.tools else None
         self._form, self._banned = form if toolset.callable else None, None
         if self._form:
-            engine.vocabulary  # noqa: B018 - It is built now, and not in a step that others wait for.
+            model.vocabulary  # noqa: B018 - It is built now, and not in a step that others wait for.
         elif form and form.marker:
             self._banned = tokenizer.id_of(form.marker)
         self._parser = ReplyParser(request.sampling.stops, toolset, self._form)
@@ -42,7 +42,7 @@ class ReplyReader:
             from sessionstore.engine.text import constraints
 
             self._constraint = constraints.Constraint.of_reply(
-                engine.vocabulary,
+                model.vocabulary,
                 request,
                 self._form,
                 in_thought=self._begins_in_thought and can_think,
@@ -62,7 +62,7 @@ class ReplyReader:
     @property
     def has_ended(self) -> bool:
         """A model that has an end token writes it also after a complete call, as the next prompt will have it."""
-        if self._constraint and self._constraint.is_complete and not self._engine.vocabulary.end_tokens:
+        if self._constraint and self._constraint.is_complete and not self._model.vocabulary.end_tokens:
             return True
         return self._parser.has_ended
 
@@ -82,7 +82,7 @@ class ReplyReader:
 
             self._is_free = False
             self._constraint = constraints.Constraint.of_begun_calls(
-                self._engine.vocabulary, self._request.toolset, self._form, calls.announced
+                self._model.vocabulary, self._request.toolset, self._form, calls.announced
             )
         return self._reported(text, deltas)
 

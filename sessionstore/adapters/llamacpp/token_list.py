@@ -23,14 +23,14 @@ _PACKED = (-1, 1)  # Newer builds begin the list with -1 and a version.
 
 
 @dataclass(frozen=True)
-class Wordlist:
+class TokenList:
     tokens: list[int]
     is_packed: bool
     media: dict[int, bytes] = field(default_factory=dict)
     """llama.cpp's description of each piece, by the index of its first row."""
 
     @classmethod
-    def read(cls, cursor: Cursor) -> "Wordlist":
+    def read(cls, cursor: Cursor) -> "TokenList":
         words = cursor.words(*cursor.numbers("I"))
         if words[:1].tolist() != [_PACKED[0]]:
             return cls(words.tolist(), is_packed=False)
@@ -42,7 +42,7 @@ class Wordlist:
         return cls(tokens, True, {start: inner.view(*inner.numbers("I")).tobytes() for start in starts})
 
     @classmethod
-    def from_plane(cls, rows: NDArray[Any]) -> "Wordlist":
+    def from_plane(cls, rows: NDArray[Any]) -> "TokenList":
         media = {}
         for start in np.flatnonzero(rows[:, _SIZE]).tolist():
             size = int(rows[start, _SIZE])

@@ -1,0 +1,185 @@
+"""Find a model, and start the back end that runs it. A back end is imported only when it is started."""
+
+import contextlib
+import logging
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from sessionstore import Geometry, InvalidInput, Session, Store
+from sessionstore.adapters.llamacpp import flags
+from sessionstore.common import checks
+from sessionstore.errors import BadOptions
+from sessionstore.runtime import caches, ggufs
+from sessionstore.store.files import atomic
+
+if TYPE_CHECKING:
+    from sessionstore.engine.model import Model
+    from sessionstore.runtime.backend import Backend
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What decides the back end, and so the identity of its state."""
+
+    model: str | None
+    context: int | None = None
+    kv_type: str | None = None
+    threads: int | None = None
+    llama_server: str | None = None
+    slot_dir: Path | None = None
+    llama_args: str | None = None
+    weights: str | None = None
+
+    @property
+    def is_llama(self) -> bool:
+        return self.llama_server is not None or ggufs.is_one(self.model or "")
+
+    def for_session(self, session: Session) -> Self:
+        """With the session's own model and settings, wherever the options leave them open."""
+        from sessionstore.conversation.history import require_bound
+
+        require_bound(session)
+        remembered = {key: value for key, value in session.metadata.items() if isinstance(value, str)}
+        model, chosen = remembered.get("model", DEFAULT_MODEL), self
+        if self.model is None and self.llama_server is None:
+            # Another program may have gone on with the session and left the metadata as it was.
+            if session.geometry.model.startswith("llama.cpp") != ggufs.is_one(model) or (
+                "model" not in remembered and session.model != model
+            ):
+                raise InvalidInput(
+                    f"session {session.name!r} was last run with {session.model}, and does not say where that is; "
+                    "name it, or another model, with --model"
+                )
+            chosen = replace(self, model=model)
+        if not chosen.is_llama:
+            return replace(
+                chosen,
+                kv_type=self.kv_type or remembered.get("kv_type"),
+                weights=self.weights or remembered.get("weights"),
+            )
+        earlier = session.metadata.get("llama_args")
+        if self.llama_args == "" or not isinstance(earlier, list) or str(chosen.gguf()) != model:
+            return chosen
+        given, has_kv_type = flags.split(self.llama_args), self.kv_type is not None
+        merged = flags.with_remembered(given, list(map(str, earlier)), has_kv_type=has_kv_type)
+        return replace(chosen, llama_args=shlex.join(merged))
+
+    def gguf(self) -> Path | None:
+        from sessionstore.adapters.llamacpp.supervision import program
+
+        if self.llama_server is None:
+            program()  # Its absence is told before gigabytes are downloaded.
+        return ggufs.locate(self.model) if self.model else None
+
+    def check(self) -> Self:
+        if (self.llama_server is None) != (self.slot_dir is None):
+            raise BadOptions("--llama-server and --slot-dir go together")
+        if self.llama_args and not self.is_llama:
+            raise BadOptions("--llama-args goes with a GGUF model or --llama-server")
+        if self.is_llama and self.weights not in (None, "original"):
+            raise BadOptions("--weights is for the bundled engine; a GGUF file is used as it was quantised")
+        if self.llama_server == "":  # An unset shell variable must not start some other server.
+            raise BadOptions("--llama-server is empty; give its URL")
+        if self.llama_server and (self.context, self.kv_type, self.threads) != (None, None, None):
+            raise BadOptions("a running llama-server has its own --context, --kv-type and --threads")
+        if self.is_llama and not self.llama_server:
+            for name, count in (("the context", self.context), ("threads", self.threads)):
+                if count is not None:
+                    checks.integer(count, name, low=1)
+            ours = {"--context": self.context, "--kv-type": self.kv_type, "--threads": self.threads}
+            flags.refuse_clashes(flags.split(self.llama_args), ours)
+        return self
+
+    def start(self, store: Store | None, *, serves: bool = False, memory: int | None = None) -> "Backend":
+        """On the bundled engine, one that `serves` keeps many conversations, within `memory` bytes."""
+        backend: Backend
+        if self.check().is_llama:
+            backend, cause = self._start_llama(store), "llama-server gives this model no more"
+        else:
+            from sessionstore.engine.backend import EngineBackend
+
+            backend = EngineBackend(
+                self.load_weights(store), store, self.context, serves=serves, limit=memory
+            )
+            cause = "--memory holds no more"
+        if self.context and backend.context < self.context:
+            notice = f"the context is {backend.context:,} tokens, not {self.context:,}: {cause}"
+            log.info("%s", notice, extra={"notice": True})
+        _note_model(backend)
+        return backend
+
+    def load_weights(self, store: Store | None, *, keep_kernels: bool = True) -> "Model":
+        """For the bundled engine. Compiled kernels hold nobody's text, so they can be kept without a store."""
+        from sessionstore.engine.model import Model
+
+        return Model(
+            DEFAULT_MODEL if self.model is None else self.model,
+            weights="original" if self.weights is None else str(self.weights),
+            kv_type="float32" if self.kv_type is None else str(self.kv_type),
+            threads=self.threads,
+            write_caches=store is not None,
+            keep_kernels=keep_kernels,
+        )
+
+    def _start_llama(self, store: Store | None) -> "Backend":
+        from sessionstore.adapters.llamacpp.backend import LlamaBackend
+        from sessionstore.adapters.llamacpp.endpoint import Attached
+        from sessionstore.adapters.llamacpp.supervision import Supervised
+
+        given, file, key = flags.split(self.llama_args), self.gguf(), os.environ.get("LLAMA_API_KEY")
+        if self.llama_server and self.slot_dir:
+            return LlamaBackend(Attached(self.llama_server, key, self.slot_dir, file, given), store)
+        assert file is not None
+        server = Supervised(
+            file,
+            given,
+            context=self.context,
+            kv_type=self.kv_type,
+            threads=self.threads,
+            saves=store is not None,
+        )
+        return LlamaBackend(server, store)
+
+    def only_to_ask(self) -> Self:
+        """For a llama-server that is only asked about its model. Its weights then stay on the disk."""
+        return replace(self, context=256, llama_args="--no-warmup --no-repack")
+
+
+def _note_model(backend: "Backend") -> None:
+    """A prompt without a session does not say which model it was for, and `why` needs that model's tokenizer."""
+    note, model = (
+        caches.folder() / caches.MODELS / backend.geometry.fingerprint,
+        str(backend.session_metadata["model"]),
+    )
+    if backend.caches and model_of(backend.geometry) != model:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            atomic.write(note, os.fsencode(model), overwrite=True)
+
+
+def model_of(geometry: Geometry) -> str:
+    """Where the model was when it last ran. Without a note of that, the label may be its name on the hub."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode((caches.folder() / caches.MODELS / geometry.fingerprint).read_bytes())
+    return geometry.label
+
+
+@contextlib.contextmanager
+def decoder(model: str) -> Iterator[Callable[[list[int]], str]]:
+    """Spells a model's ids. It computes nothing, and downloads nothing but a tokenizer."""
+    if ggufs.is_one(model):
+        with contextlib.closing(ModelOptions(model).only_to_ask().start(None)) as backend:
+            yield backend.decode
+    else:
+        from sessionstore.engine.sources import hub
+        from sessionstore.engine.text.tokenizer import Tokenizer
+
+        yield Tokenizer(hub.locate_tokenizer(hub.canonical(model))).decode
