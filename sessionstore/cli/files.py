@@ -53,7 +53,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Bring in files of Kestrel or Colibrì, or our own exports."""
-    from sessionstore.formats import detection, import_session
+    from sessionstore.formats import import_session, inspecting
 
     files = {
         file: path.is_dir()
@@ -81,7 +81,7 @@ def import_(
                         progress=progress,
                     )
             except StoreError as error:
-                is_stranger = is_in_folder and isinstance(error, detection.UnknownFormat)
+                is_stranger = is_in_folder and isinstance(error, inspecting.UnknownFormat)
                 failed = failed or not is_stranger
                 output.note(f"{'skipped' if is_stranger else 'error'}: {error}")
                 continue

@@ -1,12 +1,12 @@
-"""Headers of safetensors files whose tensors are mapped or streamed.
+"""Read and write the headers of safetensors files: payloads, exports and weights.
 
 The safetensors library copies every tensor that it returns, and writes only whole arrays.
 """
 
+import functools
 import json
 import math
 import os
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from typing import NamedTuple
 from sessionstore.errors import InvalidInput
 
 MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
+
+LENGTH_BYTES = 8
 
 # Each type's spelling in safetensors, and its size.
 DTYPES = {
@@ -27,6 +29,7 @@ DTYPES = {
     "uint8": ("U8", 1),
 }
 _NAMES = {spelling: name for name, (spelling, _) in DTYPES.items()}
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Tensor(NamedTuple):
@@ -49,27 +52,39 @@ def read_header(path: Path, *, whole: bool = True) -> Contents:
     """With `whole`, a file of another size than its header says is an error."""
     with open(path, "rb") as file:
         actual = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
-        if length > min(MAX_HEADER_BYTES, actual - 8):
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if length > min(MAX_HEADER_BYTES, actual - LENGTH_BYTES):
             raise InvalidInput(f"{path} is not a safetensors file: its header length is {length:,}")
         text = file.read(length)
     try:
+        contents = parse_header(text)
+        for name, (dtype, shape, offset, size) in contents.tensors.items():
+            if min(offset - LENGTH_BYTES - length, size, *shape) < 0:
+                raise ValueError(f"tensor {name!r:.80} has a bad shape or offset")
+            if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][1] != size:
+                raise ValueError(f"the shape of tensor {name!r:.80} disagrees with its size")
+    except ValueError as error:
+        raise InvalidInput(f"{path} has a damaged safetensors header: {error}") from None
+    if whole and contents.size != actual:
+        raise InvalidInput(f"{path} has {actual:,} bytes, but its header describes {contents.size:,}")
+    return contents
+
+
+def parse_header(text: bytes) -> Contents:
+    """What the JSON after the length field says, plausible or not. Raises ValueError if it has another form."""
+    start, tensors = LENGTH_BYTES + len(text), {}
+    try:
         fields = json.loads(text)
         metadata = {str(key): str(value) for key, value in (fields.pop("__metadata__", None) or {}).items()}
-        tensors = {}
         for name, entry in fields.items():
             (first, last), shape = entry["data_offsets"], tuple(entry["shape"])
-            dtype = _NAMES.get(entry["dtype"], str(entry["dtype"]))
-            if not all(type(number) is int and number >= 0 for number in (first, last, last - first, *shape)):
+            if not all(type(number) is int for number in (first, last, *shape)):
                 raise ValueError(f"tensor {name!r:.80} has a bad shape or offset")
-            if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][1] != last - first:
-                raise ValueError(f"the shape of tensor {name!r:.80} disagrees with its size")
-            tensors[name] = Tensor(dtype, shape, 8 + length + first, last - first)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise InvalidInput(f"{path} has a damaged safetensors header: {error}") from None
-    size = max((tensor.offset + tensor.size for tensor in tensors.values()), default=8 + length)
-    if whole and size != actual:
-        raise InvalidInput(f"{path} has {actual:,} bytes, but its header describes {size:,}")
+            dtype = _NAMES.get(entry["dtype"], str(entry["dtype"]))
+            tensors[name] = Tensor(dtype, shape, start + first, last - first)
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(error) from None
+    size = max((tensor.offset + tensor.size for tensor in tensors.values()), default=start)
     return Contents(tensors, metadata, size)
 
 
@@ -77,14 +92,34 @@ def make_header(
     shapes: Mapping[str, tuple[str, tuple[int, ...]]], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, Tensor]]:
     """A header for tensors of these types and shapes, in this order, and where each then lies."""
-    fields: dict[str, object] = {"__metadata__": dict(metadata)}
-    spans, offset = {}, 0
+    header = encode_header(shapes, metadata)
+    return header, parse_header(header[LENGTH_BYTES:]).tensors
+
+
+def encode_header(
+    shapes: Mapping[str, tuple[str, tuple[int, ...]]], metadata: Mapping[str, str], *, alignment: int = 64
+) -> bytes:
+    """The length field and the JSON. By default, its padding makes mapped tensors start on a cache line."""
+    parts, offset = [metadata_opening(metadata) + "}"], 0
     for name, (dtype, shape) in shapes.items():
-        size = math.prod(shape) * DTYPES[dtype][1]
-        fields[name] = {"dtype": DTYPES[dtype][0], "shape": shape, "data_offsets": [offset, offset + size]}
-        spans[name] = Tensor(dtype, shape, offset, size)
+        described, size = _described(name, dtype, shape)
+        parts.append(f"{described}[{offset},{offset + size}]}}")
         offset += size
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % 64)  # The padding makes mapped tensors start on a cache line.
-    placed = {name: span._replace(offset=span.offset + 8 + len(text)) for name, span in spans.items()}
-    return struct.pack("<Q", len(text)) + text, placed
+    text = ",".join(parts).encode() + b"}"
+    text += b" " * (-(LENGTH_BYTES + len(text)) % alignment)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
+def metadata_opening(metadata: Mapping[str, str]) -> str:
+    """How the JSON begins of any header whose metadata begins with these fields."""
+    return '{"__metadata__":' + _compact_json(dict(metadata))[:-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    """A tensor's JSON up to its offsets, and its size. Most segments of a save have the same tensors."""
+    spelling, item_bytes = DTYPES[dtype]
+    text = (
+        f'{_compact_json(name)}:{{"dtype":"{spelling}","shape":[{",".join(map(str, shape))}],"data_offsets":'
+    )
+    return text, math.prod(shape) * item_bytes

@@ -2,16 +2,18 @@
 
 import enum
 import functools
+import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from sessionstore import Session, Store
+from sessionstore.conversation.messages import Media, Message, Part, Thinking, ToolCall, ToolResult
 from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.formats import colibri, kestrel, markdown, own
-from sessionstore.formats.source import Chunks, chunk_tokens
-from sessionstore.store import foreign, loading, tokens
+from sessionstore.formats import colibri, kestrel, own
+from sessionstore.formats.source import Chunks, chunk_tokens, write_at
+from sessionstore.store import foreign, load, tokens
 from sessionstore.store.files import atomic
 from sessionstore.store.files.rows import Rows
 from sessionstore.store.geometry import Shapes, State, shapes_of
@@ -111,7 +113,7 @@ def export_session(
                 read = functools.partial(_checkpoint, store, found)
                 own.write_session(file, found, chunks, _checkpoint_shapes(store, found), read)
             elif kind is Format.MARKDOWN:
-                markdown.write(file, found)
+                _write_markdown(file, found)
             else:
                 own.write_transcript(file, found)
     except OSError as error:
@@ -144,7 +146,7 @@ def _chunks(store: Store, session: Session, adjacent_pairs: bool, progress: Prog
         state = {name: rows[: stop - start] for name, rows in buffers.items()}
         ids, into = tokens.pack(session.tokens[:stop]), Rows(session.geometry, list(state.values()), start)
         with store.folder.doing("load from") as folder:
-            hit = loading.load(folder, session.geometry, ids, session.user, start, into, rows_only=True)
+            hit = load.load(folder, session.geometry, ids, session.user, start, into, rows_only=True)
         if hit.length < stop:
             raise StoreError(f"the export was given up, since {hit.detail}")
         if adjacent_pairs:  # The pairs go back into the order in which they were imported.
@@ -169,3 +171,30 @@ def _checkpoint(store: Store, session: Session, position: int) -> State:
     if hit.length < position or hit.checkpoint is None:
         raise StoreError(f"the export was given up, since {hit.detail}")
     return hit.checkpoint
+
+
+def _write_markdown(descriptor: int, session: Session) -> None:
+    """The messages, for people to read. It cannot be imported again."""
+    blocks = [f"# {session.name}", f"Model: {session.model}"]
+    for stored in session.messages:
+        blocks.append(f"## {' '.join(stored['role'].split()).capitalize()}")
+        try:
+            blocks += filter(None, map(_markdown_block, Message.from_json(stored).parts))
+        except InvalidInput:  # Another program stored it in a form of its own.
+            blocks.append(_fenced(json.dumps(stored.get("content"), ensure_ascii=False, indent=2)))
+    write_at(descriptor, 0, ("\n\n".join(blocks) + "\n").encode())
+
+
+def _markdown_block(part: Part) -> str:
+    if isinstance(part, Thinking):
+        return "\n".join(f"> {line}".rstrip() for line in ["*Thinking*", "", *part.text.strip().split("\n")])
+    if isinstance(part, ToolCall):
+        return _fenced(f"{part.name}({part.arguments})")
+    if isinstance(part, ToolResult):
+        return _fenced(part.text)
+    return f"*({part.kind})*" if isinstance(part, Media) else part.text.strip()
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"

@@ -13,7 +13,7 @@ from sessionstore import Geometry, SessionConflict, SessionNotFound, Store
 from sessionstore.common import checks
 from sessionstore.common.units import format_size
 from sessionstore.errors import InvalidInput, StoreError, StoreFull
-from sessionstore.formats import detection
+from sessionstore.formats import inspecting
 from sessionstore.formats.source import UNNAMED, Source
 from sessionstore.runtime import caches
 from sessionstore.store import foreign
@@ -70,7 +70,7 @@ def import_session(
     with contextlib.suppress(SessionNotFound):
         store.session(name, user=user)
         raise SessionConflict(f"user {user!r} already has a session {name!r}; choose another name")
-    with detection.opened(path) as source:
+    with inspecting.open_file(path) as source:
         source.check()
         if source.messages is None and not source.length:
             source.refuse("it holds no complete record")

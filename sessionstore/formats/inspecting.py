@@ -1,16 +1,22 @@
-"""Explain a file field by field, also when it is wrong."""
+"""Tell a file's format from its bytes, and explain the file field by field, also when it is wrong."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sessionstore.errors import InvalidInput
-from sessionstore.formats import detection
-from sessionstore.store.files import checkpoints, layout, reading
-from sessionstore.store.geometry import Geometry, describe, describe_arrays
+from sessionstore.common import tensorfile
+from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.formats import colibri, kestrel, own
+from sessionstore.formats.source import Source
+from sessionstore.store.files import disk, layout, reading
+from sessionstore.store.geometry import describe, describe_arrays
 
 Fields = dict[str, int | str]
+
+_OPENING_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,14 @@ class Inspection:
     warning: str = ""
 
 
+class UnknownFormat(InvalidInput):
+    """Not a damaged file of a format that we know, but some other file."""
+
+
+class _IsPayload(UnknownFormat):
+    pass
+
+
 def inspect_file(path: str | os.PathLike[str]) -> Inspection:
     """Explain a file field by field.
 
@@ -35,58 +49,81 @@ def inspect_file(path: str | os.PathLike[str]) -> Inspection:
         Its fields, and what is wrong with it.
     """
     try:
-        with detection.opened(Path(path)) as source:
+        with open_file(Path(path)) as source:
             try:
                 source.check()
             except InvalidInput as error:
                 return Inspection(source.fields, source.expected_size, source.size, str(error))
             fields = source.fields | {"geometry": describe(source.geometry)}
             return Inspection(fields, source.expected_size, source.size, "", source.warning)
-    except detection.IsPayload:
-        root, name = Path(path).parent, Path(path).name
+    except _IsPayload:
         try:
-            return _checkpoint(root, name) if checkpoints.is_one(root, name) else _segment(root, name)
+            return _inspect_payload(Path(path))
         except layout.Damage as damage:
             raise InvalidInput(f"payload {path} {damage}") from None
 
 
-def _segment(root: Path, name: str) -> Inspection:
-    header, file = reading.identify(root, name)
-    place = header.place
-    own: Fields = {"start": place.start, "tokens": file.rows, "prefix hash": place.prefix_hash.hex()}
-    fields = _fields(layout.FORMAT, file, place.geometry, place.owner, own)
-    return Inspection(
-        fields, header.file_size, file.size, _problem(root / name, lambda: reading.read(root, file, place))
+@contextlib.contextmanager
+def open_file(path: Path) -> Iterator[Source]:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # A pipe would block, and cannot be read twice.
+            raise UnknownFormat(f"{path} is not a regular file")
+        with disk.closing(disk.open_existing(path)) as descriptor:
+            yield _source(path, descriptor)
+    except OSError as error:
+        raise StoreError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _source(path: Path, descriptor: int) -> Source:
+    opening = disk.read_bytes(descriptor, 0, min(_OPENING_BYTES, disk.size(descriptor) or 0))
+    if opening.startswith(kestrel.MAGIC):
+        return kestrel.KestrelFile(path, descriptor)
+    if opening.startswith(colibri.MAGIC):
+        return colibri.ColibriFile(path, descriptor)
+    if opening[4:9] == b"\0\0\0\0{":
+        for mark, what in ((layout.SEGMENT_FORMAT, "segment"), (layout.CHECKPOINT_FORMAT, "checkpoint")):
+            if mark.encode() in opening:
+                raise _IsPayload(
+                    f"{path} is one {what} of a store, not a session; use `sessionstore export` there"
+                )
+        contents = tensorfile.read_header(path, whole=False)
+        if (name := contents.metadata.get("format")) != own.SESSION_FORMAT:
+            raise UnknownFormat(
+                f"{path} is a safetensors file of format {name!r:.40}, not {own.SESSION_FORMAT}"
+            )
+        return own.SessionFile(path, descriptor, contents)
+    if opening.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
+        return own.TranscriptFile(path, descriptor)
+    raise UnknownFormat(
+        f"{path}: magic {opening[:8]!r} is not that of Kestrel, Colibrì or an export of a session"
     )
 
 
-def _checkpoint(root: Path, name: str) -> Inspection:
-    header, file = checkpoints.identify(root, name)
-    place = header.place
-    arrays = describe_arrays(header.shapes)
-    own: Fields = {"position": place.position, "arrays": arrays, "token hash": place.token_hash.hex()}
-    fields = _fields(checkpoints.FORMAT, file, place.geometry, place.owner, own)
-    problem = _problem(root / name, lambda: checkpoints.read(root, file, place))
-    return Inspection(fields, header.file_size, file.size, problem)
-
-
-def _problem(path: Path, read: Callable[[], object]) -> str:
-    try:
-        read()
-    except layout.Damage as damage:
-        return f"payload {path} {damage}"
-    return ""
-
-
-def _fields(format_name: str, file: layout.File, geometry: Geometry, owner: str, own: Fields) -> Fields:
-    return {
-        "format": format_name,
+def _inspect_payload(path: Path) -> Inspection:
+    header, file = reading.identify(path.parent, path.name)
+    geometry, owner, start, prefix_hash, _ = header.place
+    particular: Fields
+    if file.rows:
+        particular = {"start": start, "tokens": file.rows, "prefix hash": prefix_hash.hex()}
+    else:
+        particular = {
+            "position": start,
+            "arrays": describe_arrays(header.shapes),
+            "token hash": prefix_hash.hex(),
+        }
+    fields = {
+        "format": layout.SEGMENT_FORMAT if file.rows else layout.CHECKPOINT_FORMAT,
         "codec": file.codec,
         "model": geometry.label,
         "identity": geometry.model,
         "fingerprint": geometry.fingerprint,
         "geometry": describe(geometry),
         "owner": owner or "(shared)",
-        **own,
+        **particular,
         "checksum": file.checksum.hex(),
     }
+    try:
+        reading.verify(path.parent, file, header.place)
+    except layout.Damage as damage:
+        return Inspection(fields, header.file_size, file.size, f"payload {path} {damage}")
+    return Inspection(fields, header.file_size, file.size, "")

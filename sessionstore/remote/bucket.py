@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import random
 import re
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from sessionstore.errors import InvalidInput, RemoteError
-from sessionstore.remote import claims
 from sessionstore.remote.client import Client, Refused
 from sessionstore.remote.folder_client import FolderClient
 from sessionstore.remote.s3_client import S3Client
@@ -27,30 +27,17 @@ _STALL_SECONDS = 15
 _SLOWEST_BYTES_A_SECOND = 2**15
 _REFUSALS = (errno.EACCES, errno.EDQUOT, errno.ENOENT, errno.ENOSPC, errno.EPERM, errno.EROFS)
 
+_CLAIM_LAPSE_SECONDS = 60
+"""Far longer than a try may take, so an older claim is a dead writer's."""
+_CLAIM_TRIES = 8
+_FIRST_PAUSE_SECONDS = 0.05
+_WITHDRAWAL_SECONDS = 2
+
 
 class Listed(NamedTuple):
     name: str
     written_at: float
     """By the remote's own clock."""
-
-
-def checked_url(text: str) -> str:
-    scheme, _, rest = str(text).strip().partition("://")
-    if scheme.lower() == "file" and rest.startswith("/") and "\0" not in unquote(rest):
-        return Path(os.path.normpath(unquote(rest))).as_uri()
-    if (
-        scheme.lower() == "s3"
-        and re.fullmatch(r"[\w.-]+(/[\w.=+-]+)*/?", rest, re.ASCII)
-        and "/." not in rest
-    ):
-        return f"s3://{rest.removesuffix('/')}"
-    raise InvalidInput(
-        "a remote is s3://BUCKET/PREFIX or file:///FOLDER; credentials go in the AWS_ variables"
-    )
-
-
-def folder_of(url: str) -> Path | None:
-    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
 class Bucket:
@@ -97,7 +84,7 @@ class Bucket:
 
         async def call(deadline: asyncio.Timeout) -> None:
             if only_if_absent:
-                await claims.put_if_absent(self._client, name, data, lambda: self._renew(deadline))
+                await _put_if_absent(self._client, name, data, lambda: self._renew(deadline))
             else:
                 self._renew(deadline, len(data) / _SLOWEST_BYTES_A_SECOND)
                 await self._client.put(name, data)
@@ -151,10 +138,23 @@ class Bucket:
             raise kind(f"{failed}: {error.strerror or 'it does not answer'}") from None
 
 
-async def _calls_ended() -> None:
-    await asyncio.sleep(0.01)  # obstore's threads learn meanwhile that their requests were cancelled.
-    if ending := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(ending)
+def checked_url(text: str) -> str:
+    scheme, _, rest = str(text).strip().partition("://")
+    if scheme.lower() == "file" and rest.startswith("/") and "\0" not in unquote(rest):
+        return Path(os.path.normpath(unquote(rest))).as_uri()
+    if (
+        scheme.lower() == "s3"
+        and re.fullmatch(r"[\w.-]+(/[\w.=+-]+)*/?", rest, re.ASCII)
+        and "/." not in rest
+    ):
+        return f"s3://{rest.removesuffix('/')}"
+    raise InvalidInput(
+        "a remote is s3://BUCKET/PREFIX or file:///FOLDER; credentials go in the AWS_ variables"
+    )
+
+
+def folder_of(url: str) -> Path | None:
+    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
 def outcome(call: Future[Outcome], seconds: float | None = None) -> Outcome:
@@ -176,3 +176,45 @@ def each(start: Callable[[str], Future[Outcome]], names: Iterable[str]) -> list[
     finally:
         for call in calls[-AT_ONCE:]:
             call.cancel()
+
+
+async def _calls_ended() -> None:
+    await asyncio.sleep(0.01)  # obstore's threads learn meanwhile that their requests were cancelled.
+    if ending := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(ending)
+
+
+async def _put_if_absent(
+    client: Client, name: str, data: bytes, renew_deadline: Callable[[], object]
+) -> None:
+    """The remote may have no such request.
+
+    Backblaze B2 refuses `If-None-Match`, other servers ignore it, and exFAT has no hard links. So a writer leaves a
+    claim and then lists the claims. Of two that do so at once, at least one sees the other's, and steps back.
+    """
+    prefix = f"{name}-claim-"
+    for attempt in range(_CLAIM_TRIES):
+        renew_deadline()
+        claim = prefix + os.urandom(8).hex()
+        try:
+            await client.put(claim, b"")
+            is_alone = await _is_alone(client, prefix, claim)
+            if await client.get(name, 0, int) is not None:
+                return
+            if is_alone:
+                return await client.put(name, data)
+        finally:
+            with contextlib.suppress(RemoteError, TimeoutError):  # A claim that stays lapses.
+                await asyncio.wait_for(client.delete(claim), _WITHDRAWAL_SECONDS)
+        await asyncio.sleep(random.uniform(0, _FIRST_PAUSE_SECONDS * 2**attempt))
+    raise Refused("another board is setting it up; try again in a minute")
+
+
+async def _is_alone(client: Client, prefix: str, claim: str) -> bool:
+    claims = await client.starting_with(prefix)
+    if (now := claims.pop(claim, None)) is None:  # A listing that lags may lack a rival's claim too.
+        return False
+    lapsed = [rival for rival, written_at in claims.items() if written_at < now - _CLAIM_LAPSE_SECONDS]
+    for rival in lapsed:
+        await client.delete(rival)
+    return len(lapsed) == len(claims)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from sessionstore.errors import InvalidInput, RemoteError
 from sessionstore.remote.bucket import Bucket, checked_url, folder_of, outcome
+from sessionstore.remote.cipher import Key
 from sessionstore.remote.client import Refused
-from sessionstore.remote.sealing import Key
 from sessionstore.remote.vault import MARKER, Vault
 from sessionstore.store.catalogue import remote_log
 from sessionstore.store.catalogue.remote_log import Settings
 from sessionstore.store.files import atomic, disk
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder
 
 _TRIAL = f"{MARKER}-trial"
 

@@ -1,17 +1,24 @@
 """Objects as files in a folder that boards share. A put or a delete that has returned survives a power cut."""
 
+import asyncio
 import contextlib
 import errno
 import os
 import posixpath
 import re
 import secrets
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from sessionstore.remote.client import PIECE_BYTES, Progress, Refused, Times
-from sessionstore.remote.file_threads import FileThreads
 from sessionstore.store.files import disk
+
+Outcome = TypeVar("Outcome")
+
+_MOST_THREADS = 32
+"""On a mount that hangs, a thread outlives the call that was given up."""
 
 _STAGED = re.compile(r".*#\d+")
 """The names that obstore stages under. Boards that still use it for folders leave only these out of a listing."""
@@ -21,9 +28,47 @@ _NAMES_A_STEP = 100
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
+class _FileThreads:
+    """Runs calls to a file system that may hang, so that nothing has to wait for them.
+
+    The threads are daemons, since Python waits for an executor's threads when it exits.
+    """
+
+    def __init__(self) -> None:
+        self._free = asyncio.Semaphore(_MOST_THREADS)
+
+    async def run(self, job: Callable[[Progress], Outcome], progress: Progress = int) -> Outcome:
+        """`job` reports its progress to its argument, which stops it if the call has been given up."""
+        loop = asyncio.get_running_loop()
+        waiting: asyncio.Future[Outcome] = loop.create_future()
+
+        def tell(listener: Callable[..., object], news: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(lambda: waiting.done() or listener(news))
+
+        def step(count: int) -> None:
+            if waiting.done():
+                raise InterruptedError
+            if count:
+                tell(progress, count)
+
+        def work() -> None:
+            try:
+                tell(waiting.set_result, job(step))
+            except Exception as error:
+                tell(waiting.set_exception, error)
+            finally:
+                with contextlib.suppress(RuntimeError):
+                    loop.call_soon_threadsafe(self._free.release)
+
+        await self._free.acquire()
+        threading.Thread(target=work, name="sessionstore-files", daemon=True).start()
+        return await waiting
+
+
 class FolderClient:
     def __init__(self, root: Path) -> None:
-        self._root, self._threads = root, FileThreads()
+        self._root, self._threads = root, _FileThreads()
         self._synced_folders: set[Path] = set()
         self._has_read = False
 

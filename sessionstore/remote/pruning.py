@@ -2,15 +2,15 @@
 
 import time
 
-from sessionstore.remote import conversations
 from sessionstore.remote.bucket import each
-from sessionstore.remote.changes import Changes
-from sessionstore.remote.log import Log
+from sessionstore.remote.log import Changes, Log
+from sessionstore.remote.merging import Standing
 from sessionstore.remote.vault import DELETES, LOG, SNAPSHOTS, STATE, TRANSCRIPTS, Vault, beside
-from sessionstore.store.catalogue import remote_log, remote_state, replicas, sessions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import pieces, remote_log, remote_state, replicas, sessions
+from sessionstore.store.catalogue.database import Db
+from sessionstore.store.catalogue.pieces import Piece
 from sessionstore.store.catalogue.remote_state import Fate, Record
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder
 
 ORPHAN_SECONDS = 86400
 """An object that is younger may still get its entry."""
@@ -19,7 +19,7 @@ ORPHAN_SECONDS = 86400
 def remove_unneeded(folder: Folder, log: Log) -> None:
     """The entry that says so goes up first. Merging it puts the objects into the trash."""
     with folder.catalogue.read() as db:
-        removed = conversations.spare_pieces(db) + [r.object for r in remote_state.with_fate(db, Fate.GOES)]
+        removed = _spare_pieces(db) + [r.object for r in remote_state.with_fate(db, Fate.GOES)]
         needed, unneeded = _judge_doubtful(db)
         # What is still here of those rows has survived the delete, and is sent again.
         resent = [segment for record in unneeded for segment in remote_state.segments_sent_as(db, record)]
@@ -39,37 +39,9 @@ def remove_unneeded(folder: Folder, log: Log) -> None:
             settle(db)
 
 
-def _judge_doubtful(db: Db) -> tuple[dict[Record, str], list[Record]]:
-    """An object stays only if a session needs all of it. Returns those with that conversation, and the others."""
-    waiting = sorted(remote_state.with_fate(db, Fate.STAYS_IF_NEEDED), key=lambda record: record.start)
-    holders, asked, seen = dict[str, str](), set[int](), set(waiting)
-    needed, unneeded = {}, []
-    while waiting:
-        record = waiting.pop()
-        for row in sessions.with_ids(db, remote_state.likely_holders(db, record)):
-            if record.object not in holders and row.id not in asked:
-                asked.add(row.id)
-                found = remote_state.matches(
-                    db, row.geometry, row.user, sessions.read_ids(db, row.id), doubtful=True
-                )
-                conversation = replicas.of_session(db, row.id).conversation
-                holders |= {held.object: conversation for held, reach in found if reach == held.stop}
-        if record.object in holders:
-            needed[record] = holders[record.object]
-            continue
-        unneeded.append(record)
-        if not remote_state.segments_sent_as(
-            db, record
-        ):  # Nothing mends the path, so what follows is of no use.
-            following = [other for other in remote_state.following(db, record) if other not in seen]
-            seen.update(following)
-            waiting += following
-    return needed, unneeded
-
-
 def choose(db: Db, max_bytes: int | None, older_than: float | None) -> list[Record]:
     """The state that was sent longest ago, where rows count as new as the newest that are built on them."""
-    records = sorted(remote_state.select(db, "1"), key=lambda record: (-record.start, -record.is_checkpoint))
+    records = sorted(remote_state.every(db), key=lambda record: (-record.start, -record.is_checkpoint))
     latest = {record.object: record.sent_at for record in records}
     for record in records:
         if record.parent in latest:
@@ -113,3 +85,44 @@ def empty_trash(folder: Folder, vault: Vault) -> None:
         each(vault.bucket.delete, trash)
         with folder.catalogue.write() as db:
             remote_log.forget_trash(db, trash)
+
+
+def _judge_doubtful(db: Db) -> tuple[dict[Record, str], list[Record]]:
+    """An object stays only if a session needs all of it. Returns those with that conversation, and the others."""
+    waiting = sorted(remote_state.with_fate(db, Fate.STAYS_IF_NEEDED), key=lambda record: record.start)
+    holders, asked, seen = dict[str, str](), set[int](), set(waiting)
+    needed, unneeded = {}, []
+    while waiting:
+        record = waiting.pop()
+        for row in sessions.with_ids(db, remote_state.likely_holders(db, record)):
+            if record.object not in holders and row.id not in asked:
+                asked.add(row.id)
+                found = remote_state.matches(
+                    db, row.geometry, row.user, sessions.read_ids(db, row.id), doubtful=True
+                )
+                conversation = replicas.of_session(db, row.id).conversation
+                holders |= {held.object: conversation for held, reach in found if reach == held.stop}
+        if record.object in holders:
+            needed[record] = holders[record.object]
+            continue
+        unneeded.append(record)
+        if not remote_state.segments_sent_as(db, record):
+            # Nothing mends the path, so what follows is of no use.
+            following = [other for other in remote_state.following(db, record) if other not in seen]
+            seen.update(following)
+            waiting += following
+    return needed, unneeded
+
+
+def _spare_pieces(db: Db) -> list[str]:
+    """Each tip that is to go, and the pieces that only it is built on."""
+    going: dict[str, None] = {}
+    for tip in pieces.with_fate(db, pieces.Fate.GOES):
+        standing = Standing(db, tip.conversation)
+        piece: Piece | None = tip
+        while (
+            piece and standing.can_spare(piece) and all(name in going for name in pieces.built_on(db, piece))
+        ):
+            going[piece.object] = None
+            piece = pieces.get(db, piece.base)
+    return list(going)

@@ -1,4 +1,4 @@
-"""`Store.remote`. The code that talks to a remote is loaded only by a store that has one."""
+"""`Store.remote`, the entry to replication. Only a store that has a remote loads that code."""
 
 import contextlib
 import logging
@@ -11,14 +11,14 @@ from sessionstore.common import checks
 from sessionstore.errors import InvalidInput, RemoteError, StoreError
 from sessionstore.store import tokens as token_ids
 from sessionstore.store.catalogue import remote_log
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder
 from sessionstore.store.geometry import Geometry
 from sessionstore.store.results import DEFAULT_USER, RemoteStatus, Removed
 from sessionstore.store.tokens import Tokens
 
 if TYPE_CHECKING:
-    from sessionstore.remote.background import Background
-    from sessionstore.remote.link import Link
+    from sessionstore.remote.sync import Background, Syncer
+
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Remote:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._changing = folder, threading.RLock()
-        self._link: Link | None = None
+        self._syncer: Syncer | None = None
         self._background: Background | None = None
         self._wants_background = False
         self._last_warning = ""
@@ -62,7 +62,7 @@ class Remote:
     def disconnect(self) -> None:
         """Stop sharing. The store keeps its sessions, and the remote keeps what was sent."""
         with self._changing:
-            self._unlink(0)
+            self._stop(0)
             with self._folder.writing(removes=True) as db:
                 remote_log.disconnect(db)
             self._settings = None
@@ -74,7 +74,7 @@ class Remote:
             RemoteError: With the cause. What was not sent goes on waiting, and nothing is lost.
         """
         with self._folder.doing("sync"):
-            self._required_link().sync()
+            self._current_syncer().sync()
         return self.status() or RemoteStatus("", "")
 
     def status(self) -> RemoteStatus | None:
@@ -98,7 +98,7 @@ class Remote:
         most = None if max_bytes is None else checks.integer(max_bytes, "max_bytes")
         age = None if older_than is None else checks.seconds(older_than, "older_than")
         with self._folder.doing("prune"):
-            return self._required_link().prune(most, age, unreadable=unreadable)
+            return self._current_syncer().prune(most, age, unreadable=unreadable)
 
     def start(self) -> None:
         """Send and receive in the background whenever the store has a remote, until the store is closed.
@@ -134,7 +134,7 @@ class Remote:
         ids, user = token_ids.pack(tokens), checks.name(user, "a user's name")
         try:
             with self._folder.doing("fetch into"):
-                return self._required_link().fetch(geometry, ids, user, max(speed, 1e-6))
+                return self._current_syncer().fetch(geometry, ids, user, max(speed, 1e-6))
         except StoreError as error:
             self._warn(error)
             return 0
@@ -148,13 +148,13 @@ class Remote:
             return
         with self._changing:
             if settings != self._settings:
-                self._unlink(0)
+                self._stop(0)
                 self._settings = settings
             if settings and self._wants_background and not self._background:
-                from sessionstore.remote.background import Background
+                from sessionstore.remote.sync import Background
 
                 try:
-                    self._background = Background(self._folder, self._linked())
+                    self._background = Background(self._folder, self._get_syncer())
                 except StoreError as error:
                     self._warn(error)
 
@@ -169,7 +169,7 @@ class Remote:
     def close(self) -> None:
         with self._changing:
             self._wants_background = False
-            self._unlink(FAREWELL_SECONDS)
+            self._stop(FAREWELL_SECONDS)
 
     def _stored_settings(self) -> remote_log.Settings | None:
         # A damaged store must open for its repair.
@@ -177,31 +177,31 @@ class Remote:
             return remote_log.settings(db)
         return None
 
-    def _required_link(self) -> "Link":
+    def _current_syncer(self) -> "Syncer":
         self.refresh()
-        return self._linked()
+        return self._get_syncer()
 
-    def _linked(self) -> "Link":
+    def _get_syncer(self) -> "Syncer":
         with self._changing:
             if self._settings is None:
                 raise InvalidInput("this store has no remote; `sessionstore remote connect` gives it one")
-            if self._link is None:
-                from sessionstore.remote.link import Link
+            if self._syncer is None:
+                from sessionstore.remote.sync import Syncer
 
                 try:
-                    self._link = Link(self._folder, self._settings)
+                    self._syncer = Syncer(self._folder, self._settings)
                 except (RemoteError, InvalidInput) as error:
                     cause = str(error)
                     self._folder.catalogue.note(lambda db: remote_log.set_error(db, cause))
                     raise
-            return self._link
+            return self._syncer
 
-    def _unlink(self, seconds: float) -> None:
+    def _stop(self, seconds: float) -> None:
         if self._background:
             self._background.stop(seconds)
-        if self._link:
-            self._link.close()
-        self._background = self._link = None
+        if self._syncer:
+            self._syncer.close()
+        self._background = self._syncer = None
 
     def _warn(self, error: StoreError) -> None:
         if str(error) != self._last_warning:

@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable
 
 from sessionstore.errors import SessionConflict
-from sessionstore.store import prefix, retention, tokens
+from sessionstore.store import eviction, prefix, tokens
 from sessionstore.store.catalogue import (
+    database,
     entries,
     geometries,
     ledger,
@@ -17,15 +18,14 @@ from sessionstore.store.catalogue import (
     sessions,
     tombstones,
 )
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import DISK_ERRORS, Db
 from sessionstore.store.catalogue.segments import SHARED, Segment
-from sessionstore.store.catalogue.tombstones import Erasure
+from sessionstore.store.catalogue.tombstones import Erasure, Tombstone
+from sessionstore.store.eviction import Protected
 from sessionstore.store.files import reserve
-from sessionstore.store.files.failures import DISK_ERRORS, is_for_lack_of_room
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder, is_for_lack_of_room
 from sessionstore.store.removal import Remover, Tally
 from sessionstore.store.results import TurnStart
-from sessionstore.store.retention import Protected
 from sessionstore.store.transcript import positions
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def commit(folder: Folder, erase: Callable[[Db, Tally], None]) -> Tally:
                 erase(db, tally)
             return tally
         except DISK_ERRORS as error:
-            if not is_for_lack_of_room(error, folder.root) or not retention.free_disk(
+            if not is_for_lack_of_room(error, folder.root) or not eviction.free_disk(
                 folder, room, Protected()
             ):
                 raise
@@ -62,15 +62,18 @@ def erase_session(db: Db, user: str, name: str, tally: Tally, if_revision: int |
     if erase_first_turns(db, user, name, tally) and not row:
         return
     row = sessions.require(db, user, name)
-    replica = replicas.of_session(db, row.id)
-    tombstones.add(db, tombstones.new(replica.conversation, replica.version), session=row.id)
+    tombstones.add(db, _tombstone_of(db, row), session=row.id)
     remove_session(db, row, tally)
 
 
 def expire_session(db: Db, row: sessions.Row, tally: Tally) -> None:
-    replica = replicas.of_session(db, row.id)
-    tombstones.add(db, tombstones.new(replica.conversation, replica.version, unused_since=row.used_at))
+    tombstones.add(db, _tombstone_of(db, row, unused_since=row.used_at))
     remove_session(db, row, tally)
+
+
+def _tombstone_of(db: Db, row: sessions.Row, unused_since: float | None = None) -> Tombstone:
+    replica = replicas.of_session(db, row.id)
+    return tombstones.new(replica.conversation, replica.version, unused_since)
 
 
 def remove_session(db: Db, row: sessions.Row, tally: Tally) -> None:
@@ -150,8 +153,7 @@ def erase_most_sessions(folder: Folder, user: str) -> Tally:
 
     def erase_some(db: Db, tally: Tally) -> None:
         for row in sessions.page(db, user, None, _SESSIONS_PER_TRANSACTION):
-            replica = replicas.of_session(db, row.id)
-            tombstones.add(db, tombstones.new(replica.conversation, replica.version))
+            tombstones.add(db, _tombstone_of(db, row))
             remove_session(db, row, tally)
 
     while True:
@@ -184,8 +186,8 @@ def obey_erasure(db: Db, erasure: Erasure) -> None:
         return _carry_out(db, erasure, Tally())
     for user in sessions.users(db):
         if tombstones.concerns(erasure, user) and not erasure.anonymous_only:
-            for replica in replicas.select(db, "user = ?", (user,)):
-                known = remote_log.as_list({*json.loads(replica.known_erasures), erasure.id})
+            for replica in replicas.of_user(db, user):
+                known = database.as_list({*json.loads(replica.known_erasures), erasure.id})
                 replicas.put(db, replica._replace(known_erasures=known))
             log.warning(
                 "user %r was erased on the remote before this store joined it; their sessions here stay",
@@ -226,9 +228,7 @@ def require_not_erased(db: Db, user: str, turn: TurnStart, *, names_session: boo
         raise SessionConflict(f"session {turn.session.name!r} was deleted during this turn")
     if ledger.last_erasure_of(db, user, anonymous=turn.name is None) > turn.erasures:
         raise SessionConflict(f"the state of user {user!r} was erased during this turn")
-    has_lost_session = turn.session and not sessions.select(
-        db, "id = ? AND user = ?", (turn.session.id, user)
-    )
+    has_lost_session = turn.session and not sessions.find_by_id(db, user, turn.session.id)
     if not names_session and (
         has_lost_session or (turn.quotes and not replicas.of_conversation(db, turn.quotes))
     ):

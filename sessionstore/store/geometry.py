@@ -39,25 +39,8 @@ _IDENTITY_PARTS = {
     "projector": "the projector for pictures (--mmproj) is another",
     "probe": "llama.cpp computes other numbers, as in another build, on another device or with another flag",
 }
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # It is slow to import, and most commands never need it.
-
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
-    return np.dtype(name)
-
-
-def _dtype_name(dtype: Any) -> str:
-    try:
-        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
-    except (TypeError, ValueError):
-        name = None
-    if dtype is None or name not in DTYPES:
-        raise InvalidInput(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.40}")
-    return str(name)
+MAX_CHECKPOINT_ARRAYS = 8192
+MAX_CHECKPOINT_BYTES = 2**33
 
 
 @dataclass(frozen=True, init=False)
@@ -248,8 +231,13 @@ class Geometry:
         }
 
 
-def _layers(layers: int) -> range:
-    return range(checks.integer(layers, "layers", low=1, high=MAX_PLANES // 2))
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # It is slow to import, and most commands never need it.
+
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return np.dtype(name)
 
 
 def shapes_of(arrays: Mapping[str, NDArray[Any]]) -> Shapes:
@@ -331,3 +319,33 @@ def finite_rows(planes: Iterable[NDArray[Any]], length: int) -> int:
         is_finite = np.isfinite(rows[:length]).all(axis=tuple(range(1, rows.ndim)))
         length = length if is_finite.all() else int(is_finite.argmin())
     return length
+
+
+def checked_checkpoint(arrays: Mapping[str, NDArray[Any]], position: int) -> State:
+    what = f"the checkpoint at {position:,}"
+    if not isinstance(arrays, Mapping) or not 1 <= len(arrays) <= MAX_CHECKPOINT_ARRAYS:
+        raise InvalidInput(f"{what} must map 1 to {MAX_CHECKPOINT_ARRAYS:,} names to arrays")
+    for name, array in arrays.items():
+        if checks.name(name, f"the name of an array in {what}").startswith("__"):
+            raise InvalidInput(f"names that start with __ are reserved: {name!r} in {what}")
+        if not isinstance(array, np.ndarray):
+            raise InvalidInput(f"{name!r} in {what} must be a NumPy array, not {type(array).__name__}")
+        if array.dtype.name not in DTYPES or not array.dtype.isnative:
+            raise InvalidInput(f"{name!r} in {what} must be one of {', '.join(DTYPES)}, not {array.dtype}")
+    if (size := sum(array.nbytes for array in arrays.values())) > MAX_CHECKPOINT_BYTES:
+        raise InvalidInput(f"{what} has {size:,} bytes, more than the limit of {MAX_CHECKPOINT_BYTES:,}")
+    return dict(arrays)
+
+
+def _dtype_name(dtype: Any) -> str:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = None
+    if dtype is None or name not in DTYPES:
+        raise InvalidInput(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.40}")
+    return str(name)
+
+
+def _layers(layers: int) -> range:
+    return range(checks.integer(layers, "layers", low=1, high=MAX_PLANES // 2))

@@ -6,10 +6,10 @@ import time
 
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput
-from sessionstore.store.catalogue import keys
-from sessionstore.store.catalogue.connections import Db
-from sessionstore.store.catalogue.keys import Holder
-from sessionstore.store.files import key_marker
+from sessionstore.store.catalogue import ledger
+from sessionstore.store.catalogue.database import Db
+from sessionstore.store.catalogue.ledger import Holder
+from sessionstore.store.files import folder
 from sessionstore.store.store import Store
 
 
@@ -23,20 +23,20 @@ class Keyring:
         self._store = store  # Its folder is asked for each time, since a repair opens a new one.
 
     def required(self) -> bool:
-        return key_marker.is_set(self._store.path) or bool(self.holders())
+        return folder.needs_keys(self._store.path) or bool(self.holders())
 
     def holders(self) -> list[Holder]:
         with self._store.folder.reading() as db:
-            return keys.holders(db)
+            return ledger.key_holders(db)
 
     def holder_of(self, key: str) -> Holder | None:
         with self._store.folder.reading() as db:
-            return next(iter(keys.holders(db, _digest(key))), None)
+            return next(iter(ledger.key_holders(db, _digest(key))), None)
 
     def add(self, user: str, *, gateway: bool = False) -> str:
         new = Holder(checks.name(user, "a user's name"), gateway, time.time())
         with self._store.folder.writing() as db:
-            for old in keys.holders(db):
+            for old in ledger.key_holders(db):
                 if old.user == user:
                     raise InvalidInput(f"user {user!r} already has a key; `users rotate` replaces it")
                 for outer, inner in ((old, new), (new, old)):
@@ -53,26 +53,26 @@ class Keyring:
     def remove(self, user: str) -> Holder:
         with self._store.folder.writing(removes=True) as db:
             holder = _existing(db, user)
-            key_marker.put(self._store.path)
-            keys.delete(db, user)
+            folder.require_keys(self._store.path)
+            ledger.delete_key(db, user)
         return holder
 
     def open_up(self) -> None:
         """Serve the default user without a key again."""
         with self._store.folder.writing(removes=True) as db:
-            if left := keys.holders(db):
+            if left := ledger.key_holders(db):
                 raise InvalidInput(f"user {left[0].user!r} still has a key; remove every user first")
-            key_marker.remove(self._store.path)
+            folder.stop_requiring_keys(self._store.path)
 
     def _issue(self, db: Db, holder: Holder) -> str:
-        key_marker.put(self._store.path)
+        folder.require_keys(self._store.path)
         key = "sk-" + secrets.token_urlsafe(32)
-        keys.put(db, holder, _digest(key))
+        ledger.put_key(db, holder, _digest(key))
         return key
 
 
 def _existing(db: Db, user: str) -> Holder:
-    holder = next((holder for holder in keys.holders(db) if holder.user == user), None)
+    holder = next((holder for holder in ledger.key_holders(db) if holder.user == user), None)
     if holder is None:
         raise InvalidInput(f"user {user!r} has no key; `users ls` lists those who have")
     return holder

@@ -1,4 +1,4 @@
-"""Take state out of the store. `retention`, `thinning` and `erasure` decide which; this is the one way for it to go.
+"""Take state out of the store. `eviction` and `erasure` decide which; this is the one way for it to go.
 
 A `Remover` changes the tree inside a transaction. The catalogue then says which files are left to unlink or to
 write again shorter, and `finish` does that after the commit. So any process can finish another's removal.
@@ -9,15 +9,15 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sessionstore.store import rewriting
-from sessionstore.store.catalogue import checkpoints, entries, ledger, segments
+from sessionstore.store import tokens
+from sessionstore.store.catalogue import checkpoints, entries, geometries, ledger, segments
 from sessionstore.store.catalogue.checkpoints import Checkpoint
-from sessionstore.store.catalogue.connections import LEFT_BY_REBUILD, Db
+from sessionstore.store.catalogue.database import DISK_ERRORS, LEFT_BY_REBUILD, Db
 from sessionstore.store.catalogue.segments import SHARED, Segment
-from sessionstore.store.files import disk, reserve, writer
-from sessionstore.store.files.failures import DISK_ERRORS
-from sessionstore.store.files.layout import Damage
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files import disk, layout, reading, reserve, writer
+from sessionstore.store.files.folder import Folder
+from sessionstore.store.files.layout import Damage, File, Place
+from sessionstore.store.files.rows import Rows
 from sessionstore.store.results import Removed
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ def is_unfinished(db: Db) -> bool:
 
 def finish(folder: Folder, *, wait: bool = True) -> str:
     """Carry out what the catalogue says is still to do. Returns a sentence if an erasure must wait."""
-    folder.empty_trash()
+    folder.writer.empty_trash()
     with folder.catalogue.read() as db:
         totals = ledger.totals(db)
     is_erasing = totals.erasures_begun > totals.erasures_done
@@ -137,10 +137,55 @@ def finish(folder: Folder, *, wait: bool = True) -> str:
         if not folder.catalogue.empty_wal(_WAIT_FOR_READERS_SECONDS if wait else 0):
             return "another reader holds the catalogue's log, so the deleted text stays there until the next write"
         folder.catalogue.note(lambda db: ledger.end_erasures(db, totals.erasures_begun))
-    elif wait:  # A save has ended the erasure, but the file gets shorter only at a checkpoint.
+    elif wait:  # A save has ended the erasure, but the file gets shorter only when the WAL is copied back.
         folder.catalogue.empty_wal(0)
     reserve.take_back(folder.root)
     return ""
+
+
+def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
+    """Put the live rows of a run of segments, each the continuation of the one before, into one file.
+
+    None if the run changed meanwhile. Loads that race this find the old file gone, and look again.
+    """
+    first = run[0]
+    with folder.catalogue.read() as db:
+        if not all(segments.is_current(db, segment) for segment in run):
+            return None
+        geometry = geometries.get(db, first.geometry)
+        ids = segments.ids_before(db, first) + b"".join(segment.tokens for segment in run)
+
+    rows = Rows.allocate(geometry, first.start, run[-1].stop)
+    for segment, prefix_hash in zip(run, tokens.prefix_hashes(ids, [s.start for s in run]), strict=True):
+        place = Place(geometry, segment.owner, segment.start, prefix_hash, segment.tokens)
+        try:
+            reading.read_segment(folder.root, segment.file, place, rows, segment.stop)
+        except Damage:
+            with folder.catalogue.write() as db:
+                if not segments.is_current(db, segment):
+                    return None
+                segments.mark(db, segment, damaged=True)
+            raise
+
+    with folder.writer.staging() as staging:
+        (written,) = staging.write(
+            layout.segment_drafts(ids, first.owner, [(rows.start, rows.stop)], rows, codec)
+        )
+        if (
+            codec != layout.RAW
+            and len(run) == 1
+            and first.codec == layout.RAW
+            and written.file.size >= first.size
+        ):
+            return None  # This state does not compress.
+        with staging.commit() as (db, used):
+            if not all(segments.is_current(db, segment) for segment in run):
+                return None
+            for segment in run[1:]:
+                segments.absorb(db, first.id, segment.id)
+            segments.replace_file(db, first.id, written)
+            used.append(written.file)
+    return written.file
 
 
 def _write_trims(folder: Folder, *, is_erasing: bool) -> None:
@@ -152,7 +197,7 @@ def _write_trims(folder: Folder, *, is_erasing: bool) -> None:
             return
         for segment in pending:
             try:
-                rewriting.rewrite(folder, [segment], segment.codec)
+                rewrite(folder, [segment], segment.codec)
             except (Damage, *DISK_ERRORS) as error:
                 if not is_erasing and not isinstance(error, Damage):
                     raise
@@ -162,4 +207,4 @@ def _write_trims(folder: Folder, *, is_erasing: bool) -> None:
                         Remover(db, f"its trim failed ({error})", Tally()).from_position(
                             segment, segment.start
                         )
-            folder.empty_trash()
+            folder.writer.empty_trash()

@@ -1,4 +1,4 @@
-"""The public front of the store. It checks arguments, and leaves the work to `operations` and `maintenance`."""
+"""The public front of the store. It checks arguments, and leaves each job to the module that is named for it."""
 
 import contextlib
 import dataclasses
@@ -14,33 +14,27 @@ from sessionstore.common import checks
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.remote.remote import Remote
 from sessionstore.store import (
-    branching,
-    diverging,
-    editing,
     erasure,
-    handover,
-    loading,
-    planning,
+    eviction,
+    load,
     prefix,
-    recovery,
     removal,
-    reports,
-    retention,
-    saving,
+    save,
+    search,
+    sessions,
     words,
 )
 from sessionstore.store import tokens as token_ids
-from sessionstore.store.catalogue import connections, geometries, ledger, replicas, search, sessions, views
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import database, geometries, ledger, reports
+from sessionstore.store.catalogue import sessions as session_rows
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.segments import SHARED
 from sessionstore.store.divergence import Divergence
-from sessionstore.store.files import checkpoints as checkpoint_files
 from sessionstore.store.files import disk
-from sessionstore.store.files.failures import explained
-from sessionstore.store.files.opened import Folder, has_lost_catalogue
+from sessionstore.store.files.folder import Folder, explained, has_lost_catalogue
 from sessionstore.store.files.rows import Rows
-from sessionstore.store.geometry import Geometry, State, checked_arrays
-from sessionstore.store.maintenance import backup, compaction, rebuilding, verification
+from sessionstore.store.geometry import Geometry, State, checked_arrays, checked_checkpoint
+from sessionstore.store.maintenance import backup, compaction, rebuilding, recovery, verification
 from sessionstore.store.removal import Tally
 from sessionstore.store.results import (
     DEFAULT_USER,
@@ -125,7 +119,7 @@ class Store:
         """
         root = _absolute(path)
         with explained("open", root):
-            return bool(disk.size(root / connections.FILE_NAME)) or has_lost_catalogue(root)
+            return bool(disk.size(root / database.FILE_NAME)) or has_lost_catalogue(root)
 
     def close(self) -> None:
         """Close the store. Nothing waits to be written, but after `remote.start()` it sends for up to ten seconds."""
@@ -163,23 +157,13 @@ class Store:
             SessionNotFound: The user has no session of the name in `quotes`.
             StoreFull: A session is named, and its user has no more room for transcripts.
         """
-        checks.name(user, "a user's name")
+        _user_name(user)
+        for name in (session, quotes):
+            if name is not None:
+                _session_name(name)
         self.remote.catch_up()
         with self.folder.reading() as db:
-            row = None if session is None else sessions.find(db, user, _session_name(session))
-            totals = ledger.totals(db)
-            if session is not None:
-                editing.require_transcripts_fit(db, user)
-            quoted = None if quotes is None else replicas.of_session(db, _session(db, quotes, user).id)
-            return TurnStart(
-                reports.session(db, row) if row else None,
-                session,
-                continues or session is not None,
-                totals.erasures_begun,
-                totals.clock,
-                quoted.conversation if quoted else None,
-                [branching.place_of(row)] if row else [],
-            )
+            return sessions.begin_turn(db, user, session, continues=continues, quotes=quotes)
 
     def save(
         self,
@@ -240,7 +224,7 @@ class Store:
             raise InvalidInput(
                 "messages, metadata and if_revision belong to a session; name one with session="
             )
-        request = planning.SaveRequest(
+        request = save.SaveRequest(
             geometry,
             ids,
             rows,
@@ -255,7 +239,7 @@ class Store:
             checkpoints=taken,
         )
         with self.folder.doing("save to") as folder:
-            saved = saving.save(folder, request)
+            saved = save.save(folder, request)
         self.remote.note_change()
         return saved
 
@@ -286,7 +270,7 @@ class Store:
         ids = _request(geometry, tokens, user)
         position = checks.integer(position, "position", high=token_ids.count(ids))
         with self.folder.reading() as db:
-            return diverging.of_prompt(db, geometry, ids, position, user)
+            return prefix.divergence_of(db, geometry, ids, position, user)
 
     def divergences(self, *, user: str | None = None, limit: int = 100) -> list[Divergence]:
         """List the latest prompts that left a stored one. Those whose state was evicted are not known.
@@ -295,7 +279,7 @@ class Store:
             limit: The most to return.
         """
         with self.folder.reading() as db:
-            return diverging.latest(db, _optional_user(user), checks.integer(limit, "limit"))
+            return prefix.latest_divergences(db, _optional_user(user), checks.integer(limit, "limit"))
 
     def geometries(self) -> list[Geometry]:
         """List the geometries that have state, for an engine that learns its planes only by running the model."""
@@ -334,7 +318,7 @@ class Store:
         if fetch:
             self.remote.fetch(geometry, tokens, user=user)
         with self.folder.doing("load from") as folder:
-            return loading.load(folder, geometry, ids, user, start, rows)
+            return load.load(folder, geometry, ids, user, start, rows)
 
     def discard(
         self, geometry: Geometry, tokens: Tokens, *, start: int = 0, user: str = DEFAULT_USER
@@ -362,7 +346,7 @@ class Store:
             SessionNotFound: The user has no session of that name.
         """
         with self.folder.reading() as db:
-            return reports.session(db, _session(db, name, user))
+            return sessions.read(db, _session(db, name, user))
 
     def sessions(
         self,
@@ -389,13 +373,13 @@ class Store:
             limit: The most to return.
             after: For the next page in the order "used": the `last_use` and the `id` of the last session so far.
         """
-        if order not in sessions.ORDERS or (after is not None and (order != "used" or len(after) != 2)):
+        if order not in session_rows.ORDERS or (after is not None and (order != "used" or len(after) != 2)):
             raise InvalidInput(
-                f"order must be one of {', '.join(sessions.ORDERS)}, and after is a pair for the first"
+                f"order must be one of {', '.join(session_rows.ORDERS)}, and after is a pair for the first"
             )
         with self.folder.doing("read") as folder:
             with folder.catalogue.read() as db:
-                ids = sessions.listed(
+                ids = session_rows.listed(
                     db,
                     user=_optional_user(user),
                     prefix=prefix and _session_name(prefix),
@@ -407,7 +391,7 @@ class Store:
                     limit=_optional(limit, "limit"),
                     after=after and (checks.integer(after[0], "after"), checks.integer(after[1], "after")),
                 )
-            return reports.summaries(folder.catalogue, ids)
+            return sessions.summaries(folder.catalogue, ids)
 
     def search(self, query: str, *, user: str = DEFAULT_USER, limit: int = 50) -> list[Found]:
         """Find a user's sessions by the words of their names and messages.
@@ -423,12 +407,9 @@ class Store:
         """
         if not isinstance(query, str) or len(query) > words.MAX_QUERY_CHARS:
             raise InvalidInput(f"a query must be text of at most {words.MAX_QUERY_CHARS} characters")
-        user, limit = checks.name(user, "a user's name"), checks.integer(limit, "limit")
+        user, limit = _user_name(user), checks.integer(limit, "limit")
         with self.folder.doing("read") as folder:
-            with folder.catalogue.read() as db:
-                excerpts = search.find(db, user, query, limit)
-            found = reports.summaries(folder.catalogue, list(excerpts))
-        return [Found(summary, *excerpts[summary.id]) for summary in found]
+            return search.search(folder, user, query, limit)
 
     def truncate(self, name: str, length: int, *, user: str = DEFAULT_USER) -> Session:
         """Cut a session back.
@@ -443,8 +424,8 @@ class Store:
             SessionNotFound: The user has no session of that name.
         """
         with self.folder.writing(removes=True) as db:
-            editing.truncate(db, _session(db, name, user), checks.integer(length, "length"))
-            truncated = reports.session(db, _session(db, name, user))
+            sessions.truncate(db, _session(db, name, user), checks.integer(length, "length"))
+            truncated = sessions.read(db, _session(db, name, user))
         self._keep_limits(user)
         return truncated
 
@@ -466,8 +447,8 @@ class Store:
             StoreFull: The user has no more room for transcripts.
         """
         with self.folder.writing() as db:
-            editing.fork(db, _session(db, name, user), _session_name(new_name), length)
-            forked = reports.session(db, _session(db, new_name, user))
+            sessions.fork(db, _session(db, name, user), _session_name(new_name), length)
+            forked = sessions.read(db, _session(db, new_name, user))
         self._keep_limits(user)
         return forked
 
@@ -484,8 +465,8 @@ class Store:
         with self.folder.writing() as db:
             row = _session(db, name, user)
             if _session_name(new_name) != name:
-                sessions.require_free(db, user, new_name)
-                sessions.rename(db, row, new_name, user=user)
+                session_rows.require_free(db, user, new_name)
+                session_rows.rename(db, row, new_name, user=user)
 
     def hand_over(self, name: str, new_user: str, *, user: str = DEFAULT_USER) -> None:
         """Give a session to another user, with its state.
@@ -497,9 +478,9 @@ class Store:
             SessionNotFound: The user has no session of that name.
             SessionConflict: The other user has a session of that name.
         """
-        users = checks.name(user, "a user's name"), checks.name(new_user, "a user's name")
+        user, new_user = _user_name(user), _user_name(new_user)
         with self.folder.doing("change") as folder:
-            handover.hand_over(folder, users[0], _session_name(name), users[1])
+            sessions.hand_over(folder, user, _session_name(name), new_user)
 
     def pin(self, name: str, *, user: str = DEFAULT_USER) -> None:
         """Exempt a session's state from eviction. It still counts towards the limits.
@@ -509,7 +490,7 @@ class Store:
             StoreFull: The user's pins would pass `max_user_pinned_bytes`.
         """
         with self.folder.writing() as db:
-            editing.pin(db, _session(db, name, user))
+            sessions.pin(db, _session(db, name, user))
         self._keep_limits(user)
 
     def unpin(self, name: str, *, user: str = DEFAULT_USER) -> None:
@@ -519,7 +500,7 @@ class Store:
             SessionNotFound: The user has no session of that name.
         """
         with self.folder.writing(removes=True) as db:
-            sessions.set_pinned(db, _session(db, name, user).id, False)
+            session_rows.set_pinned(db, _session(db, name, user).id, False)
         self.prune()
 
     def touch(self, name: str, *, user: str = DEFAULT_USER) -> None:
@@ -529,7 +510,9 @@ class Store:
             SessionNotFound: The user has no session of that name.
         """
         with self.folder.doing("change") as folder:
-            folder.catalogue.note(lambda db: sessions.touch(db, _session(db, name, user).id, ledger.tick(db)))
+            folder.catalogue.note(
+                lambda db: session_rows.touch(db, _session(db, name, user).id, ledger.tick(db))
+            )
 
     def delete(self, name: str, *, user: str = DEFAULT_USER, if_revision: int | None = None) -> Removed:
         """Erase a session's ids, messages and state. Rows that are shared, or that another session holds, stay.
@@ -546,7 +529,7 @@ class Store:
             SessionNotFound: The user has no session of that name.
             SessionConflict: The session has another revision.
         """
-        user, name = checks.name(user, "a user's name"), _session_name(name)
+        user, name = _user_name(user), _session_name(name)
         revision = _optional(if_revision, "if_revision")
         return self._remove(user, lambda db, tally: erasure.erase_session(db, user, name, tally, revision))
 
@@ -573,7 +556,7 @@ class Store:
         Returns:
             What was removed.
         """
-        checks.name(user, "a user's name")
+        _user_name(user)
         with self.folder.doing("change", removes=True) as folder:
             earlier = Tally() if anonymous_only else erasure.erase_most_sessions(folder, user)
         return self._remove(
@@ -636,7 +619,7 @@ class Store:
         Returns:
             All of the limits.
         """
-        checks.name(user, "a user's name")
+        _user_name(user)
         if values := _limit_values(max_bytes=max_bytes):
             with self.folder.writing(removes=True) as db:
                 ledger.set_quota(db, user, values["max_bytes"])
@@ -664,7 +647,7 @@ class Store:
             What was removed.
         """
         since = None if older_than is None else time.time() - checks.seconds(older_than, "older_than")
-        bounds = retention.Bounds(
+        bounds = eviction.Bounds(
             _optional_user(user),
             _optional(max_bytes, "max_bytes"),
             _optional(keep, "keep"),
@@ -673,11 +656,11 @@ class Store:
         )
         with self.folder.doing("prune", removes=not dry_run) as folder:
             if dry_run:
-                return retention.rehearse(folder, bounds)
+                return eviction.rehearse(folder, bounds)
             # The disk was full when it was opened, so this was left undone.
             if folder.catalogue.is_read_only:
                 recovery.recover(folder)
-            return retention.prune(folder, bounds)
+            return eviction.prune(folder, bounds)
 
     # Looking after it
 
@@ -689,7 +672,7 @@ class Store:
     def usage(self) -> tuple[Usage, ...]:
         """Report the size of the state by user and model. It is quicker than `stats` where there are many sessions."""
         with self.folder.reading() as db:
-            return views.usage(db)
+            return reports.usage(db)
 
     def segments(self, *, session: str | None = None, user: str | None = None) -> list[SegmentInfo]:
         """List the tree with parents first: all of it, what one user can see, or the path of one session.
@@ -702,8 +685,8 @@ class Store:
         """
         with self.folder.reading() as db:
             if session is None:
-                return views.segment_infos(db, user=_optional_user(user))
-            return reports.segments_of_session(db, _session(db, session, user or DEFAULT_USER))
+                return reports.segment_infos(db, user=_optional_user(user))
+            return sessions.segments_of(db, _session(db, session, user or DEFAULT_USER))
 
     def compact(self, *, older_than: float = 86400, progress: Progress | None = None) -> Compacted:
         """Merge runs of small segments, and compress the ones that are not in use.
@@ -792,7 +775,7 @@ class Store:
         with self.folder.doing("finish erasing from") as folder:
             detail = removal.finish(folder)
             with removal.best_effort():  # A pin that has gone may have held shared rows over a limit.
-                retention.keep_limits(folder, [user])
+                eviction.keep_limits(folder, [user])
         self.remote.note_change()
         return tally.result(detail)
 
@@ -808,7 +791,7 @@ class Store:
 
     def _keep_limits(self, user: str) -> None:
         with self.folder.doing("change") as folder:
-            retention.keep_limits(folder, [user])
+            eviction.keep_limits(folder, [user])
 
 
 def _absolute(path: StrPath) -> Path:
@@ -820,7 +803,7 @@ def _absolute(path: StrPath) -> Path:
 def _request(geometry: Geometry, tokens: Tokens, user: str) -> bytes:
     if not isinstance(geometry, Geometry):
         raise InvalidInput(f"the first argument must be a Geometry, not {type(geometry).__name__}")
-    checks.name(user, "a user's name")
+    _user_name(user)
     return token_ids.pack(tokens)
 
 
@@ -832,21 +815,23 @@ def _checkpoints(geometry: Geometry, given: Mapping[int, Arrays], stop: int) -> 
     if given and not geometry.checkpointed:
         raise InvalidInput("checkpoints need a Geometry with checkpointed=True")
     positions = [checks.integer(at, "a checkpoint's position", low=1, high=stop) for at in given]
-    return {
-        at: checkpoint_files.checked(arrays, at) for at, arrays in zip(positions, given.values(), strict=True)
-    }
+    return {at: checked_checkpoint(arrays, at) for at, arrays in zip(positions, given.values(), strict=True)}
+
+
+def _user_name(user: str) -> str:
+    return checks.name(user, "a user's name")
 
 
 def _session_name(name: str) -> str:
     return checks.name(name, "a session's name")
 
 
-def _session(db: Db, name: str, user: str) -> sessions.Row:
-    return sessions.require(db, checks.name(user, "a user's name"), _session_name(name))
+def _session(db: Db, name: str, user: str) -> session_rows.Row:
+    return session_rows.require(db, _user_name(user), _session_name(name))
 
 
 def _optional_user(user: str | None) -> str | None:
-    return None if user is None else checks.name(user, "a user's name")
+    return None if user is None else _user_name(user)
 
 
 def _optional(value: int | None, what: str) -> int | None:

@@ -61,14 +61,14 @@ def test_eight_processes_share_a_folder_from_its_first_open_while_some_are_kille
 
 
 def during_the_first_read(monkeypatch, *command):
-    real = reading.read
+    real = reading.read_segment
 
     def read(*arguments):
-        monkeypatch.setattr(reading, "read", real)
+        monkeypatch.setattr(reading, "read_segment", real)
         subprocess.run([sys.executable, "cli.py", *command], cwd=PROJECT, check=True, capture_output=True)
         real(*arguments)
 
-    monkeypatch.setattr(reading, "read", read)
+    monkeypatch.setattr(reading, "read_segment", read)
 
 
 def test_eviction_by_another_process_during_a_load_is_a_shorter_hit_and_no_damage(store, monkeypatch):
@@ -88,7 +88,7 @@ def test_compaction_by_another_process_during_a_load_costs_no_token(store, monke
 def test_a_live_writers_uncommitted_file_is_left_alone_and_a_dead_ones_is_reclaimed(store):
     script = (
         "import sys; from sessionstore import Store; from tests.support.state import *\n"
-        "from sessionstore.store.files.opened import Staging; Staging.commit = lambda _: (print(flush=True), input())\n"
+        "from sessionstore.store.files.writer import Staging; Staging.commit = lambda _: (print(flush=True), input())\n"
         "save(Store(sys.argv[1]), ids(9))"
     )
     with subprocess.Popen(

@@ -12,7 +12,7 @@ import pytest
 
 import sessionstore
 from sessionstore import CatalogueDamaged, Store
-from sessionstore.store.catalogue import schema
+from sessionstore.store.catalogue import database
 from sessionstore.store.files import disk, reserve
 from sessionstore.store.keyring import Keyring
 from tests.faults.seam import Observer, observed
@@ -218,7 +218,7 @@ class Migrate(Scenario):
     def setting(self, scratch):
         (script := scratch / "next.sql").write_text(NEXT_MIGRATION)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(schema, "migrations", lambda known=schema.migrations(): (*known, script))  # noqa: B008
+            patch.setattr(database, "migrations", lambda known=database.migrations(): (*known, script))  # noqa: B008
             yield
 
     def steps(self, path):
@@ -228,7 +228,7 @@ class Migrate(Scenario):
     def check(self, root, step):
         copy = shutil.copytree(root / "board" / "store", root / "copy")
         with contextlib.closing(sqlite3.connect(copy / "catalogue.db")) as db:
-            is_new = db.execute("PRAGMA user_version").fetchone()[0] == len(schema.migrations())
+            is_new = db.execute("PRAGMA user_version").fetchone()[0] == len(database.migrations())
             assert is_new == bool(db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'added'").fetchall())
             assert is_new or not step
 

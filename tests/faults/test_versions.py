@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sessionstore import Geometry, Store, StoreError
-from sessionstore.store.catalogue import schema
+from sessionstore.store.catalogue import database
 from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save, snapshot
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -113,8 +113,8 @@ def test_a_newer_store_is_refused_untouched(tmp_path):
 def test_a_migration_that_fails_half_way_changes_nothing(tmp_path, monkeypatch):
     write_fixture(tmp_path / "store")
     (script := tmp_path / "next.sql").write_text("CREATE TABLE added (x); INSERT INTO missing VALUES (1);")
-    known = schema.migrations()
-    monkeypatch.setattr(schema, "migrations", lambda: (*known, script))
+    known = database.migrations()
+    monkeypatch.setattr(database, "migrations", lambda: (*known, script))
     with pytest.raises(StoreError, match="missing"):
         Store(tmp_path / "store")
     assert query(tmp_path / "store", "PRAGMA user_version") == [(len(known),)]
@@ -126,8 +126,8 @@ def test_racing_processes_migrate_once(tmp_path):
     slowly = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 2000000) SELECT max(i) FROM n"
     (script := tmp_path / "next.sql").write_text(f"CREATE TABLE added (x); INSERT INTO added {slowly};")
     program = (
-        "import sys, pathlib; from sessionstore import Store; from sessionstore.store.catalogue import schema\n"
-        "known = (*schema.migrations(), pathlib.Path(sys.argv[1])); schema.migrations = lambda: known\n"
+        "import sys, pathlib; from sessionstore import Store; from sessionstore.store.catalogue import database\n"
+        "known = (*database.migrations(), pathlib.Path(sys.argv[1])); database.migrations = lambda: known\n"
         "print(flush=True); sys.stdin.read(); print(len(Store(sys.argv[2]).sessions()))"
     )
     command = [sys.executable, "-P", "-c", program, script, tmp_path / "store"]

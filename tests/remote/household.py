@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 
 from sessionstore import CatalogueDamaged, RemoteError, SessionConflict, Store
-from sessionstore.remote import bucket, sealing
+from sessionstore.remote import bucket, cipher
 from tests.remote.oracle import Oracle, Shown
 from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save, snapshot
 
@@ -85,13 +85,13 @@ class Household(contextlib.ExitStack):
         self.geometry = HYBRID if seed % 2 else GEOMETRY
         self.oracle, self.numbers, self.stores, self.story = Oracle(), itertools.count(1), {}, []
         self.backups, self.plain = [], {}
-        seal = sealing.Key.seal
+        seal = cipher.Key.seal
 
         def noted(key, name, plain, *rest):
             self.plain[name] = zstandard.decompress(plain) if plain[:4] == b"\x28\xb5\x2f\xfd" else plain
             return seal(key, name, plain, *rest)
 
-        monkeypatch.setattr(sealing.Key, "seal", noted)
+        monkeypatch.setattr(cipher.Key, "seal", noted)
         # Names and versions are random, and decide ties. Other threads name only their staged files.
         chance, urandom, main = random.Random(seed), os.urandom, threading.current_thread()
         monkeypatch.setattr(

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sessionstore import InvalidInput, RemoteError, Store, cli
-from sessionstore.remote import bucket, claims
+from sessionstore.remote import bucket
 from tests.faults.seam import Observer, observed
 from tests.support.s3_mock import URL, error, s3_mock
 from tests.support.state import ids, save
@@ -69,7 +69,7 @@ def test_of_boards_that_found_a_folder_at_once_one_wins(tmp_path):
 
 
 def test_the_claim_of_a_board_that_died_lapses(server, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(bucket, "_FIRST_PAUSE_SECONDS", 0)
     server.objects[f"home/{MARKER}-claim-dead"] = b"", time.time() + 3600
     with pytest.raises(RemoteError, match="another board is setting it up"):
         store.remote.connect(URL, tmp_path / "key")

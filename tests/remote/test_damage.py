@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from sessionstore import RemoteError
-from sessionstore.remote import bucket, fetching
+from sessionstore.remote import bucket, fetch_state
 from sessionstore.remote import remote as sharing
 from tests.remote.conftest import only_folder, only_s3, sync, texts
 from tests.support.remotes import free_ports
@@ -151,7 +151,7 @@ def test_a_remote_that_hangs_holds_up_no_load_no_turn_and_no_close(relay, board,
     b = board("b")
     b.remote.start()
     monkeypatch.setattr(bucket, "_STALL_SECONDS", 3600)
-    monkeypatch.setattr(fetching, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(fetch_state, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(sharing, "FAREWELL_SECONDS", 0.2)
     relay.is_open.clear()
     turn = b.begin_turn("s")
@@ -171,7 +171,7 @@ def test_state_is_computed_when_that_is_quicker(relay, board, monkeypatch):
     b = board("b")
     relay.bytes_a_second = 8000 * GEOMETRY.bytes_per_token / 2
     with monkeypatch.context() as patch:
-        patch.setattr(fetching, "PATIENCE_SECONDS", 0.2)
+        patch.setattr(fetch_state, "PATIENCE_SECONDS", 0.2)
         first = b.remote.fetch(GEOMETRY, ids(8000), tokens_a_second=1e6)
     assert first < 8000 and b.remote.fetch(GEOMETRY, ids(8000), tokens_a_second=20) == 8000 - first
 

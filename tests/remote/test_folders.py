@@ -12,7 +12,7 @@ import pytest
 from sessionstore import RemoteError
 from sessionstore.remote import bucket, vault
 from sessionstore.remote.bucket import Bucket, each, outcome
-from sessionstore.remote.sealing import Key
+from sessionstore.remote.cipher import Key
 from sessionstore.store.files import disk
 from tests.faults.seam import observed
 from tests.faults.volatile_disk import VolatileDisk
@@ -119,7 +119,7 @@ def test_an_unmounted_root_fails_and_is_not_filled(opened, root, leaves_folder):
 
 STUCK_IN_A_PUT = """
 import sys, threading
-from sessionstore import disk
+from sessionstore.store.files import disk
 from sessionstore.remote.bucket import Bucket
 stuck = threading.Event()
 disk.sync = lambda _: (stuck.set(), threading.Event().wait())

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from sessionstore.remote import cutting, sealing
+from sessionstore.remote import cipher, send_sessions
 from sessionstore.store.results import MAX_CHECKPOINTS
 from tests.remote.conftest import sync, texts
 from tests.support.state import GEOMETRY, HYBRID, checkpoints_of, ids, load, said, save
@@ -21,7 +21,7 @@ def cost(monkeypatch):
     """The bytes that one sync seals, and the steps of SQLite's that it takes."""
 
     def of_sync(store):
-        spent, seal, borrow = [0, 0], sealing.Key.seal, store.folder.catalogue.borrow
+        spent, seal, borrow = [0, 0], cipher.Key.seal, store.folder.catalogue.borrow
 
         def sealing_counted(key, name, plain, *rest):
             spent[0] += len(plain)
@@ -39,7 +39,7 @@ def cost(monkeypatch):
                 db.set_progress_handler(None)
 
         with monkeypatch.context() as patch:
-            patch.setattr(sealing.Key, "seal", sealing_counted)
+            patch.setattr(cipher.Key, "seal", sealing_counted)
             patch.setattr(store.folder.catalogue, "borrow", counted)
             store.remote.sync()
         return spent
@@ -114,7 +114,7 @@ def test_small_objects_are_fetched_together_and_not_sent_back(board, remote):
 
 
 def test_a_session_that_is_too_large_for_one_object_travels_in_several(board, remote, monkeypatch):
-    monkeypatch.setattr(cutting, "_MOST_PIECE_BYTES", 500)
+    monkeypatch.setattr(send_sessions, "_MOST_PIECE_BYTES", 500)
     a, b = board("a"), board("b")
     for messages in (lines(100), [*lines(70), "edited"]):
         a.save(GEOMETRY, ids(len(messages)), None, session="s", messages=said(*messages))

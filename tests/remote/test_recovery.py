@@ -12,7 +12,7 @@ import zstandard
 
 from sessionstore import CatalogueDamaged, RemoteError, Store
 from sessionstore.remote import log
-from sessionstore.remote.sealing import Key
+from sessionstore.remote.cipher import Key
 from sessionstore.store.files import disk
 from tests.remote.conftest import sync, texts
 from tests.support.state import GEOMETRY, HYBRID, holders, ids, load, said, save

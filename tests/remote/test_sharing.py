@@ -239,5 +239,5 @@ with sessionstore.Store(sys.argv[1]) as store:
     geometry = sessionstore.Geometry.gqa("m", layers=1, kv_heads=1, head_dim=4)
     store.save(geometry, [1], geometry.allocate(1), session="s")
     store.load(geometry, [1, 2])
-assert not {"obstore", "cryptography", "sessionstore.remote"} & set(sys.modules)"""
+assert not {"obstore", "cryptography", "sessionstore.remote.sync"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)

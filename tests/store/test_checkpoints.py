@@ -5,7 +5,7 @@ import pytest
 
 from sessionstore import Geometry, InvalidInput, Store
 from sessionstore.formats import export_session, import_session, inspect_file
-from sessionstore.store.files import checkpoints as checkpoint_files
+from sessionstore.store.files import reading
 from tests.support.state import (
     GEOMETRY,
     HYBRID,
@@ -236,13 +236,13 @@ def test_a_save_that_fills_another_path_keeps_its_own_last_checkpoint(store):
 def test_two_compactions_at_once_take_no_checkpoint_for_damaged(store, monkeypatch, caplog):
     zeros = {"sum": np.zeros(20_000, np.float32)}
     store.save(HYBRID, ids(20), HYBRID.allocate(20), checkpoints={20: zeros})
-    read = checkpoint_files.read
+    read = reading.read_checkpoint
 
     def after_the_other(*arguments):
-        monkeypatch.setattr(checkpoint_files, "read", read)
+        monkeypatch.setattr(reading, "read_checkpoint", read)
         store.compact(older_than=0)
         return read(*arguments)
 
-    monkeypatch.setattr(checkpoint_files, "read", after_the_other)
+    monkeypatch.setattr(reading, "read_checkpoint", after_the_other)
     store.compact(older_than=0)
     assert store.load(HYBRID, ids(20)).length == 20 and not caplog.records

@@ -4,7 +4,7 @@ import pytest
 
 from sessionstore import UNLIMITED, Geometry, SessionConflict, Store, StoreFull
 from sessionstore.store import erasure, removal
-from sessionstore.store.files.opened import Staging
+from sessionstore.store.files.writer import Staging
 from tests.support.state import GEOMETRY, file_at, flip, holders, ids, load, payloads, said, save
 
 SECRET_IDS = ids(12, 777_000)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from sessionstore import Store
 from sessionstore.store import removal, words
-from sessionstore.store.catalogue import connections, indexing, schema
+from sessionstore.store.catalogue import database, search_index
 from tests.faults.seam import Observer, observed
 from tests.support.state import GEOMETRY, holders, ids, said
 
@@ -52,14 +52,14 @@ def before_indexing(monkeypatch):
     """Takes what is to happen once, after a writer has read the messages that it is about to index."""
 
     def arrange(happen):
-        runs_of = indexing.runs_of
+        runs_of = search_index.runs_of
 
         def interrupted(change):
-            monkeypatch.setattr(indexing, "runs_of", runs_of)
+            monkeypatch.setattr(search_index, "runs_of", runs_of)
             happen()
             return runs_of(change)
 
-        monkeypatch.setattr(indexing, "runs_of", interrupted)
+        monkeypatch.setattr(search_index, "runs_of", interrupted)
 
     return arrange
 
@@ -72,8 +72,8 @@ TEXTS = st.lists(st.lists(st.sampled_from(VOCABULARY), max_size=3).map(" ".join)
 @given(st.lists(st.tuples(st.integers(0, 8), TEXTS, st.integers(0, 8)), max_size=6), st.integers(0, 200))
 def test_the_index_lists_exactly_the_words_that_any_edits_leave(tmp_path_factory, edits, bytes_under_lock):
     with pytest.MonkeyPatch.context() as patch, Store(tmp_path_factory.mktemp("store")) as store:
-        patch.setattr(indexing, "_RUN_BYTES", 20)
-        patch.setattr(indexing, "_BYTES_UNDER_LOCK", bytes_under_lock)
+        patch.setattr(search_index, "_RUN_BYTES", 20)
+        patch.setattr(search_index, "_BYTES_UNDER_LOCK", bytes_under_lock)
         texts = []
         for start, new, stop in edits:
             texts[start:stop] = new
@@ -143,7 +143,7 @@ def killed(root, where, call):
     """Run a call in a process that dies on reaching this function."""
     program = f"""import os, sys
 from sessionstore import Store
-from sessionstore.store.catalogue import indexing
+from sessionstore.store.catalogue import search_index
 from sessionstore.store import removal
 store = Store(sys.argv[1])
 {where} = lambda *_: os._exit(9)
@@ -153,7 +153,7 @@ store = Store(sys.argv[1])
 
 def test_what_a_killed_writer_left_is_found_and_later_indexed(store, monkeypatch):
     write(store, "s", LONG)
-    killed(store.path, "indexing.put", "store.fork('s', 'copy')")
+    killed(store.path, "search_index.put", "store.fork('s', 'copy')")
     assert unindexed(store) == 1 and found(store, "w7x1y copy") == [("copy", 7)]
     later = time.time() + 61
     monkeypatch.setattr(time, "time", lambda: later)
@@ -186,7 +186,7 @@ class Pages(Observer):
 
     def after(self, call):
         if call.kind == "write" and call.path.name.endswith("-wal"):
-            self.count += len(call.argument[1]) == connections.PAGE_BYTES
+            self.count += len(call.argument[1]) == database.PAGE_BYTES
 
     def of(self, work, *arguments):
         before = self.count
@@ -222,28 +222,28 @@ def test_others_write_while_a_delete_waits_for_a_reader(store, monkeypatch):
 
 
 def test_a_save_during_a_delete_leaves_the_shrinking_to_the_delete(store, monkeypatch):
-    empty = (store.path / connections.FILE_NAME).stat().st_size
+    empty = (store.path / database.FILE_NAME).stat().st_size
     write(store, "s", LONG)
     finish, sizes = removal.finish, []
 
     def after_a_save(folder):
         monkeypatch.setattr(removal, "finish", finish)
         write(store, "theirs", said("hello"))
-        sizes.append((store.path / connections.FILE_NAME).stat().st_size)
+        sizes.append((store.path / database.FILE_NAME).stat().st_size)
         return finish(folder)
 
     monkeypatch.setattr(removal, "finish", after_a_save)
     store.delete("s")
-    assert (store.path / connections.FILE_NAME).stat().st_size - empty < (sizes[0] - empty) / 2
+    assert (store.path / database.FILE_NAME).stat().st_size - empty < (sizes[0] - empty) / 2
     assert holders(store.path, "x1y") == []
 
 
 def test_a_store_with_the_fts5_index_migrates_and_keeps_none_of_its_terms(tmp_path):
-    path = tmp_path / connections.FILE_NAME
+    path = tmp_path / database.FILE_NAME
     with pytest.MonkeyPatch.context() as patch:
-        released = schema.migrations()[:6]
-        patch.setattr(schema, "migrations", lambda: released)
-        db = schema.start_file(path)
+        released = database.migrations()[:6]
+        patch.setattr(database, "migrations", lambda: released)
+        db = database.start_file(path)
     db.create_scalar_function("message_terms", lambda *_: "abc1234", 2)
     db.execute(
         """INSERT INTO geometries (fingerprint, label, description) VALUES (?, 'test', ?);
@@ -252,7 +252,7 @@ def test_a_store_with_the_fts5_index_migrates_and_keeps_none_of_its_terms(tmp_pa
            INSERT INTO messages SELECT id, 0, 0, '{"role":"user","content":"apple"}' FROM sessions""",
         (GEOMETRY.fingerprint, GEOMETRY.to_json()),
     )
-    schema.finish_file(db, path)
+    database.finish_file(db, path)
     assert holders(tmp_path, "abc1234")
     with Store(tmp_path) as store:
         assert terms(store) == terms_of("old apple") and found(store, "apple") == [("old", 0)]
@@ -261,7 +261,7 @@ def test_a_store_with_the_fts5_index_migrates_and_keeps_none_of_its_terms(tmp_pa
 
 
 def spoil(root, sql):
-    with contextlib.closing(connections.configure(connections.connect(root / connections.FILE_NAME))) as db:
+    with contextlib.closing(database.configure(database.connect(root / database.FILE_NAME))) as db:
         db.execute(sql)
 
 

@@ -1,1 +1,1 @@
-"""The SQLite catalogue. All of the store's SQL is in these modules."""
+"""The SQLite catalogue. All of the store's SQL is in these modules, and no other passes a condition in."""

@@ -1,14 +1,12 @@
 """The rows that name checkpoints. Each belongs to the segment that holds the token before its position."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore.store import tokens
 from sessionstore.store.catalogue import geometries, segments
-from sessionstore.store.catalogue.connections import Db
-from sessionstore.store.files.checkpoints import Place
-from sessionstore.store.files.layout import File
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
+from sessionstore.store.files.layout import RAW, File, Place
 
 
 class Checkpoint(NamedTuple):
@@ -31,28 +29,41 @@ class Checkpoint(NamedTuple):
 _COLUMNS = ", ".join(f"c.{name}" for name in Checkpoint._fields[:-1]) + ", s.owner"
 
 
-def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Checkpoint]:
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Checkpoint]:
     sql = f"SELECT {_COLUMNS} FROM checkpoints c CROSS JOIN segments s ON s.id = c.segment WHERE {condition}"
     return list(map(Checkpoint._make, db.execute(sql, parameters)))
 
 
+def get(db: Db, id_: int) -> Checkpoint | None:
+    return next(iter(_select(db, "c.id = ?", (id_,))), None)
+
+
+def every(db: Db) -> list[Checkpoint]:
+    return _select(db, "1")
+
+
+def uncompressed(db: Db) -> list[Checkpoint]:
+    """But for those that are damaged."""
+    return _select(db, "c.codec = ? AND NOT c.damaged", (RAW,))
+
+
 def up_to(db: Db, stops: Mapping[int, int]) -> list[Checkpoint]:
     """Those in each of these segments at or before its stop, by position."""
-    found = select(db, "c.segment IN (SELECT value FROM json_each(?))", (json.dumps(list(stops)),))
+    found = _select(db, f"c.segment {IN_LIST}", (as_list(stops),))
     return sorted((c for c in found if c.position <= stops[c.segment]), key=lambda c: c.position)
 
 
 def past(db: Db, segment: int, position: int) -> list[Checkpoint]:
-    return select(db, "c.segment = ? AND c.position > ?", (segment, position))
+    return _select(db, "c.segment = ? AND c.position > ?", (segment, position))
 
 
 def is_current(db: Db, checkpoint: Checkpoint) -> bool:
-    return bool(select(db, "c.id = ?", (checkpoint.id,)))
+    return get(db, checkpoint.id) is not None
 
 
 def place_of(db: Db, checkpoint: Checkpoint) -> Place:
     """What its file must say, going by the tree."""
-    (segment,) = segments.select(db, "id = ?", (checkpoint.segment,))
+    segment = segments.require(db, checkpoint.segment)
     ids = tokens.cut(segments.ids_before(db, segment) + segment.tokens, 0, checkpoint.position)
     return Place(
         geometries.get(db, segment.geometry), segment.owner, checkpoint.position, tokens.token_hash(ids)
@@ -62,7 +73,7 @@ def place_of(db: Db, checkpoint: Checkpoint) -> Place:
 def oldest(db: Db, owner: str | None, spared: Iterable[int]) -> Checkpoint | None:
     condition = """(?1 IS NULL OR s.owner = ?1) AND c.id NOT IN (SELECT value FROM json_each(?2))
                    ORDER BY c.clock, c.id LIMIT 1"""
-    return next(iter(select(db, condition, (owner, json.dumps(list(spared))))), None)
+    return next(iter(_select(db, condition, (owner, as_list(spared)))), None)
 
 
 def dead_ends_saved_with(db: Db, kept: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -72,7 +83,7 @@ def dead_ends_saved_with(db: Db, kept: Sequence[Checkpoint]) -> list[Checkpoint]
         AND s.last_branch < c.position AND s.last_checkpoint = c.position
         AND NOT EXISTS (SELECT 1 FROM entries WHERE segment = s.id AND stop >= c.position AND +session IS NOT NULL)
         ORDER BY c.clock"""
-    return select(db, condition, (json.dumps([c.clock for c in kept]), json.dumps([c.id for c in kept])))
+    return _select(db, condition, (as_list(c.clock for c in kept), as_list(c.id for c in kept)))
 
 
 def has_any_below(db: Db, segment: int) -> bool:
@@ -107,3 +118,7 @@ def delete(db: Db, checkpoint: Checkpoint) -> None:
 
 def mark(db: Db, checkpoint: Checkpoint, *, damaged: bool) -> None:
     db.execute("UPDATE checkpoints SET damaged = ? WHERE id = ?", (damaged, checkpoint.id))
+
+
+def pinned(db: Db) -> list[Checkpoint]:
+    return up_to(db, {segment.id: stop for segment, stop in segments.pinned(db)})

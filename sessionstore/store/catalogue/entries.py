@@ -4,12 +4,11 @@ An entry holds a path up to a position, for a named session or for an anonymous 
 state that a session computed and no longer ends in.
 """
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore.store import tokens
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
 from sessionstore.store.catalogue.ledger import Moment, name_hash
 from sessionstore.store.catalogue.segments import SHARED, Segment
 
@@ -18,7 +17,6 @@ _MOST_TOUCHED = 16
 _RECENT_PROMPTS = 256
 ANY_CONVERSATION = "*"
 """What an entry quotes that a repair has found, since nothing tells any more whose words it holds."""
-_IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 
 class Entry(NamedTuple):
@@ -44,11 +42,11 @@ def of_session(db: Db, session: int) -> Entry | None:
 
 
 def in_segments(db: Db, ids: Iterable[int]) -> list[Entry]:
-    return _select(db, f"segment {_IN_LIST}", (json.dumps(list(ids)),))
+    return _select(db, f"segment {IN_LIST}", (as_list(ids),))
 
 
 def anonymous_in(db: Db, ids: Iterable[int]) -> list[Entry]:
-    return _select(db, f"segment {_IN_LIST} AND +session IS NULL", (json.dumps(list(ids)),))
+    return _select(db, f"segment {IN_LIST} AND +session IS NULL", (as_list(ids),))
 
 
 def oldest(db: Db, *, user: str | None, spare: int | None, before: float | None = None) -> Entry | None:
@@ -179,8 +177,8 @@ def forget_former_branches(db: Db, session: int) -> None:
 
 
 def former_branches_in(db: Db, ids: Iterable[int]) -> set[int]:
-    sql = f"SELECT segment FROM former_branches WHERE segment {_IN_LIST}"
-    return {id_ for (id_,) in db.execute(sql, (json.dumps(list(ids)),))}
+    sql = f"SELECT segment FROM former_branches WHERE segment {IN_LIST}"
+    return {id_ for (id_,) in db.execute(sql, (as_list(ids),))}
 
 
 def note_prompt(db: Db, user: str, ids: bytes, now: Moment) -> None:

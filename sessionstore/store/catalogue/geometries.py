@@ -2,7 +2,7 @@
 
 import functools
 
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.geometry import Geometry
 
 _parsed = functools.lru_cache(maxsize=64)(Geometry.from_json)

@@ -1,11 +1,12 @@
-"""The store-wide records: limits, totals, the logical clock, counters, and files awaiting unlink."""
+"""The store-wide records: limits, totals, the logical clock, counters, files awaiting unlink, and keys' hashes."""
 
 import hashlib
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.results import Limits
 
 
@@ -25,12 +26,22 @@ class Totals(NamedTuple):
     erasures_done: int
 
 
+_TOTALS = f"SELECT {', '.join(Totals._fields)} FROM store"
+
+
 class Moment(NamedTuple):
     clock: int
     time: float
 
 
-_TOTALS = f"SELECT {', '.join(Totals._fields)} FROM store"
+@dataclass(frozen=True)
+class Holder:
+    user: str
+    gateway: bool
+    created_at: float
+
+    def speaks_for(self, user: str) -> bool:
+        return user == self.user or (self.gateway and user.startswith(f"{self.user}/"))
 
 
 def totals(db: Db) -> Totals:
@@ -95,10 +106,6 @@ def add_to_counters(db: Db, amounts: Mapping[str, int]) -> None:
 
 def counters(db: Db) -> dict[str, int]:
     return dict(db.execute("SELECT name, value FROM counters"))
-
-
-def _today() -> int:
-    return int(time.time() // 86400)
 
 
 def written_today(db: Db) -> tuple[int, bool]:
@@ -172,3 +179,25 @@ def trash_unless_used(db: Db, paths: Iterable[str]) -> None:
 
 def forget_trash(db: Db, paths: Iterable[str]) -> None:
     db.executemany("DELETE FROM trash WHERE path = ?", [(path,) for path in paths])
+
+
+def key_holders(db: Db, digest: bytes | None = None) -> list[Holder]:
+    """Everyone, or the one whose key has this hash."""
+    where, values = ("", ()) if digest is None else ("WHERE hash = ?", (digest,))
+    rows = db.execute(f"SELECT user, gateway, created_at FROM keys {where} ORDER BY user", values)
+    return [Holder(user, bool(gateway), created_at) for user, gateway, created_at in rows]
+
+
+def put_key(db: Db, holder: Holder, digest: bytes) -> None:
+    db.execute(
+        "INSERT OR REPLACE INTO keys VALUES (?, ?, ?, ?)",
+        (holder.user, digest, holder.gateway, holder.created_at),
+    )
+
+
+def delete_key(db: Db, user: str) -> None:
+    db.execute("DELETE FROM keys WHERE user = ?", (user,))
+
+
+def _today() -> int:
+    return int(time.time() // 86400)

@@ -4,8 +4,8 @@ import enum
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sessionstore.store.catalogue.connections import Db
-from sessionstore.store.catalogue.remote_log import IN_LIST, as_list
+from sessionstore.store.catalogue import remote_log
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
 
 
 class Kind(enum.IntEnum):
@@ -44,28 +44,32 @@ class Piece(NamedTuple):
 _COLUMNS = ", ".join(Piece._fields)
 
 
-def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Piece]:
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Piece]:
     return list(map(Piece._make, db.execute(f"SELECT {_COLUMNS} FROM pieces WHERE {condition}", parameters)))
 
 
 def get(db: Db, name: str) -> Piece | None:
-    return next(iter(select(db, "object = ?", (name,))), None)
+    return next(iter(_select(db, "object = ?", (name,))), None)
+
+
+def stated_by(db: Db, entries: list[str]) -> list[Piece]:
+    return _select(db, *remote_log.among_entries(entries))
 
 
 def tips(db: Db, conversation: str) -> list[Piece]:
-    return select(db, "conversation = ? AND is_tip", (conversation,))
+    return _select(db, "conversation = ? AND is_tip", (conversation,))
 
 
 def at_depth(db: Db, conversation: str, depth: int) -> list[Piece]:
-    return select(db, "conversation = ? AND depth = ?", (conversation, depth))
+    return _select(db, "conversation = ? AND depth = ?", (conversation, depth))
 
 
 def with_fate(db: Db, fate: Fate) -> list[Piece]:
-    return select(db, "fate AND fate = ? ORDER BY used_at", (fate,))
+    return _select(db, "fate AND fate = ? ORDER BY used_at", (fate,))
 
 
 def is_wanted(db: Db, piece: Piece) -> bool:
-    return bool(select(db, "object = ? AND +fate = ?", (piece.object, Fate.IS_WANTED)))
+    return bool(_select(db, "object = ? AND +fate = ?", (piece.object, Fate.IS_WANTED)))
 
 
 def chain(db: Db, last: Piece) -> list[Piece]:

@@ -10,10 +10,10 @@ from pathlib import Path
 import apsw
 
 from sessionstore.errors import StoreError
-from sessionstore.store.catalogue import indexing, schema
-from sessionstore.store.catalogue.connections import (
-    CHECKPOINT_PAGES,
+from sessionstore.store.catalogue import database, search_index
+from sessionstore.store.catalogue.database import (
     WAIT_SECONDS,
+    WAL_PAGES,
     Db,
     configure,
     connect,
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _BRIEF_WAIT_SECONDS = 0.25
 _TURN_SECONDS = 0.003  # Longer than a waiting process sleeps between its tries.
-_WAL_BOUND_PAGES = 4 * CHECKPOINT_PAGES
+_WAL_BOUND_PAGES = 4 * WAL_PAGES
 _FREE_PAGES_TO_KEEP = 64
 _MOST_PAGES_TO_VACUUM = 2**14  # VACUUM holds them all in memory, and other writers wait for it.
 
@@ -49,7 +49,7 @@ class Catalogue:
             with self.borrow():  # A foreign or newer file is refused now.
                 pass
         else:
-            self._idle = [self._watched(schema.open_file(path))]
+            self._idle = [self._watched(database.open_file(path))]
 
     @contextlib.contextmanager
     def read(self) -> Iterator[Db]:
@@ -61,7 +61,7 @@ class Catalogue:
         """A transaction that is on the disk when the block ends, and whose messages are then in the search index."""
         with self._locked() as db, transaction(db):
             yield db
-            claim = indexing.index_or_claim(db)
+            claim = search_index.index_or_claim(db)
         if claim is not None:
             self._index(claim)
 
@@ -70,7 +70,7 @@ class Catalogue:
         with self._writing:
             if self.is_read_only and not self._closed:
                 self._require_same_files()
-                self._idle, self.is_read_only = [self._watched(schema.open_file(self._path))], False
+                self._idle, self.is_read_only = [self._watched(database.open_file(self._path))], False
             with self.borrow() as db:
                 yield db
                 self._require_same_files()
@@ -81,27 +81,27 @@ class Catalogue:
         try:
             while True:
                 with self.read() as db:
-                    changes = indexing.claimed(db, claim)
+                    changes = search_index.claimed(db, claim)
                 if not changes:
                     return
-                runs = {change.session: indexing.runs_of(change) for change in changes}
+                runs = {change.session: search_index.runs_of(change) for change in changes}
                 with self._locked() as db, transaction(db):
-                    indexing.put(db, claim, runs)
+                    search_index.put(db, claim, runs)
         except (apsw.Error, OSError, StoreError) as error:
             log.warning("indexing for search is put off: %s", error)
 
     def index_left_over(self) -> None:
         with self.read() as db:
-            sessions = indexing.left_over(db)
+            sessions = search_index.left_over(db)
         if sessions:
             with self.write() as db:
-                indexing.withdraw_claims(db, sessions)
+                search_index.withdraw_claims(db, sessions)
             self.shrink()  # The index of an older format was larger.
 
     def note(self, change: Callable[[Db], object]) -> None:
         """Best effort, and unsynced: for what may be lost, such as recency and counters.
 
-        NORMAL rather than OFF, under which a checkpoint would sync nothing and risk other commits.
+        NORMAL rather than OFF, under which copying the WAL back would sync nothing and risk other commits.
         """
         if self.is_read_only or not self._writing.acquire(timeout=_BRIEF_WAIT_SECONDS):
             return
@@ -131,7 +131,7 @@ class Catalogue:
                     return
                 if db.pragma("auto_vacuum"):
                     with transaction(db):
-                        db.execute(f"PRAGMA incremental_vacuum({CHECKPOINT_PAGES // 2})").fetchall()
+                        db.execute(f"PRAGMA incremental_vacuum({WAL_PAGES // 2})").fetchall()
                 elif at_any_cost or db.pragma("page_count") - free <= _MOST_PAGES_TO_VACUUM:
                     # The first format needs this once.
                     db.execute("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
@@ -169,7 +169,7 @@ class Catalogue:
             db = self._idle.pop()
         except IndexError:
             db = (
-                schema.open_read_only(self._path)
+                database.open_read_only(self._path)
                 if read_only
                 else self._watched(configure(connect(self._path)))
             )
@@ -209,23 +209,23 @@ class Catalogue:
             self._wal_pages = pages
             return apsw.SQLITE_OK
 
-        db.set_wal_hook(record)  # This replaces SQLite's automatic checkpoint.
+        db.set_wal_hook(record)  # This replaces SQLite's own way of copying the WAL back.
         if not self._open:  # The WAL stays the same file for as long as any connection is open.
             self._wal_id = disk.file_id(self._wal)
         self._open.add(db)
         return db
 
     def _bound_wal(self, db: Db) -> None:
-        """Overlapping readers keep a passive checkpoint from ever finishing, so at last wait for them."""
+        """Overlapping readers keep a passive copy of the WAL from ever finishing, so at last wait for them."""
         pages, self._wal_pages = self._wal_pages, 0
-        if pages < CHECKPOINT_PAGES:
+        if pages < WAL_PAGES:
             return
         mode = apsw.SQLITE_CHECKPOINT_PASSIVE if pages < _WAL_BOUND_PAGES else apsw.SQLITE_CHECKPOINT_RESTART
         try:
             with _waiting_at_most(db, _BRIEF_WAIT_SECONDS):
                 db.wal_checkpoint(mode=mode)
         except apsw.Error as error:  # The commit stands, and the next one tries again.
-            log.info("put off a checkpoint: %s", error)
+            log.info("put off copying the WAL back: %s", error)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,13 @@
 """Which remote the store shares, how much of its log has been merged, and what waits to be done there."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
-from sessionstore.store.catalogue import ledger
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import database, ledger
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
 from sessionstore.store.results import RemoteStatus
 
-IN_LIST = "IN (SELECT value FROM json_each(?))"
 UNSTATED: Final = ""
 """The entry of a row that the log does not have, and that is therefore to be sent."""
 
@@ -19,11 +17,6 @@ _STATED_TABLES = ("pieces", "remote_state", "tombstones", "erasures", "removals"
 class Settings(NamedTuple):
     url: str
     key_file: str
-
-
-def as_list(values: Iterable[str | int]) -> str:
-    """The parameter of `IN_LIST`."""
-    return json.dumps(list(values))
 
 
 def settings(db: Db) -> Settings | None:
@@ -143,7 +136,7 @@ def note_merged(db: Db, names: Iterable[str]) -> None:
 
 
 def note_lost(db: Db, names: Iterable[str]) -> None:
-    db.execute(f"UPDATE remote_log SET is_lost = 1 WHERE name {IN_LIST}", (as_list(names),))
+    db.execute(f"UPDATE remote_log SET is_lost = 1 WHERE name {IN_LIST}", (database.as_list(names),))
 
 
 def rows_by_entry(db: Db) -> Counter[str]:
@@ -157,7 +150,7 @@ def rows_by_entry(db: Db) -> Counter[str]:
 
 def restate(db: Db, names: Iterable[str], entry: str) -> bool:
     """What those entries stated, this one now does. Returns whether there was anything."""
-    listed, before = as_list(names), db.total_changes()
+    listed, before = database.as_list(names), db.total_changes()
     for table in _STATED_TABLES:
         db.execute(f"UPDATE {table} SET entry = ? WHERE entry {IN_LIST}", (entry, listed))
     return db.total_changes() > before
@@ -166,10 +159,11 @@ def restate(db: Db, names: Iterable[str], entry: str) -> bool:
 def forget(db: Db, names: Iterable[str]) -> None:
     """These entries are gone. What only they stated is sent again, once an inventory has shown that it is there."""
     names = list(names)
-    db.execute(f"DELETE FROM remote_log WHERE name {IN_LIST}", (as_list(names),))
+    db.execute(f"DELETE FROM remote_log WHERE name {IN_LIST}", (database.as_list(names),))
     # What covered these pieces may be gone too, so they are judged anew.
     db.execute(
-        f"DELETE FROM removals WHERE entry {IN_LIST} AND object GLOB 'transcripts/*'", (as_list(names),)
+        f"DELETE FROM removals WHERE entry {IN_LIST} AND object GLOB 'transcripts/*'",
+        (database.as_list(names),),
     )
     if restate(db, names, UNSTATED):
         ask_for_inventory(db)
@@ -177,19 +171,31 @@ def forget(db: Db, names: Iterable[str]) -> None:
 
 def objects(db: Db, entries: Iterable[str] | None = None) -> set[str]:
     """The pieces and the state that these entries name, or that any row does."""
-    condition, listed = ("1", ()) if entries is None else (f"entry {IN_LIST}", (as_list(entries),))
+    condition, listed = ("1", ()) if entries is None else (f"entry {IN_LIST}", (database.as_list(entries),))
     found = (
         db.execute(f"SELECT object FROM {table} WHERE {condition}", listed) for table in _STATED_TABLES[:2]
     )
     return {name for rows in found for (name,) in rows}
 
 
-def removals(db: Db, condition: str, parameters: tuple[str, ...] = ()) -> list[str]:
+def among_entries(entries: list[str]) -> tuple[str, tuple[str, ...]]:
+    """The condition for the rows that these entries state, and its parameters.
+
+    The indexes of the rows that are `UNSTATED` serve only a query that repeats their condition.
+    """
+    return ("entry = ''", ()) if entries == [UNSTATED] else (f"entry {IN_LIST}", (as_list(entries),))
+
+
+def removals_stated_by(db: Db, entries: list[str]) -> list[str]:
+    return _removals(db, *among_entries(entries))
+
+
+def _removals(db: Db, condition: str, parameters: tuple[str, ...] = ()) -> list[str]:
     return [name for (name,) in db.execute(f"SELECT object FROM removals WHERE {condition}", parameters)]
 
 
 def removed_among(db: Db, names: Iterable[str]) -> set[str]:
-    return set(removals(db, f"object {IN_LIST}", (as_list(names),)))
+    return set(_removals(db, f"object {IN_LIST}", (database.as_list(names),)))
 
 
 def note_removed(db: Db, names: Iterable[str], entry: str) -> None:
@@ -197,7 +203,7 @@ def note_removed(db: Db, names: Iterable[str], entry: str) -> None:
 
 
 def forget_removals(db: Db, entries: Iterable[str]) -> None:
-    db.execute(f"DELETE FROM removals WHERE entry {IN_LIST}", (as_list(entries),))
+    db.execute(f"DELETE FROM removals WHERE entry {IN_LIST}", (database.as_list(entries),))
 
 
 def trash(db: Db) -> dict[str, bool]:
@@ -210,4 +216,4 @@ def add_trash(db: Db, names: Iterable[str], *, may_be_named: bool = False) -> No
 
 
 def forget_trash(db: Db, names: Iterable[str]) -> None:
-    db.execute(f"DELETE FROM remote_trash WHERE object {IN_LIST}", (as_list(names),))
+    db.execute(f"DELETE FROM remote_trash WHERE object {IN_LIST}", (database.as_list(names),))

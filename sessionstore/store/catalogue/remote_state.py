@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sessionstore.store import tokens
-from sessionstore.store.catalogue import segments
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import remote_log, segments
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
 from sessionstore.store.catalogue.entries import ANY_CONVERSATION
-from sessionstore.store.catalogue.remote_log import IN_LIST, as_list
 from sessionstore.store.catalogue.segments import SHARED, Segment
 
 MARK_EVERY = 16
@@ -69,22 +68,28 @@ def anchor_of(ids: bytes) -> int:
     return mark_of(tokens.token_hash(tokens.cut(ids, 0, tokens.count(ids) // MARK_EVERY * MARK_EVERY or 1)))
 
 
-def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Record]:
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Record]:
     return list(
         map(Record._make, db.execute(f"SELECT {_COLUMNS} FROM remote_state WHERE {condition}", parameters))
     )
 
 
 def with_fate(db: Db, fate: Fate) -> list[Record]:
-    return select(db, "fate AND fate = ?", (fate,))
+    return _select(db, "fate AND fate = ?", (fate,))
 
 
 def following(db: Db, record: Record) -> list[Record]:
     """Those that need all of its rows."""
-    return select(db, "parent = ? AND start >= ?", (record.object, record.stop))
+    return _select(db, "parent = ? AND start >= ?", (record.object, record.stop))
 
 
-def with_marks(db: Db, condition: str, parameters: Sequence[Any]) -> list[tuple[Record, list[int]]]:
+def every(db: Db) -> list[Record]:
+    return _select(db, "1")
+
+
+def stated_by(db: Db, entries: list[str]) -> list[tuple[Record, list[int]]]:
+    """Each with its marks."""
+    condition, parameters = remote_log.among_entries(entries)
     sql = f"""SELECT {_COLUMNS}, (SELECT group_concat(hash) FROM marks WHERE state = id) FROM remote_state
               WHERE {condition}"""
     return [
@@ -132,7 +137,7 @@ def drop(db: Db, objects: Iterable[str]) -> None:
     """Where this leaves a hole in a path, the owner's next turns look at all of their paths again."""
     sql = f"DELETE FROM remote_state WHERE object {IN_LIST} RETURNING object, owner"
     dropped = db.execute(sql, (as_list(objects),)).fetchall()
-    for owner in {owner for name, owner in dropped if select(db, "parent = ? LIMIT 1", (name,))}:
+    for owner in {owner for name, owner in dropped if _select(db, "parent = ? LIMIT 1", (name,))}:
         sql = """DELETE FROM sent_state
                  WHERE position = 0 AND ?1 IN ('', (SELECT owner FROM segments WHERE id = segment))"""
         db.execute(sql, (owner,))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sessionstore.store.catalogue import versions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 
 
 class Replica(NamedTuple):
@@ -44,34 +44,38 @@ def salvage_note(message_count: int, message_hash: bytes, missing: int = 0) -> s
     return json.dumps([message_count, message_hash.hex(), missing])
 
 
-def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Replica]:
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Replica]:
     return list(
         map(Replica._make, db.execute(f"SELECT {_COLUMNS} FROM sessions WHERE {condition}", parameters))
     )
 
 
 def of_session(db: Db, session: int) -> Replica:
-    (replica,) = select(db, "id = ?", (session,))
+    (replica,) = _select(db, "id = ?", (session,))
     return replica
 
 
 def of_conversation(db: Db, conversation: str) -> list[Replica]:
-    return select(db, "conversation = ?", (conversation,))
+    return _select(db, "conversation = ?", (conversation,))
+
+
+def of_user(db: Db, user: str) -> list[Replica]:
+    return _select(db, "user = ?", (user,))
 
 
 def salvaged(db: Db) -> list[Replica]:
-    return select(db, "salvaged IS NOT NULL")
+    return _select(db, "salvaged IS NOT NULL")
 
 
 def displaced(db: Db) -> list[Replica]:
-    return select(db, "wanted_name IS NOT NULL")
+    return _select(db, "wanted_name IS NOT NULL")
 
 
 def rivals(db: Db, user: str, name: str) -> list[Replica]:
     """The sessions that have or want this name."""
     return [
-        *select(db, "user = ? AND name = ?", (user, name)),
-        *select(db, "+user = ? AND wanted_name = ?", (user, name)),
+        *_select(db, "user = ? AND name = ?", (user, name)),
+        *_select(db, "+user = ? AND wanted_name = ?", (user, name)),
     ]
 
 
@@ -88,7 +92,7 @@ def put_as_change(db: Db, replica: Replica) -> None:
 
 def unsent(db: Db, limit: int) -> list[Replica]:
     condition = "id IN (SELECT session FROM unsent_sessions CROSS JOIN sessions s ON s.id = session"
-    return select(db, f"{condition} WHERE s.salvaged IS NULL LIMIT ?)", (limit,))
+    return _select(db, f"{condition} WHERE s.salvaged IS NULL LIMIT ?)", (limit,))
 
 
 def note_unsent(db: Db, session: int, is_unsent: bool) -> None:

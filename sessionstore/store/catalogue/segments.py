@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 from sessionstore.store import tokens
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.ledger import Moment
-from sessionstore.store.files.layout import File, Place
+from sessionstore.store.files.layout import File, Written
 
 ROOT: Final = 0
 SHARED: Final = ""
@@ -46,28 +46,35 @@ class Segment(NamedTuple):
         return File(self.path, self.file_rows, self.size, self.checksum, self.codec)
 
 
-class Written(NamedTuple):
-    """A synced file, ready to enter the tree."""
-
-    place: Place
-    file: File
-    token_hash: bytes
-
-
 COLUMNS = ", ".join(f"s.{name}" for name in Segment._fields)
 SIZE_WITH_CHECKPOINTS = "s.size + (SELECT coalesce(sum(size), 0) FROM checkpoints WHERE segment = s.id)"
 HAS_TAIL = "(8 * (last_branch - start) <= 7 * length OR last_checkpoint > last_branch)"
 """The condition of the indexes of tails, which SQLite uses only if a query repeats it."""
 
 
-def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Segment]:
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Segment]:
     return list(
         map(Segment._make, db.execute(f"SELECT {COLUMNS} FROM segments s WHERE {condition}", parameters))
     )
 
 
+def _first(db: Db, condition: str, parameters: Sequence[Any]) -> Segment | None:
+    return next(iter(_select(db, condition, parameters)), None)
+
+
 def get(db: Db, id_: int) -> Segment | None:
-    return next(iter(select(db, "id = ?", (id_,))), None)
+    return _first(db, "id = ?", (id_,))
+
+
+def require(db: Db, id_: int) -> Segment:
+    """One that another row of this transaction refers to."""
+    (segment,) = _select(db, "id = ?", (id_,))
+    return segment
+
+
+def checkpointed(db: Db) -> list[Segment]:
+    """Those of the geometries that have checkpoints."""
+    return _select(db, "last_checkpoint IS NOT NULL")
 
 
 def is_current(db: Db, segment: Segment) -> bool:
@@ -77,7 +84,7 @@ def is_current(db: Db, segment: Segment) -> bool:
 
 
 def parents_first(db: Db) -> list[Segment]:
-    return sorted(select(db, "1"), key=lambda segment: segment.start)
+    return sorted(_select(db, "1"), key=lambda segment: segment.start)
 
 
 def count(db: Db) -> int:
@@ -94,7 +101,7 @@ def forget_tree(db: Db) -> None:
 
 def children_past(db: Db, parent: Segment, position: int) -> list[Segment]:
     """Those that are built on the parent's row at `position`."""
-    return select(db, "parent = ? AND start > ?", (parent.id, position))
+    return _select(db, "parent = ? AND start > ?", (parent.id, position))
 
 
 def child_starts(db: Db, parent: int) -> list[tuple[int, int]]:
@@ -103,18 +110,18 @@ def child_starts(db: Db, parent: int) -> list[tuple[int, int]]:
 
 def roots_of(db: Db, owner: str) -> list[Segment]:
     """The owner's segments that hang from the root or from someone else's."""
-    return select(
+    return _select(
         db, "owner = ?1 AND NOT EXISTS (SELECT 1 FROM segments WHERE id = s.parent AND owner = ?1)", (owner,)
     )
 
 
 def pending_trims(db: Db) -> list[Segment]:
-    return select(db, "file_rows > length")
+    return _select(db, "file_rows > length")
 
 
 def reaching_past(db: Db, length: int) -> list[Segment]:
     """The segments with rows beyond the first `length` tokens, each before its parent."""
-    return select(db, "start + length > ? ORDER BY start DESC", (length,))
+    return _select(db, "start + length > ? ORDER BY start DESC", (length,))
 
 
 _CHILD = f"""SELECT {COLUMNS} FROM segments s
@@ -154,9 +161,7 @@ def latest_child(
     """Of the user's own and the shared ones that start from `first` to `last`, and not with the token `but`."""
     condition = """id = (SELECT max(id) FROM segments WHERE parent = ?1 AND owner IN (?2, '') AND geometry = ?3
                    AND start BETWEEN ?4 AND ?5 AND (?6 IS NULL OR +id < ?6) AND first_token != ?7)"""
-    return next(
-        iter(select(db, condition, (parent.id, user, parent.geometry, first, last, older_than, but))), None
-    )
+    return _first(db, condition, (parent.id, user, parent.geometry, first, last, older_than, but))
 
 
 def first_child_at_end(db: Db, parent: Segment) -> Segment | None:
@@ -164,10 +169,10 @@ def first_child_at_end(db: Db, parent: Segment) -> Segment | None:
     condition = (
         "id = (SELECT min(id) FROM segments WHERE parent = ? AND owner = ? AND geometry = ? AND start = ?)"
     )
-    return next(iter(select(db, condition, (parent.id, parent.owner, parent.geometry, parent.stop))), None)
+    return _first(db, condition, (parent.id, parent.owner, parent.geometry, parent.stop))
 
 
-def latest_forks(db: Db, user: str | None, limit: int) -> list[tuple[Segment, float]]:
+def latest_diverging(db: Db, user: str | None, limit: int) -> list[tuple[Segment, float]]:
     """Users' segments that begin where other rows went on already, with the time of their last use."""
     sql = f"""
     SELECT {COLUMNS}, s.used_at FROM segments s NOT INDEXED CROSS JOIN segments p ON p.id = s.parent

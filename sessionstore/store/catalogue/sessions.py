@@ -1,14 +1,19 @@
 """Named sessions: their rows, ids and messages."""
 
+import hashlib
 import itertools
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sessionstore.errors import SessionConflict, SessionNotFound
+from sessionstore.common.checks import MAX_NAME_CHARS
+from sessionstore.common.units import format_size
+from sessionstore.errors import SessionConflict, SessionNotFound, StoreFull
 from sessionstore.store import tokens
-from sessionstore.store.catalogue import replicas, tombstones
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import ledger, replicas, tombstones
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
 from sessionstore.store.catalogue.ledger import Moment
 from sessionstore.store.catalogue.pool import Catalogue
 from sessionstore.store.results import Message, Transcripts
@@ -38,14 +43,29 @@ class Row(NamedTuple):
     metadata: str
     outlived_delete: int = 0
 
+    @property
+    def place(self) -> tuple[int, bytes]:
+        """By this a turn knows the session again. It stays the same when the session is only renamed."""
+        return self.id, self.token_hash + self.message_hash
 
-def select(db: Db, condition: str, parameters: Sequence[Any]) -> list[Row]:
+
+def _select(db: Db, condition: str, parameters: Sequence[Any]) -> list[Row]:
     sql = f"SELECT {', '.join(Row._fields)} FROM sessions WHERE {condition}"
     return list(map(Row._make, db.execute(sql, parameters)))
 
 
 def find(db: Db, user: str, name: str) -> Row | None:
-    return next(iter(select(db, "user = ? AND name = ?", (user, name))), None)
+    return next(iter(_select(db, "user = ? AND name = ?", (user, name))), None)
+
+
+def get(db: Db, id_: int) -> Row:
+    """One that this transaction has seen."""
+    (row,) = _select(db, "id = ?", (id_,))
+    return row
+
+
+def find_by_id(db: Db, user: str, id_: int) -> Row | None:
+    return next(iter(_select(db, "id = ? AND user = ?", (id_, user))), None)
 
 
 def require(db: Db, user: str, name: str) -> Row:
@@ -55,7 +75,7 @@ def require(db: Db, user: str, name: str) -> Row:
 
 
 def require_by_id(db: Db, user: str, id_: int) -> Row:
-    for row in select(db, "id = ? AND user = ?", (id_, user)):
+    if row := find_by_id(db, user, id_):
         return row
     raise SessionNotFound(f"user {user!r} has no session with this id")
 
@@ -80,8 +100,10 @@ def page(db: Db, user: str | None, last: Row | None, limit: int) -> list[Row]:
     """The sessions after `last`, by user and name."""
     if user is None:
         after = (last.user, last.name) if last else ("", "")
-        return select(db, "(user, name) > (?, ?) ORDER BY user, name LIMIT ?", (*after, limit))
-    return select(db, "user = ? AND name > ? ORDER BY name LIMIT ?", (user, last.name if last else "", limit))
+        return _select(db, "(user, name) > (?, ?) ORDER BY user, name LIMIT ?", (*after, limit))
+    return _select(
+        db, "user = ? AND name > ? ORDER BY name LIMIT ?", (user, last.name if last else "", limit)
+    )
 
 
 def in_pages(catalogue: Catalogue, user: str | None) -> Iterator[tuple[Db, list[Row]]]:
@@ -120,7 +142,7 @@ def listed(
     if without_prefix:
         filters.append(("name NOT BETWEEN ? AND ?", (without_prefix, without_prefix + "\U0010ffff")))
     if geometries is not None:
-        filters.append(("geometry IN (SELECT value FROM json_each(?))", (json.dumps(geometries),)))
+        filters.append((f"geometry {IN_LIST}", (as_list(geometries),)))
     if after is not None:
         filters.append((f"(last_use, id) {beyond} (?, ?)", after))
     sql = f"""SELECT id FROM sessions WHERE {" AND ".join(condition for condition, _ in filters)}
@@ -131,8 +153,12 @@ def listed(
 
 def with_ids(db: Db, ids: list[int]) -> list[Row]:
     """In this order, but for those that have gone."""
-    rows = {row.id: row for row in select(db, "id IN (SELECT value FROM json_each(?))", (json.dumps(ids),))}
+    rows = {row.id: row for row in _select(db, f"id {IN_LIST}", (as_list(ids),))}
     return [rows[id_] for id_ in ids if id_ in rows]
+
+
+def oldest_first(db: Db) -> list[Row]:
+    return _select(db, "1 ORDER BY last_use", ())
 
 
 def transcript_bytes(db: Db, user: str) -> int:
@@ -193,25 +219,18 @@ def update(
     return row.revision + 1
 
 
-def _write_messages(db: Db, row: Row, transcript: Transcript) -> tuple[int, bytes]:
-    kept = row.message_count
-    if not transcript.starts_with(kept, row.message_hash):
-        kept = 0
-        for _, body in _message_rows(db, row.id):
-            if kept == len(transcript) or body != transcript.entry(kept)[1]:
-                break
-            kept += 1
-        db.execute("DELETE FROM messages WHERE session = ? AND number >= ?", (row.id, kept))
-    db.executemany(
-        "INSERT INTO messages VALUES (?, ?, ?, ?)",
-        [(row.id, number, *transcript.entry(number)) for number in range(kept, len(transcript))],
-    )
-    return len(transcript), transcript.digest
-
-
 def read_ids(db: Db, session: int) -> bytes:
     sql = "SELECT tokens FROM session_tokens WHERE session = ? ORDER BY start"
     return b"".join(part for (part,) in db.execute(sql, (session,)))
+
+
+def read_many_ids(db: Db, sessions: list[int]) -> dict[int, bytes]:
+    """Those of each session, in one query."""
+    parts: dict[int, list[bytes]] = {session: [] for session in sessions}
+    sql = f"SELECT session, tokens FROM session_tokens WHERE session {IN_LIST} ORDER BY session, start"
+    for session, part in db.execute(sql, (as_list(sessions),)):
+        parts[session].append(part)
+    return {session: b"".join(its_parts) for session, its_parts in parts.items()}
 
 
 def ids_from(db: Db, session: int, position: int) -> bytes:
@@ -228,17 +247,8 @@ def messages_from(db: Db, session: int, first: int, before: int = MAX_MESSAGES) 
     return list(db.execute(sql, (session, first, before)))
 
 
-def _message_rows(db: Db, session: int) -> Iterator[tuple[int, str]]:
-    yield from db.execute("SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,))
-
-
 def read_messages(db: Db, session: int) -> list[Message]:
     return _parsed(_message_rows(db, session))
-
-
-def _parsed(rows: Iterable[tuple[int, str]]) -> list[Message]:
-    """As one array, which takes half the time."""
-    return list(json.loads(f"[{','.join(body for _, body in rows)}]"))
 
 
 def read_transcript(db: Db, session: int, *, up_to: int | None) -> Transcript:
@@ -269,11 +279,6 @@ def set_message_stops(db: Db, session: int, stops: Sequence[int]) -> None:
     db.executemany(sql, [(session, *pair) for pair in enumerate(stops)])
 
 
-def _retire_name(db: Db, row: Row) -> None:
-    """Whoever holds this revision must never take a later session of the same name for it."""
-    db.execute("UPDATE store SET revision_floor = max(revision_floor, ?)", (row.revision,))
-
-
 def rename(db: Db, row: Row, name: str, *, user: str) -> None:
     _retire_name(db, row)
     sql = "UPDATE sessions SET name = ?, user = ?, revision = (SELECT revision_floor + 1 FROM store) WHERE id = ?"
@@ -299,3 +304,60 @@ def set_pinned(db: Db, session: int, pinned: bool) -> None:
 def delete(db: Db, row: Row) -> None:
     _retire_name(db, row)
     db.execute("DELETE FROM sessions WHERE id = ?", (row.id,))
+
+
+def require_room(db: Db, user: str) -> None:
+    limit = ledger.totals(db).max_user_transcript_bytes
+    if limit is not None and transcript_bytes(db, user) > limit:
+        raise StoreFull(
+            f"the transcripts of user {user!r} have no more room under their limit of {format_size(limit)}; "
+            "delete some sessions, or raise it with `sessionstore limits`"
+        )
+
+
+def temporary_name() -> str:
+    """For a session until its name is settled, in the same transaction."""
+    return os.urandom(16).hex()
+
+
+def free_name(db: Db, user: str, name: str) -> str:
+    return branch_name(db, user, name, temporary_name(), None) if find(db, user, name) else name
+
+
+def branch_name(db: Db, user: str, name: str, seed: str, session: int | None) -> str:
+    """For the loser of a conflict: a name that is free, or that this session has already."""
+    digest = hashlib.sha256(seed.encode()).hexdigest()
+    name = re.sub(r"(?<=.) \(fork [0-9a-f]+\)$", "", name)
+    endings = (f" (fork {digest[:digits]})" for digits in range(4, len(digest)))
+    names = (name[: MAX_NAME_CHARS - len(ending)] + ending for ending in endings)
+    return next(name for name in names if not (row := find(db, user, name)) or row.id == session)
+
+
+def _write_messages(db: Db, row: Row, transcript: Transcript) -> tuple[int, bytes]:
+    kept = row.message_count
+    if not transcript.starts_with(kept, row.message_hash):
+        kept = 0
+        for _, body in _message_rows(db, row.id):
+            if kept == len(transcript) or body != transcript.entry(kept)[1]:
+                break
+            kept += 1
+        db.execute("DELETE FROM messages WHERE session = ? AND number >= ?", (row.id, kept))
+    db.executemany(
+        "INSERT INTO messages VALUES (?, ?, ?, ?)",
+        [(row.id, number, *transcript.entry(number)) for number in range(kept, len(transcript))],
+    )
+    return len(transcript), transcript.digest
+
+
+def _message_rows(db: Db, session: int) -> Iterator[tuple[int, str]]:
+    yield from db.execute("SELECT stop, body FROM messages WHERE session = ? ORDER BY number", (session,))
+
+
+def _parsed(rows: Iterable[tuple[int, str]]) -> list[Message]:
+    """As one array, which takes half the time."""
+    return list(json.loads(f"[{','.join(body for _, body in rows)}]"))
+
+
+def _retire_name(db: Db, row: Row) -> None:
+    """Whoever holds this revision must never take a later session of the same name for it."""
+    db.execute("UPDATE store SET revision_floor = max(revision_floor, ?)", (row.revision,))

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sessionstore.store.catalogue import ledger, versions
-from sessionstore.store.catalogue.connections import Db
-from sessionstore.store.catalogue.remote_log import IN_LIST, UNSTATED, as_list
+from sessionstore.store.catalogue import ledger, remote_log, versions
+from sessionstore.store.catalogue.database import IN_LIST, Db, as_list
+from sessionstore.store.catalogue.remote_log import UNSTATED
 
 
 class Tombstone(NamedTuple):
@@ -27,13 +27,21 @@ class Erasure(NamedTuple):
     anonymous_only: bool
 
 
-def select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Tombstone]:
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Tombstone]:
     sql = f"SELECT {', '.join(Tombstone._fields)} FROM tombstones WHERE {condition}"
     return list(map(Tombstone._make, db.execute(sql, parameters)))
 
 
 def of_conversation(db: Db, conversation: str, *, only_stated: bool = False) -> list[Tombstone]:
-    return select(db, "conversation = ? AND (entry != '' OR NOT ?)", (conversation, only_stated))
+    return _select(db, "conversation = ? AND (entry != '' OR NOT ?)", (conversation, only_stated))
+
+
+def stated_by(db: Db, entries: list[str]) -> list[Tombstone]:
+    return _select(db, *remote_log.among_entries(entries))
+
+
+def erasures_stated_by(db: Db, entries: list[str]) -> list[Erasure]:
+    return _select_erasures(db, *remote_log.among_entries(entries))
 
 
 def covering(found: Iterable[Tombstone], version: str) -> list[Tombstone]:
@@ -49,7 +57,7 @@ def new(conversation: str, version: str, unused_since: float | None = None) -> T
 
 def add(db: Db, tombstone: Tombstone, entry: str = UNSTATED, *, session: int | None = None) -> bool:
     """Whether it is new here. `session` is the one of this store that a person has deleted."""
-    is_new = not select(db, "conversation = ? AND id = ?", tombstone[:2])
+    is_new = not _select(db, "conversation = ? AND id = ?", tombstone[:2])
     sql = """INSERT INTO tombstones VALUES (?, ?, ?, ?, ?, ?)
              ON CONFLICT DO UPDATE SET entry = excluded.entry WHERE excluded.entry != ''"""
     db.execute(sql, (*tombstone, session, entry))
@@ -57,15 +65,15 @@ def add(db: Db, tombstone: Tombstone, entry: str = UNSTATED, *, session: int | N
 
 
 def is_deleted_here(db: Db, session: int) -> bool:
-    return bool(select(db, "session = ? LIMIT 1", (session,)))
+    return bool(_select(db, "session = ? LIMIT 1", (session,)))
 
 
 def has_own(db: Db, conversation: str) -> bool:
     """Whether a person has deleted a session of it in this store."""
-    return bool(select(db, "conversation = ? AND +session IS NOT NULL LIMIT 1", (conversation,)))
+    return bool(_select(db, "conversation = ? AND +session IS NOT NULL LIMIT 1", (conversation,)))
 
 
-def erasures(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Erasure]:
+def _select_erasures(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Erasure]:
     sql = f"SELECT {', '.join(Erasure._fields)} FROM erasures WHERE {condition}"
     return list(map(Erasure._make, db.execute(sql, parameters)))
 
@@ -76,7 +84,7 @@ def new_erasure(user_hash: bytes, *, anonymous_only: bool) -> Erasure:
 
 def add_erasure(db: Db, erasure: Erasure, entry: str = UNSTATED) -> bool:
     """Whether it is new here."""
-    is_new = not erasures(db, "user_hash = ? AND id = ?", erasure[:2])
+    is_new = not _select_erasures(db, "user_hash = ? AND id = ?", erasure[:2])
     sql = """INSERT INTO erasures VALUES (?, ?, ?, ?)
              ON CONFLICT DO UPDATE SET entry = excluded.entry WHERE excluded.entry != ''"""
     db.execute(sql, (*erasure, entry))
@@ -94,7 +102,7 @@ def concerns(erasure: Erasure, user: str) -> bool:
 
 def known_erasures(db: Db, user: str) -> str:
     """What is made for the user now carries this list, and so is spared by the erasures in it."""
-    found = erasures(
+    found = _select_erasures(
         db, f"user_hash {IN_LIST} AND NOT anonymous_only ORDER BY id", (as_list(_hashes_of(user)),)
     )
     return as_list(erasure.id for erasure in found)

@@ -93,6 +93,12 @@ def read(descriptor: int, buffers: Buffers, offset: int) -> int:
     return _transfer(os.preadv, descriptor, buffers, offset, EOFError())
 
 
+def read_bytes(descriptor: int, offset: int, size: int) -> bytes:
+    buffer = bytearray(size)
+    read(descriptor, [memoryview(buffer)], offset)
+    return bytes(buffer)
+
+
 def _transfer(
     call: Callable[[int, Buffers, int], int],
     descriptor: int,

@@ -1,4 +1,4 @@
-"""Read one payload into the caller's arrays, checking its checksum and its place."""
+"""Read one payload, checking its checksum and its place in the tree."""
 
 import errno
 import math
@@ -10,11 +10,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from sessionstore.common.tensorfile import LENGTH_BYTES
 from sessionstore.store import tokens
-from sessionstore.store.files import compression, disk, layout
+from sessionstore.store.files import disk, layout
 from sessionstore.store.files.layout import Damage, File, Header, Place
-from sessionstore.store.files.rows import BATCH_BYTES, Rows
-from sessionstore.store.geometry import numpy_dtype
+from sessionstore.store.files.rows import BATCH_BYTES, Rows, byte_view
+from sessionstore.store.geometry import State, numpy_dtype
 
 Contents = TypeVar("Contents")
 
@@ -22,100 +23,7 @@ Contents = TypeVar("Contents")
 _NOT_THE_FILES_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
-def read(root: Path, file: File, place: Place, rows: Rows | None = None, stop: int = 0) -> None:
-    """Verify the whole file, and put those of its rows that lie in `rows.start`..`stop` into `rows`.
-
-    Raises Damage, after which those rows hold anything.
-    """
-    from_file(root, file, lambda descriptor: _read(descriptor, file, place, rows, stop))
-
-
-def from_file(root: Path, file: File, reader: Callable[[int], Contents]) -> Contents:
-    """What `reader` makes of the open file. Whatever keeps it from that is Damage."""
-    is_last_try = False  # One failed read is not enough to call a file damaged.
-    while True:
-        try:
-            with disk.closing(disk.open_existing(f"{root}/{file.path}")) as descriptor:
-                if (size := disk.size(descriptor)) != file.size:
-                    raise Damage(f"has {size:,} bytes instead of {file.size:,}")
-                return reader(descriptor)
-        except FileNotFoundError:
-            raise Damage("is missing") from None
-        except EOFError:
-            raise Damage("is cut short") from None
-        except OSError as error:
-            if error.errno in _NOT_THE_FILES_FAULT:
-                raise
-            if is_last_try:
-                raise Damage(f"cannot be read ({error.strerror})") from None
-            is_last_try = True
-
-
-def identify(root: Path, path: str) -> tuple[Header, File]:
-    """What a file says about itself. `read` then tells whether that is true."""
-    with disk.closing(disk.open_existing(root / path)) as descriptor:
-        header, size = layout.read_header(descriptor), disk.size(descriptor) or 0
-        checksum = layout.read_bytes(descriptor, size - layout.CHECKSUM_BYTES, layout.CHECKSUM_BYTES)
-    return header, File(path, tokens.count(header.place.tokens), size, checksum, header.codec)
-
-
-def _read(descriptor: int, file: File, place: Place, rows: Rows | None, stop: int) -> None:
-    if file.codec == layout.RAW:
-        header_size, plane_sizes = file.size - layout.raw_body_size(place.geometry, file.rows), None
-    else:
-        header = layout.read_header(descriptor)
-        header_size, plane_sizes = header.size, header.plane_sizes
-    if not 0 < header_size <= layout.MAX_HEADER_BYTES:
-        raise Damage("has a size that does not suit its geometry")
-
-    stream = Stream(descriptor)
-    head = stream.take(header_size + file.rows * tokens.ID_BYTES)
-    in_place = head.startswith(layout.header_opening(place), layout.LENGTH_BYTES)
-    if not in_place or not head.startswith(place.tokens, header_size):
-        raise Damage("belongs to another place in the tree, or has a damaged header")
-    if rows is None or not rows.arrays:
-        stream.skip(file.size - len(head) - layout.CHECKSUM_BYTES)
-    elif plane_sizes is None:
-        _queue_raw(stream, file, place, rows, stop)
-    else:
-        _read_compressed(stream, file, place, rows, stop, plane_sizes)
-    stream.require_checksum(file.checksum)
-
-
-def _queue_raw(stream: "Stream", file: File, place: Place, rows: Rows, stop: int) -> None:
-    start = max(place.start, rows.start)
-    rows_before, rows_after = start - place.start, place.start + file.rows - stop
-    first, last = start - rows.start, stop - rows.start
-    if not rows_before and not rows_after and rows.are_contiguous:
-        # This is the usual case, and it needs no loop over the planes.
-        return stream.read_all_into(list(rows.chunks(start, stop)))
-    for index, (plane, view) in enumerate(zip(rows.geometry.planes, rows.views, strict=True)):
-        width = plane.row_bytes
-        if rows_before:
-            stream.skip(rows_before * width)
-        if view is None:
-            for block in rows.blocks(index, start, stop):
-                stream.copy_into(block)
-        else:
-            stream.read_into(view[first * width : last * width])
-        if rows_after:  # These are another branch's rows, which must never touch the caller's arrays.
-            stream.skip(rows_after * width)
-
-
-def _read_compressed(
-    stream: "Stream", file: File, place: Place, rows: Rows, stop: int, plane_sizes: list[int]
-) -> None:
-    start = max(place.start, rows.start)
-    if len(plane_sizes) != len(rows.arrays):
-        raise Damage("has the wrong number of planes")
-    for index, (plane, size) in enumerate(zip(rows.geometry.planes, plane_sizes, strict=True)):
-        stored = compression.decompress(
-            stream.take(size), numpy_dtype(plane.dtype), (file.rows, *plane.shape)
-        )
-        rows.plane_rows(index, start, stop)[...] = stored[start - place.start : stop - place.start]
-
-
-class Stream:
+class _Stream:
     """Reads a file front to back in vectored batches, and checksums each batch where it landed."""
 
     def __init__(self, descriptor: int) -> None:
@@ -151,7 +59,7 @@ class Stream:
 
     def take(self, size: int) -> bytes:
         self.flush()
-        taken = layout.read_bytes(self._descriptor, self._offset, size)
+        taken = disk.read_bytes(self._descriptor, self._offset, size)
         self._offset += size
         self._checksum.update(taken)
         return taken
@@ -176,3 +84,131 @@ class Stream:
         if len(self._scratch) < BATCH_BYTES + size:
             self._scratch = np.empty(BATCH_BYTES + max(size, BATCH_BYTES), np.uint8)
         return self._scratch[self._waiting : self._waiting + size]
+
+
+def read_segment(root: Path, file: File, place: Place, rows: Rows | None = None, stop: int = 0) -> None:
+    """Verify the whole file, and put those of its rows that lie in `rows.start`..`stop` into `rows`.
+
+    Raises Damage, after which those rows hold anything.
+    """
+    _from_file(root, file, lambda descriptor: _read_segment(descriptor, file, place, rows, stop))
+
+
+def read_checkpoint(root: Path, file: File, place: Place) -> State:
+    """Raises Damage unless the whole file is sound, and belongs at this place."""
+    return _from_file(root, file, lambda descriptor: _read_checkpoint(descriptor, file, place))
+
+
+def identify(root: Path, path: str) -> tuple[Header, File]:
+    """What a file says about itself. `verify` then tells whether that is true."""
+    with disk.closing(disk.open_existing(root / path)) as descriptor:
+        size = disk.size(descriptor) or 0
+        is_checkpoint = layout.CHECKPOINT_FORMAT.encode() in disk.read_bytes(descriptor, 0, min(64, size))
+        header = (layout.read_checkpoint_header if is_checkpoint else layout.read_segment_header)(descriptor)
+        checksum = disk.read_bytes(descriptor, size - layout.CHECKSUM_BYTES, layout.CHECKSUM_BYTES)
+    return header, File(path, tokens.count(header.place.tokens), size, checksum, header.codec)
+
+
+def verify(root: Path, file: File, place: Place) -> None:
+    """Raises Damage unless this segment or checkpoint is sound, and belongs at this place."""
+    if file.rows:
+        read_segment(root, file, place)
+    else:
+        read_checkpoint(root, file, place)
+
+
+def _read_checkpoint(descriptor: int, file: File, place: Place) -> State:
+    header = layout.read_checkpoint_header(descriptor)
+    if header.place != place or header.file_size != file.size:
+        raise Damage("belongs to another place in the tree, or has a damaged header")
+    stream = _Stream(descriptor)
+    stream.skip(header.size)
+    if header.codec == layout.RAW:
+        arrays = {name: np.empty(shape, numpy_dtype(kind)) for name, (kind, shape) in header.shapes.items()}
+        for view in map(byte_view, arrays.values()):
+            for at in range(0, len(view), BATCH_BYTES):
+                stream.read_into(view[at : at + BATCH_BYTES])
+        stream.require_checksum(file.checksum)
+        return arrays
+    # The shapes decide how much is allocated, so they are believed only after the checksum.
+    frames = [stream.take(size) for size in header.sizes]
+    stream.require_checksum(file.checksum)
+    return {
+        name: layout.decompress(frame, numpy_dtype(kind), shape)
+        for (name, (kind, shape)), frame in zip(header.shapes.items(), frames, strict=True)
+    }
+
+
+def _from_file(root: Path, file: File, reader: Callable[[int], Contents]) -> Contents:
+    """What `reader` makes of the open file. Whatever keeps it from that is Damage."""
+    is_last_try = False  # One failed read is not enough to call a file damaged.
+    while True:
+        try:
+            with disk.closing(disk.open_existing(f"{root}/{file.path}")) as descriptor:
+                if (size := disk.size(descriptor)) != file.size:
+                    raise Damage(f"has {size:,} bytes instead of {file.size:,}")
+                return reader(descriptor)
+        except FileNotFoundError:
+            raise Damage("is missing") from None
+        except EOFError:
+            raise Damage("is cut short") from None
+        except OSError as error:
+            if error.errno in _NOT_THE_FILES_FAULT:
+                raise
+            if is_last_try:
+                raise Damage(f"cannot be read ({error.strerror})") from None
+            is_last_try = True
+
+
+def _read_segment(descriptor: int, file: File, place: Place, rows: Rows | None, stop: int) -> None:
+    if file.codec == layout.RAW:
+        header_size, plane_sizes = file.size - layout.raw_body_size(place.geometry, file.rows), None
+    else:
+        header = layout.read_segment_header(descriptor)
+        header_size, plane_sizes = header.size, header.sizes
+    if not 0 < header_size <= layout.MAX_HEADER_BYTES:
+        raise Damage("has a size that does not suit its geometry")
+
+    stream = _Stream(descriptor)
+    head = stream.take(header_size + file.rows * tokens.ID_BYTES)
+    in_place = head.startswith(layout.header_opening(place), LENGTH_BYTES)
+    if not in_place or not head.startswith(place.tokens, header_size):
+        raise Damage("belongs to another place in the tree, or has a damaged header")
+    if rows is None or not rows.arrays:
+        stream.skip(file.size - len(head) - layout.CHECKSUM_BYTES)
+    elif plane_sizes is None:
+        _queue_raw(stream, file, place, rows, stop)
+    else:
+        _read_compressed(stream, file, place, rows, stop, plane_sizes)
+    stream.require_checksum(file.checksum)
+
+
+def _queue_raw(stream: _Stream, file: File, place: Place, rows: Rows, stop: int) -> None:
+    start = max(place.start, rows.start)
+    rows_before, rows_after = start - place.start, place.start + file.rows - stop
+    first, last = start - rows.start, stop - rows.start
+    if not rows_before and not rows_after and rows.are_contiguous:
+        # This is the usual case, and it needs no loop over the planes.
+        return stream.read_all_into(list(rows.chunks(start, stop)))
+    for index, (plane, view) in enumerate(zip(rows.geometry.planes, rows.views, strict=True)):
+        width = plane.row_bytes
+        if rows_before:
+            stream.skip(rows_before * width)
+        if view is None:
+            for block in rows.blocks(index, start, stop):
+                stream.copy_into(block)
+        else:
+            stream.read_into(view[first * width : last * width])
+        if rows_after:  # These are another branch's rows, which must never touch the caller's arrays.
+            stream.skip(rows_after * width)
+
+
+def _read_compressed(
+    stream: _Stream, file: File, place: Place, rows: Rows, stop: int, plane_sizes: list[int]
+) -> None:
+    start = max(place.start, rows.start)
+    if len(plane_sizes) != len(rows.arrays):
+        raise Damage("has the wrong number of planes")
+    for index, (plane, size) in enumerate(zip(rows.geometry.planes, plane_sizes, strict=True)):
+        stored = layout.decompress(stream.take(size), numpy_dtype(plane.dtype), (file.rows, *plane.shape))
+        rows.plane_rows(index, start, stop)[...] = stored[start - place.start : stop - place.start]

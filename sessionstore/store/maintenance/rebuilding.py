@@ -1,31 +1,27 @@
 """Replace a lost or corrupt catalogue with one that holds all that can still be read.
 
-The new one starts without a tree; `verification` then adopts the payloads. Cut off anywhere, it can be run again.
+The new one starts without a tree; a repair then adopts the payloads. Cut off anywhere, it can be run again.
 """
 
 import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
-import apsw
-
 from sessionstore.common.units import plural
-from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.store.catalogue import audit, connections, keys, remote_log, salvage, schema, sessions
-from sessionstore.store.catalogue.connections import Db
-from sessionstore.store.files import disk, key_marker, reserve, writer
-from sessionstore.store.files.layout import read_bytes
-from sessionstore.store.maintenance import restoring
+from sessionstore.errors import StoreError
+from sessionstore.store.catalogue import database, ledger, remote_log, repairs, sessions
+from sessionstore.store.catalogue.database import Db
+from sessionstore.store.files import disk, folder, reserve, writer
+from sessionstore.store.maintenance.backup import restore
 from sessionstore.store.results import Problem
 
 _WAIT_SECONDS = 2.0
 
 
 def replace_catalogue(root: Path, backup: Path | None) -> list[Problem]:
-    path = root / connections.FILE_NAME
+    path = root / database.FILE_NAME
     rebuilt = path.with_suffix(".rebuilt")
     with disk.closing(disk.open_existing(root)) as lock:
         _lock_alone(root, lock)
@@ -61,14 +57,14 @@ def _lock_alone(root: Path, lock: int) -> None:
 def _build(path: Path, backup: Path | None) -> tuple[str, list[Problem]]:
     """A sentence on the outcome, and the sessions that were salvaged only in part."""
     draft, counts = path.with_suffix(".draft"), Counter[str]()
-    with contextlib.ExitStack() as opened:
-        own = opened.enter_context(_readable(path)) if disk.size(path) else None
-        saved = opened.enter_context(_backup(backup)) if backup else None
+    with contextlib.ExitStack() as stack:
+        own = stack.enter_context(repairs.open_damaged(path)) if disk.size(path) else None
+        saved = stack.enter_context(repairs.open_backup(backup)) if backup else None
         sources = [source for source in (own, saved) if source]
-        target = opened.enter_context(contextlib.closing(schema.start_file(draft)))
-        with connections.transaction(target):
+        target = stack.enter_context(contextlib.closing(database.start_file(draft)))
+        with database.transaction(target):
             copied, lost = (
-                salvage.copy_sessions(own, target, lambda row, _: row.name, is_backup=False)
+                repairs.copy_sessions(own, target, lambda row, _: row.name, is_backup=False)
                 if own
                 else ([], 0)
             )
@@ -76,19 +72,19 @@ def _build(path: Path, backup: Path | None) -> tuple[str, list[Problem]]:
             damaged = _keep_what_reads(target, copied)
             # A store in use keeps its settings: an old backup must not bring back a key that was taken away.
             is_in_use = (
-                key_marker.is_set(path.parent) or counts.total() > 0 or (own and salvage.has_remote(own))
+                folder.needs_keys(path.parent) or counts.total() > 0 or (own and repairs.has_remote(own))
             )
             preferred = sources if is_in_use else sources[::-1]
-            settled_by = next((source for source in preferred if salvage.copy_settings(source, target)), None)
+            settled_by = next((source for source in preferred if repairs.copy_settings(source, target)), None)
             for source in sources:
-                salvage.copy_deletes(source, target)
+                repairs.copy_deletes(source, target)
             if saved:
-                counts += restoring.restore(saved, target)
+                counts += restore(saved, target)
             if remote := remote_log.settings(target):
                 remote_log.connect(target, remote)
-            if keys.holders(target):
-                key_marker.put(path.parent)
-        schema.finish_file(target, draft)
+            if ledger.key_holders(target):
+                folder.require_keys(path.parent)
+        database.finish_file(target, draft)
     outcome = f"{plural(counts['copied'], 'session')} salvaged"
     if counts["lost"]:
         outcome += f", at least {counts['lost']:,} unreadable"
@@ -112,52 +108,16 @@ def _keep_what_reads(db: Db, ids: list[int]) -> list[Problem]:
     """Before anything can open the new catalogue, and take a part of a session for the whole."""
     problems = []
     for row in sessions.with_ids(db, ids):
-        if fault := audit.session_fault(db, row):
-            audit.keep_what_reads(db, row)
+        if fault := repairs.session_fault(db, row):
+            repairs.keep_what_reads(db, row)
             problems.append(Problem("damaged_session", f"{row.user}/{row.name}", fault))
     return problems
-
-
-@contextlib.contextmanager
-def _readable(path: Path) -> Iterator[Db]:
-    """The old catalogue, as far as SQLite can be made to read it. The file is left as it is."""
-    with contextlib.closing(connections.connect(path)) as db:
-        db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(schema.has_wal(path)))
-        try:
-            db.pragma("writable_schema", True)  # This also makes SQLite tolerate a file that was cut short.
-            db.execute("SELECT count(*) FROM sqlite_schema").fetchall()
-            schema.refuse_unless_ours(db, path)
-            opens = True
-        except connections.UNREADABLE:
-            opens = False
-        if opens:
-            yield db
-            return
-    with disk.closing(disk.open_existing(path)) as descriptor:
-        image = bytearray(read_bytes(descriptor, 0, disk.size(descriptor) or 0))
-    with contextlib.closing(salvage.behind_ruined_schema(image)) as db:
-        yield db
-
-
-@contextlib.contextmanager
-def _backup(path: Path) -> Iterator[Db]:
-    try:
-        db = apsw.Connection(
-            f"{path.as_uri()}?immutable=1", flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-        )
-        if db.pragma("application_id") != schema.APPLICATION_ID:
-            raise InvalidInput(f"{path} is not a backup; `sessionstore backup` writes one")
-        schema.refuse_unless_ours(db, path)
-    except (apsw.CantOpenError, *connections.UNREADABLE) as error:
-        raise InvalidInput(f"{path} is not a backup that can be read: {error}") from None
-    with contextlib.closing(db):
-        yield db
 
 
 def _set_aside(path: Path) -> Path | None:
     """The file before its WAL: without that, it would open again and lack its last commits."""
     taken = disk.names(path.parent)
-    names = (f"{connections.SET_ASIDE}{number}.db" for number in itertools.count(1))
+    names = (f"{database.SET_ASIDE}{number}.db" for number in itertools.count(1))
     name = next(name for name in names if name not in taken)
     moved = disk.exists(path)
     for suffix in ("", "-wal"):

@@ -6,23 +6,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sessionstore.errors import CatalogueDamaged
-from sessionstore.store import recovery, removal, tokens
+from sessionstore.store import removal, tokens
 from sessionstore.store.catalogue import (
-    audit,
     checkpoints,
-    connections,
+    database,
     geometries,
     ledger,
+    repairs,
     segments,
     sessions,
 )
 from sessionstore.store.catalogue.checkpoints import Checkpoint
 from sessionstore.store.catalogue.segments import ROOT, SHARED, Segment
-from sessionstore.store.files import checkpoints as checkpoint_files
 from sessionstore.store.files import disk, reading, writer
-from sessionstore.store.files.layout import Damage, Place
-from sessionstore.store.files.opened import Folder
-from sessionstore.store.maintenance import adoption
+from sessionstore.store.files.folder import Folder
+from sessionstore.store.files.layout import Damage, File, Place
+from sessionstore.store.maintenance import recovery
 from sessionstore.store.removal import Remover, Tally
 from sessionstore.store.results import Problem, Progress, Report
 
@@ -45,7 +44,7 @@ class _Findings:
 
 
 def unreadable(error: CatalogueDamaged) -> Report:
-    return Report(False, (Problem("catalogue", connections.FILE_NAME, str(error)),), False, 0, 0, 0)
+    return Report(False, (Problem("catalogue", database.FILE_NAME, str(error)),), False, 0, 0, 0)
 
 
 def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report:
@@ -55,11 +54,11 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
     files = list(writer.payload_paths(folder.root))
     writers = set(disk.names(folder.root / writer.WRITERS))
     with folder.catalogue.read() as db:
-        if complaint := audit.corruption(db):
+        if complaint := repairs.corruption(db):
             raise CatalogueDamaged(f"the catalogue is corrupt: {complaint}")
-        totals_agree = audit.totals_agree(db)
+        totals_agree = repairs.totals_agree(db)
         rows = segments.parents_first(db)
-        held = checkpoints.select(db, "1")
+        held = checkpoints.every(db)
         named = {
             *(segment.path for segment in rows),
             *(checkpoint.path for checkpoint in held),
@@ -131,11 +130,7 @@ def _check_files(folder: Folder, placed: list[tuple[Segment, Place]], found: _Fi
     """Yields the bytes that each step has read."""
 
     def damage_of(item: tuple[Segment, Place]) -> str:
-        try:
-            reading.read(folder.root, item[0].file, item[1])
-        except Damage as damage:
-            return str(damage)
-        return ""
+        return _damage_of(folder, item[0].file, item[1])
 
     for first in range(0, len(placed), _BATCH):
         batch = placed[first : first + _BATCH]
@@ -154,15 +149,9 @@ def _check_files(folder: Folder, placed: list[tuple[Segment, Place]], found: _Fi
 def _check_checkpoints(folder: Folder, held: list[Checkpoint], found: _Findings) -> Iterator[int]:
     for checkpoint in held:
         with folder.catalogue.read() as db:
-            places = [
-                checkpoints.place_of(db, now) for now in checkpoints.select(db, "c.id = ?", (checkpoint.id,))
-            ]
-        damage = ""
-        try:
-            for place in places:
-                checkpoint_files.read(folder.root, checkpoint.file, place)
-        except Damage as error:
-            damage = str(error)
+            current = checkpoints.get(db, checkpoint.id)
+            place = checkpoints.place_of(db, current) if current else None
+        damage = _damage_of(folder, checkpoint.file, place) if place else ""
         with folder.catalogue.read() as db:
             if (damage or checkpoint.damaged) and checkpoints.is_current(db, checkpoint):
                 (found.bad_checkpoints if damage else found.wrongly_marked_checkpoints).append(checkpoint)
@@ -170,10 +159,18 @@ def _check_checkpoints(folder: Folder, held: list[Checkpoint], found: _Findings)
         yield checkpoint.size
 
 
+def _damage_of(folder: Folder, file: File, place: Place) -> str:
+    try:
+        reading.verify(folder.root, file, place)
+    except Damage as damage:
+        return str(damage)
+    return ""
+
+
 def _check_sessions(folder: Folder, found: _Findings) -> None:
     for db, page in sessions.in_pages(folder.catalogue, None):
         for row in page:
-            if fault := audit.session_fault(db, row):
+            if fault := repairs.session_fault(db, row):
                 found.bad_sessions.append(row.id)
                 found.problems.append(Problem("damaged_session", f"{row.user}/{row.name}", fault))
 
@@ -193,10 +190,9 @@ def _mend(folder: Folder, found: _Findings) -> None:
             remover.checkpoint(checkpoint)
         for checkpoint in found.wrongly_marked_checkpoints:
             checkpoints.mark(db, checkpoint, damaged=False)
-        for id_ in found.bad_sessions:
-            for row in sessions.select(db, "id = ?", (id_,)):
-                audit.keep_what_reads(db, row)
-        audit.recount(db)
+        for row in sessions.with_ids(db, found.bad_sessions):
+            repairs.keep_what_reads(db, row)
+        repairs.recount(db)
     if found.orphans:
-        adoption.adopt(folder, found.orphans)
+        recovery.adopt(folder, found.orphans)
     removal.finish(folder)

@@ -1,4 +1,4 @@
-"""Cut the pieces that take the remote from what it has of a session to what the session is now.
+"""Send the sessions that have changed, the deletes, and whatever else the log should say and does not.
 
 A turn gives one piece with what it adds. After an edit, the new piece is built on the last one whose words the session
 still has, so that those with the replaced words can leave the remote.
@@ -6,18 +6,29 @@ still has, so that those with the replaced words can leave the remote.
 
 import base64
 import json
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import xxhash
 
 from sessionstore.common.checks import stored_json
+from sessionstore.remote import merging
+from sessionstore.remote.log import Changes, Log
+from sessionstore.remote.vault import TRANSCRIPTS, Vault, packed
 from sessionstore.store import tokens
-from sessionstore.store.catalogue import audit, geometries, pieces, replicas, sessions, versions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import geometries, pieces, remote_log, repairs, replicas, sessions, versions
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.pieces import Kind, Piece
+from sessionstore.store.catalogue.remote_log import UNSTATED
 from sessionstore.store.catalogue.replicas import Replica, Sent
+from sessionstore.store.files.folder import Folder
 from sessionstore.store.transcript import without_positions
+
+logger = logging.getLogger(__name__)
+
+_MOST_SESSIONS = 256
+_BATCH_BYTES = 4 * 2**20
 
 # More than this is given a piece of its own when it must be sent again, or every later edit would send it once more.
 _MOST_BYTES_SENT_AGAIN = 2**14
@@ -34,24 +45,58 @@ class _Start(NamedTuple):
     replaces: bool
 
 
-def cut(db: Db, replica: Replica, new_name: Callable[[], str]) -> list[tuple[Piece, dict[str, Any]]]:
+def send_some(folder: Folder, vault: Vault, log: Log) -> bool:
+    """One entry's worth. False if nothing waited."""
+    with folder.catalogue.read() as db:
+        has_branches = replicas.displaced(db) and remote_log.has_work(db)
+    if has_branches:
+        with folder.catalogue.write() as db:
+            merging.settle_branch_names(db)
+    objects, damaged, size = dict[str, bytes](), [], 0
+    with folder.catalogue.read() as db:
+        entry = Changes.stated_by(db, [UNSTATED])
+        for replica in replicas.unsent(db, _MOST_SESSIONS):
+            if size > _BATCH_BYTES:
+                break
+            if not (made := _cut(db, replica, lambda: vault.key.new_name(TRANSCRIPTS))):
+                damaged.append(replica.id)
+            for piece, document in made:
+                objects[piece.object] = data = packed(document)
+                entry.pieces.append(piece._replace(size=len(data)))
+                size += len(data)
+    if objects or damaged:
+        with folder.catalogue.write() as db:
+            remote_log.add_trash(db, objects, may_be_named=True)
+            for row in sessions.with_ids(db, damaged):
+                _salvage(db, row)
+    if entry == Changes():
+        return bool(damaged)
+    vault.write(objects)
+    log.append(entry)
+    return True
+
+
+def _salvage(db: Db, row: sessions.Row) -> None:
+    logger.warning("session %r of user %r is damaged, and is mended from the remote", row.name, row.user)
+    repairs.keep_what_reads(db, row)
+    merging.reconcile(db, [replicas.of_session(db, row.id).conversation])
+
+
+def _cut(db: Db, replica: Replica, new_name: Callable[[], str]) -> list[tuple[Piece, dict[str, Any]]]:
     """Each piece with its document. There are none if the session is damaged, which must never be published."""
-    (row,), sent = sessions.with_ids(db, [replica.id]), replicas.sent(db, replica.id)
+    row, sent = sessions.get(db, replica.id), replicas.sent(db, replica.id)
     try:
         start = _start(db, row, replica, sent)
-        stored, ids = (
-            sessions.messages_from(db, row.id, start.message),
-            sessions.ids_from(db, row.id, start.token),
-        )
+        stored = sessions.messages_from(db, row.id, start.message)
+        ids = sessions.ids_from(db, row.id, start.token)
         messages = [json.loads(body) for _, body in stored]
     except ValueError:
         return []
-    is_complete = (start.message + len(stored), start.token + tokens.count(ids)) == (
-        row.message_count,
-        row.length,
+    is_complete = (
+        start.message + len(stored) == row.message_count and start.token + tokens.count(ids) == row.length
     )
     # Checking all of it costs as much as the session is long. Receivers check a mere addition, and it replaces nothing.
-    if not is_complete or (start.replaces and audit.session_fault(db, row)):
+    if not is_complete or (start.replaces and repairs.session_fault(db, row)):
         return []
 
     geometry = geometries.get(db, row.geometry)

@@ -14,19 +14,18 @@ from dataclasses import replace
 import numpy as np
 
 from sessionstore.errors import RemoteError, SessionConflict
-from sessionstore.remote import objects
 from sessionstore.remote.bucket import outcome
-from sessionstore.remote.vault import Vault
-from sessionstore.store import editing, loading, prefix, saving, thinning, tokens
+from sessionstore.remote.vault import Vault, place_of, unpack_checkpoint, unpack_rows
+from sessionstore.store import eviction, holding, load, prefix, save, tokens
 from sessionstore.store.catalogue import geometries, ledger, remote_state, replicas, sessions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
 from sessionstore.store.catalogue.segments import SHARED
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.rows import Rows
 from sessionstore.store.geometry import Geometry
-from sessionstore.store.planning import SaveRequest
 from sessionstore.store.results import TurnStart
+from sessionstore.store.save import SaveRequest
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ def fetch(
     try:
         with contextlib.closing(download), contextlib.closing(batch):
             for record, sealed in download:
-                place = objects.place_of(record, geometry, before[record.start])
+                place = place_of(record, geometry, before[record.start])
                 if not (data := sealed and vault.key.open(record.object, sealed, place)):
                     vault.require_ours(PATIENCE_SECONDS)
                     damaged = record
@@ -115,7 +114,7 @@ def _tidy(db: Db, fetched: list[Record], ids: bytes, user: str) -> None:
     """Give the state to the sessions that computed it, and thin the checkpoints that several boards have sent."""
     for replica in replicas.of_conversation(db, fetched[-1].whose_words):
         for row in sessions.with_ids(db, [replica.id]):
-            editing.record_stored_state(db, row, sessions.read_ids(db, row.id))
+            holding.record_stored_state(db, row, sessions.read_ids(db, row.id))
     if fetched[-1].is_checkpoint:
         found = remote_state.matches(db, fetched[-1].geometry, user, ids)
         own = [
@@ -123,7 +122,7 @@ def _tidy(db: Db, fetched: list[Record], ids: bytes, user: str) -> None:
             for r, _ in found
             if r.is_checkpoint and r.conversation == fetched[-1].conversation and r.owner == user
         ]
-        surplus = thinning.thinned_out({record.stop for record in own})
+        surplus = eviction.thinned_out({record.stop for record in own})
         remote_state.set_fate(db, [record.object for record in own if record.stop in surplus], Fate.GOES)
 
 
@@ -173,7 +172,7 @@ class _Batch:
         """False if the store has no room for more."""
         if record.is_checkpoint:
             return self.close() and self._save_checkpoint(record, data)
-        own_ids, rows = objects.unpack_rows(data, self._request.geometry, record)
+        own_ids, rows = unpack_rows(data, self._request.geometry, record)
         stop = record.start + tokens.common_length(
             own_ids, tokens.cut(self._request.ids, record.start, record.stop)
         )
@@ -209,10 +208,10 @@ class _Batch:
         """A user's checkpoint needs a row of theirs before it, even where the shared rows go that far."""
         request, stop = self._request, record.stop
         rows = Rows.allocate(request.geometry, stop - 1, stop)
-        hit = loading.load(
+        hit = load.load(
             self._folder, request.geometry, request.ids, request.user, rows.start, rows, rows_only=True
         )
-        taken = {stop: objects.unpack_checkpoint(data)}
+        taken = {stop: unpack_checkpoint(data)}
         return hit.length >= stop and self._save(replace(request, checkpoints=taken), record, rows, stop)
 
     def _save(self, request: SaveRequest, record: Record, rows: Rows, stop: int) -> bool:
@@ -223,7 +222,7 @@ class _Batch:
                     request = replace(request, owner=SHARED)
         turn = request.turn and replace(request.turn, quotes=record.whose_words or None)
         request = replace(request, ids=tokens.cut(request.ids, 0, stop), rows=rows, stop=stop, turn=turn)
-        return not saving.save(self._folder, request).detail
+        return not save.save(self._folder, request).detail
 
 
 class _Download:

@@ -3,32 +3,36 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sessionstore.store import words
-from sessionstore.store.catalogue.connections import Db
-from sessionstore.store.catalogue.indexing import SESSION_SHIFT, key, last_key
+from sessionstore.store import sessions, words
+from sessionstore.store.catalogue import search_index
+from sessionstore.store.catalogue.database import Db
+from sessionstore.store.files.folder import Folder
+from sessionstore.store.results import Found
 
-_HAS_WORD = f"""EXISTS (SELECT 1 FROM search
-    WHERE key >= id << {SESSION_SHIFT} AND key < (id + 1) << {SESSION_SHIFT} AND instr(terms, ?))"""
 _CHARS_BEFORE, _EXCERPT_CHARS = 40, 160
 
 
-class Excerpt(NamedTuple):
+class _Excerpt(NamedTuple):
     message: int | None
     text: str
     spans: tuple[tuple[int, int], ...]
 
 
-def find(db: Db, user: str, query: str, limit: int) -> dict[int, Excerpt]:
+def search(folder: Folder, user: str, query: str, limit: int) -> list[Found]:
+    with folder.catalogue.read() as db:
+        excerpts = _find(db, user, query, limit)
+    return [
+        Found(found, *excerpts[found.id]) for found in sessions.summaries(folder.catalogue, list(excerpts))
+    ]
+
+
+def _find(db: Db, user: str, query: str, limit: int) -> dict[int, _Excerpt]:
     """By the ids of the user's sessions that hold all of the words, the latest first."""
     needles = {word: words.needle(word) for word in words.words_of(query)}
-    found: dict[int, Excerpt] = {}
+    found: dict[int, _Excerpt] = {}
     if not needles:
         return found
-    sql = f"""SELECT id, name FROM sessions
-              WHERE user = ? AND (id IN (SELECT session FROM unindexed) OR {" AND ".join([_HAS_WORD] * len(needles))})
-              ORDER BY last_use DESC"""
-    # The longest word is likely the rarest, and so rules out most sessions.
-    for id_, name in db.execute(sql, (user, *sorted(needles.values(), key=len, reverse=True))):
+    for id_, name in search_index.candidates(db, user, needles.values()):
         if len(found) == limit:
             break
         if excerpt := _excerpt(db, id_, name, needles):
@@ -36,7 +40,7 @@ def find(db: Db, user: str, query: str, limit: int) -> dict[int, Excerpt]:
     return found
 
 
-def _excerpt(db: Db, session: int, name: str, needles: dict[str, bytes]) -> Excerpt | None:
+def _excerpt(db: Db, session: int, name: str, needles: dict[str, bytes]) -> _Excerpt | None:
     """Of the message with most of the words, among the first that holds each. None if a word is nowhere."""
     missing, best, most = set(needles), None, 0
     for number, text in _texts(db, session, name, needles, missing):
@@ -53,7 +57,7 @@ def _texts(
 ) -> Iterator[tuple[int | None, str]]:
     """Those that may hold a word which is still missing."""
     for word, needle in needles.items():
-        for number, body in _messages(db, session, needle):
+        for number, body in search_index.messages_with(db, session, needle):
             if word not in missing:
                 break
             for text in words.passages(words.text_of(body)):
@@ -62,18 +66,7 @@ def _texts(
     yield None, name
 
 
-def _messages(db: Db, session: int, needle: bytes) -> Iterator[tuple[int, bytes]]:
-    """Those of the runs that hold the needle, and then those that are not indexed yet."""
-    sql = """SELECT number, CAST(body AS BLOB) FROM search CROSS JOIN messages
-             ON session = ?1 AND number >= key - ?2 AND number < search.stop
-             WHERE key BETWEEN ?2 AND ?3 AND instr(terms, ?4)"""
-    yield from db.execute(sql, (session, key(session, 0), last_key(session), needle))
-    sql = """SELECT number, CAST(body AS BLOB) FROM unindexed CROSS JOIN messages USING (session)
-             WHERE session = ? AND number >= start"""
-    yield from db.execute(sql, (session,))
-
-
-def _around(number: int | None, text: str, spans: list[tuple[int, int]]) -> Excerpt:
+def _around(number: int | None, text: str, spans: list[tuple[int, int]]) -> _Excerpt:
     """It begins and ends at a space where there is one, and an ellipsis marks each cut."""
     first, first_stop = spans[0]
     start = max(0, first - _CHARS_BEFORE)
@@ -90,4 +83,4 @@ def _around(number: int | None, text: str, spans: list[tuple[int, int]]) -> Exce
             shown[-1] = shown[-1][0], max(end, shown[-1][1])
         elif begin < end:
             shown.append((begin, end))
-    return Excerpt(number, lead + text[start:stop] + ("…" if stop < len(text) else ""), tuple(shown))
+    return _Excerpt(number, lead + text[start:stop] + ("…" if stop < len(text) else ""), tuple(shown))

@@ -1,4 +1,8 @@
-"""Put payloads that no row names back into the tree. Each file says where it belongs; they may overlap."""
+"""Deal with the payloads that no row names.
+
+Those of a writer that died were never committed, and the next open removes them. A repair puts any others back into
+the tree: each file says where it belongs, and they may overlap.
+"""
 
 import bisect
 import contextlib
@@ -7,15 +11,14 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from sessionstore.store import editing, prefix, thinning, tokens
+from sessionstore.store import eviction, holding, prefix, removal, tokens
 from sessionstore.store.catalogue import checkpoints, geometries, ledger, segments, sessions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.entries import ANY_CONVERSATION
-from sessionstore.store.catalogue.segments import ROOT, SHARED, Written
-from sessionstore.store.files import checkpoints as checkpoint_files
-from sessionstore.store.files import disk, layout, reading
-from sessionstore.store.files.layout import Damage, File, Place
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.catalogue.segments import ROOT, SHARED
+from sessionstore.store.files import disk, layout, reading, writer
+from sessionstore.store.files.folder import Folder
+from sessionstore.store.files.layout import Damage, File, Place, Written
 from sessionstore.store.files.rows import Rows
 
 _PER_TRANSACTION = 256
@@ -55,21 +58,38 @@ class _Queue:
         heapq.heappush(self.ready, (rank, orphan, ids))
 
 
+def recover(folder: Folder) -> None:
+    """The payloads are listed only if there is a dead writer."""
+    with removal.best_effort():
+        folder.catalogue.index_left_over()
+    with writer.dead_writers(folder.root) as dead:
+        with folder.catalogue.read() as db:
+            if not dead and not removal.is_unfinished(db):
+                return
+            owners = ledger.owners(db)
+        paths = writer.payload_paths(folder.root) if dead else ()
+        folder.writer.discard([path for path in paths if writer.writer_of(path) in dead])
+        for name in dead:
+            disk.unlink(folder.root / writer.WRITERS / name)
+    if dead:  # It may have died between a save and that save's evictions.
+        eviction.keep_limits(folder, owners)
+    else:
+        removal.finish(folder, wait=False)
+
+
 def adopt(folder: Folder, paths: list[str]) -> None:
     """Files that are damaged, needless or cut off from position 0 are removed."""
     orphans: list[_Orphan] = []
-    loose_checkpoints: dict[checkpoint_files.Place, File] = {}
+    loose_checkpoints: dict[Place, File] = {}
     for path in paths:
         with contextlib.suppress(Damage, FileNotFoundError):
-            if checkpoint_files.is_one(folder.root, path):
-                described, file = checkpoint_files.identify(folder.root, path)
-                checkpoint_files.read(folder.root, file, described.place)
-                loose_checkpoints[described.place] = file
-            else:
-                header, file = reading.identify(folder.root, path)
-                reading.read(folder.root, file, header.place)
+            header, file = reading.identify(folder.root, path)
+            reading.verify(folder.root, file, header.place)
+            if file.rows:
                 orphans.append(_Orphan(header.place, file))
-    _sync(folder, [*(orphan.file for orphan in orphans), *loose_checkpoints.values()])
+            else:
+                loose_checkpoints[header.place] = file
+    _sync_files(folder, [*(orphan.file for orphan in orphans), *loose_checkpoints.values()])
     queue = _Queue(orphans)
     queue.reveal(b"", 0)
     with folder.catalogue.read() as db:
@@ -81,13 +101,13 @@ def adopt(folder: Folder, paths: list[str]) -> None:
         if overlap:
             _attach_tail(folder, *overlap)
     with folder.catalogue.write() as db:
-        for row in sessions.select(db, "1 ORDER BY last_use", ()) if orphans else ():
-            editing.record_stored_state(db, row, sessions.read_ids(db, row.id))
+        for row in sessions.oldest_first(db) if orphans else ():
+            holding.record_stored_state(db, row, sessions.read_ids(db, row.id))
         _attach_checkpoints(db, loose_checkpoints)
-    folder.discard_files(paths)
+    folder.writer.discard(paths)
 
 
-def _sync(folder: Folder, files: list[File]) -> None:
+def _sync_files(folder: Folder, files: list[File]) -> None:
     """Their writer may have been killed before it could sync them."""
     for file in files:
         with disk.closing(disk.open_existing(folder.root / file.path)) as descriptor:
@@ -96,22 +116,20 @@ def _sync(folder: Folder, files: list[File]) -> None:
         disk.sync_folder(parent)
 
 
-def _attach_checkpoints(db: Db, loose: dict[checkpoint_files.Place, File]) -> None:
-    positions = sorted({place.position for place in loose})
-    tree = segments.select(db, "last_checkpoint IS NOT NULL") if loose else []
+def _attach_checkpoints(db: Db, loose: dict[Place, File]) -> None:
+    positions = sorted({place.start for place in loose})
+    tree = segments.checkpointed(db) if loose else []
     for segment in tree:
         first, last = (bisect.bisect_right(positions, edge) for edge in (segment.start, segment.stop))
         within = positions[first:last]
         ids = segments.ids_before(db, segment) + segment.tokens if within else b""
         held = {found.position for found in checkpoints.past(db, segment.id, 0) if not found.damaged}
         for position, token_hash in zip(within, tokens.prefix_hashes(ids, within), strict=True):
-            place = checkpoint_files.Place(
-                geometries.get(db, segment.geometry), segment.owner, position, token_hash
-            )
+            place = Place(geometries.get(db, segment.geometry), segment.owner, position, token_hash)
             if position not in held and (file := loose.pop(place, None)):
                 checkpoints.put(db, segment.id, position, file, ledger.tick(db).clock)
     for root in (segment for segment in tree if segment.parent == ROOT):
-        thinning.thin_below(db, root)
+        eviction.thin_below(db, root)
 
 
 def _attach_some(db: Db, queue: _Queue) -> tuple[_Orphan, bytes, int] | None:
@@ -136,15 +154,17 @@ def _attach(db: Db, written: Written, ids: bytes) -> int:
         now = ledger.tick(db)
         segment = segments.insert(db, geometry, path.last_id, written, now)
         whole = prefix.Path([*path.segments, segment], segment.stop)
-        editing.record_end(db, whole, place.owner, None, now, quotes=ANY_CONVERSATION)
+        holding.record_end(db, whole, place.owner, None, now, quotes=ANY_CONVERSATION)
     return path.length
 
 
 def _attach_tail(folder: Folder, orphan: _Orphan, ids: bytes, start: int) -> None:
     rows = Rows.allocate(orphan.place.geometry, start, orphan.stop)
-    reading.read(folder.root, orphan.file, orphan.place, rows, orphan.stop)
-    with folder.staging() as staging:
-        (written,) = staging.write(ids, orphan.place.owner, [(start, orphan.stop)], rows, layout.RAW)
+    reading.read_segment(folder.root, orphan.file, orphan.place, rows, orphan.stop)
+    with folder.writer.staging() as staging:
+        (written,) = staging.write(
+            layout.segment_drafts(ids, orphan.place.owner, [(start, orphan.stop)], rows)
+        )
         with staging.commit() as (db, used):
             if _attach(db, written, ids) == start:
                 used.append(written.file)

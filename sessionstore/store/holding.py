@@ -1,67 +1,19 @@
-"""Cut, copy and pin sessions, and record which state each holds. None of this writes a payload."""
+"""Record which session or prompt holds which state, and when that was used. Eviction and erasure go by this."""
 
-from sessionstore.common import checks
-from sessionstore.common.units import format_size
-from sessionstore.errors import StoreFull
-from sessionstore.store import prefix, retention, tokens
+from sessionstore.store import eviction, prefix
 from sessionstore.store.catalogue import entries, ledger, segments, sessions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.ledger import Moment
 from sessionstore.store.catalogue.segments import SHARED
 from sessionstore.store.prefix import Path
 
 
-def truncate(db: Db, row: sessions.Row, length: int) -> None:
-    _take_prefix(db, row, row, length)
-
-
-def fork(db: Db, source: sessions.Row, name: str, length: int | None) -> None:
-    sessions.require_free(db, source.user, name)
-    target = sessions.create(db, source.user, name, source.geometry, ledger.tick(db))
-    _take_prefix(db, source, target, length)
-    require_transcripts_fit(db, source.user)
-
-
-def _take_prefix(db: Db, source: sessions.Row, target: sessions.Row, length: int | None) -> None:
-    ids = sessions.read_ids(db, source.id)
-    if length is not None:
-        ids = tokens.cut(
-            ids, 0, checks.integer(length, f"a length in session {source.name!r}", high=source.length)
-        )
-    transcript = sessions.read_transcript(db, source.id, up_to=length)
-    sessions.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
-    record_stored_state(db, target._replace(geometry=source.geometry), ids)
-
-
-def require_transcripts_fit(db: Db, user: str) -> None:
-    limit = ledger.totals(db).max_user_transcript_bytes
-    if limit is not None and sessions.transcript_bytes(db, user) > limit:
-        raise StoreFull(
-            f"the transcripts of user {user!r} have no more room under their limit of {format_size(limit)}; "
-            "delete some sessions, or raise it with `sessionstore limits`"
-        )
-
-
-def pin(db: Db, row: sessions.Row) -> None:
-    """The session may have lost its entry while others kept its rows, so they are looked up again."""
-    path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, row.id)).sound()
-    path = prefix.through_checkpoint(db, path, row.user)
-    if not _pins_fit(db, row.user, path):
-        share = format_size(ledger.totals(db).max_user_pinned_bytes or 0)
-        raise StoreFull(
-            f"with session {row.name!r}, the pins of user {row.user!r} would pass their share of {share}; "
-            "unpin another, or raise it with `sessionstore limits`"
-        )
-    sessions.set_pinned(db, row.id, True)
-    record_end(db, path, row.user, row, ledger.tick(db))
-
-
-def _pins_fit(db: Db, user: str, path: Path) -> bool:
+def pins_fit(db: Db, user: str, path: Path) -> bool:
     share = ledger.totals(db).max_user_pinned_bytes
     if share is None:
         return True
-    before = retention.unevictable_bytes(db, user, prefix.EMPTY)
-    return retention.unevictable_bytes(db, user, path, as_pin=True) <= max(share, before)
+    before = eviction.unevictable_bytes(db, user, prefix.EMPTY)
+    return eviction.unevictable_bytes(db, user, path, as_pin=True) <= max(share, before)
 
 
 def record_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
@@ -107,7 +59,7 @@ def record_end(
         entries.note_former_branch(db, session.id, path.last_id)  # A pin holds what the session resumes from.
         path, stops = held, held.stops_by_segment()
     if path.segments and (
-        (previous and not moves_entry) or (session.pinned and not _pins_fit(db, user, path))
+        (previous and not moves_entry) or (session.pinned and not pins_fit(db, user, path))
     ):
         entries.note_former_branch(db, session.id, path.last_id)
         return previous.id if previous else None

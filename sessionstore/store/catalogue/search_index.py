@@ -1,4 +1,4 @@
-"""Keep the search index up with the messages.
+"""The search index: its queries, and how it keeps up with the messages.
 
 Triggers note in `unindexed` where a session has changed. A small change is indexed before its commit. A large one is
 claimed, and its writer indexes it after the commit, so that nobody waits while the text is split into words.
@@ -6,18 +6,21 @@ claimed, and its writer indexes it after the commit, so that nobody waits while 
 
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from sessionstore.store import words
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 
-SESSION_SHIFT = 20
+_SESSION_SHIFT = 20
 
 _RUN_BYTES = 4000  # The row fits a page, which is all that a turn writes of it.
 _BYTES_UNDER_LOCK = 2**17
 _BATCH_BYTES = 2**21
 _ABANDONED_SECONDS = 60
+
+_HAS_WORD = f"""EXISTS (SELECT 1 FROM search
+    WHERE key >= id << {_SESSION_SHIFT} AND key < (id + 1) << {_SESSION_SHIFT} AND instr(terms, ?))"""
 
 
 class Run(NamedTuple):
@@ -34,15 +37,6 @@ class Change(NamedTuple):
     session: int
     run: Run
     messages: list[tuple[int, bytes]]
-
-
-def key(session: int, number: int) -> int:
-    """Of the run that starts with this message."""
-    return (session << SESSION_SHIFT) + 1 + number
-
-
-def last_key(session: int) -> int:
-    return ((session + 1) << SESSION_SHIFT) - 1
 
 
 def index_or_claim(db: Db) -> float | None:
@@ -110,10 +104,39 @@ def is_sound(db: Db) -> bool:
     return not db.execute("SELECT EXISTS (SELECT 1 FROM search WHERE checksum != crc32(terms))").get
 
 
+def candidates(db: Db, user: str, needles: Collection[bytes]) -> Iterator[tuple[int, str]]:
+    """The id and the name of each of the user's sessions that may hold all of the needles, the latest first."""
+    sql = f"""SELECT id, name FROM sessions
+              WHERE user = ? AND (id IN (SELECT session FROM unindexed) OR {" AND ".join([_HAS_WORD] * len(needles))})
+              ORDER BY last_use DESC"""
+    # The longest word is likely the rarest, and so rules out most sessions.
+    return db.execute(sql, (user, *sorted(needles, key=len, reverse=True)))
+
+
+def messages_with(db: Db, session: int, needle: bytes) -> Iterator[tuple[int, bytes]]:
+    """Those of the runs that hold the needle, and then those that are not indexed yet."""
+    sql = """SELECT number, CAST(body AS BLOB) FROM search CROSS JOIN messages
+             ON session = ?1 AND number >= key - ?2 AND number < search.stop
+             WHERE key BETWEEN ?2 AND ?3 AND instr(terms, ?4)"""
+    yield from db.execute(sql, (session, _key(session, 0), _last_key(session), needle))
+    sql = """SELECT number, CAST(body AS BLOB) FROM unindexed CROSS JOIN messages USING (session)
+             WHERE session = ? AND number >= start"""
+    yield from db.execute(sql, (session,))
+
+
+def _key(session: int, number: int) -> int:
+    """Of the run that starts with this message."""
+    return (session << _SESSION_SHIFT) + 1 + number
+
+
+def _last_key(session: int) -> int:
+    return ((session + 1) << _SESSION_SHIFT) - 1
+
+
 def _run_before(db: Db, session: int, changed: int) -> Run:
     """The last run that starts before this message. It is emptied if it also holds changed messages."""
     sql = "SELECT key - ?1, stop, terms FROM search WHERE key >= ?1 AND key < ?2 ORDER BY key DESC LIMIT 1"
-    run = Run(*(db.execute(sql, (key(session, 0), key(session, changed))).get or (0, 0)))
+    run = Run(*(db.execute(sql, (_key(session, 0), _key(session, changed))).get or (0, 0)))
     return run if run.stop <= changed else Run(run.start, run.start)
 
 
@@ -124,10 +147,10 @@ def _messages_after(db: Db, session: int, run: Run) -> Iterator[tuple[int, bytes
 
 def _replace_runs(db: Db, session: int, runs: list[Run]) -> None:
     db.execute(
-        "DELETE FROM search WHERE key > ? AND key <= ?", (key(session, runs[0].start), last_key(session))
+        "DELETE FROM search WHERE key > ? AND key <= ?", (_key(session, runs[0].start), _last_key(session))
     )
     db.executemany(
         "REPLACE INTO search VALUES (?, ?, ?, ?)",
-        [(key(session, run.start), run.stop, zlib.crc32(run.terms), run.terms) for run in runs],
+        [(_key(session, run.start), run.stop, zlib.crc32(run.terms), run.terms) for run in runs],
     )
     db.execute("DELETE FROM unindexed WHERE session = ?", (session,))

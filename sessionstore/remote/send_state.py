@@ -4,11 +4,9 @@ import hashlib
 import time
 from typing import NamedTuple
 
-from sessionstore.remote import changes, objects
 from sessionstore.remote.bucket import each
-from sessionstore.remote.changes import Changes
-from sessionstore.remote.log import Log
-from sessionstore.remote.vault import MAX_PLAIN_BYTES, STATE, Vault
+from sessionstore.remote.log import Changes, Log, doubt_if_deleted
+from sessionstore.remote.vault import MAX_PLAIN_BYTES, STATE, Vault, pack_checkpoint, pack_rows, place_of
 from sessionstore.store import tokens
 from sessionstore.store.catalogue import (
     checkpoints,
@@ -20,13 +18,12 @@ from sessionstore.store.catalogue import (
     tombstones,
 )
 from sessionstore.store.catalogue.checkpoints import Checkpoint
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
 from sessionstore.store.catalogue.segments import Segment
-from sessionstore.store.files import checkpoints as checkpoint_files
 from sessionstore.store.files import reading
+from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Damage, Place
-from sessionstore.store.files.opened import Folder
 from sessionstore.store.files.rows import Rows
 from sessionstore.store.geometry import Geometry
 
@@ -83,11 +80,10 @@ class _Plan:
         """From the last segment that the remote is known to have, until the batch is full."""
         db, path = self._db, [last]
         while (above := path[-1].parent) and (above in self._waiting or self._object_of(above) is None):
-            path += segments.select(db, "id = ?", (above,))
+            path.append(segments.require(db, above))
         if (conversation := remote_state.conversation_below(db, last.id)) is None:
-            self._waiting -= {
-                segment.id for segment in path
-            }  # A later turn that goes on from them sends them.
+            # A later turn that goes on from them sends them.
+            self._waiting -= {segment.id for segment in path}
             return
         while path and self._bytes <= _BATCH_BYTES:
             segment = path.pop()
@@ -160,7 +156,7 @@ def send_some(folder: Folder, vault: Vault, log: Log, hashes: Hashes) -> bool:
             continue
         if len(data) <= MAX_PLAIN_BYTES:  # A compressed file may hold more than its size tells.
             sealed[record.object] = vault.key.seal(
-                record.object, data, objects.place_of(record, geometry, prefix_hash)
+                record.object, data, place_of(record, geometry, prefix_hash)
             )
             entry.state.append((record._replace(size=len(sealed[record.object])), marks))
 
@@ -179,7 +175,7 @@ def send_some(folder: Folder, vault: Vault, log: Log, hashes: Hashes) -> bool:
             db, [u.record.object for u in suspects if not _is_current(db, u.source)], Fate.GOES
         )
         if has_erased:
-            changes.doubt_if_deleted(db, [record for record, _ in entry.state])
+            doubt_if_deleted(db, [record for record, _ in entry.state])
 
     if sealed:
         with folder.catalogue.write() as db:
@@ -194,12 +190,12 @@ def send_some(folder: Folder, vault: Vault, log: Log, hashes: Hashes) -> bool:
 
 def _read(folder: Folder, geometry: Geometry, prefix_hash: bytes, source: Segment | Checkpoint) -> bytes:
     if isinstance(source, Checkpoint):
-        place = checkpoint_files.Place(geometry, source.owner, source.position, prefix_hash)
-        return objects.pack_checkpoint(checkpoint_files.read(folder.root, source.file, place))
+        place = Place(geometry, source.owner, source.position, prefix_hash)
+        return pack_checkpoint(reading.read_checkpoint(folder.root, source.file, place))
     rows = Rows.allocate(geometry, source.start, source.stop)
     where = Place(geometry, source.owner, source.start, prefix_hash, source.tokens)
-    reading.read(folder.root, source.file, where, rows, source.stop)
-    return objects.pack_rows(source.tokens, rows)
+    reading.read_segment(folder.root, source.file, where, rows, source.stop)
+    return pack_rows(source.tokens, rows)
 
 
 def _is_current(db: Db, source: Segment | Checkpoint) -> bool:

@@ -4,15 +4,14 @@ import logging
 from dataclasses import dataclass, field
 
 from sessionstore.errors import InvalidInput
-from sessionstore.store import editing, prefix, tokens
+from sessionstore.store import holding, prefix, tokens
 from sessionstore.store.catalogue import checkpoints, entries, geometries, ledger, segments
 from sessionstore.store.catalogue.checkpoints import Checkpoint
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.segments import Segment
-from sessionstore.store.files import checkpoints as checkpoint_files
 from sessionstore.store.files import reading
+from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Damage, Place
-from sessionstore.store.files.opened import Folder
 from sessionstore.store.files.rows import Rows
 from sessionstore.store.geometry import Geometry, State, difference
 from sessionstore.store.prefix import Path
@@ -105,9 +104,9 @@ def _read_checkpoint(folder: Folder, attempt: _Attempt, geometry: Geometry, ids:
     reached = [found for found in attempt.candidates or () if found.position <= attempt.path.length]
     for found in reversed(reached):
         token_hash = tokens.token_hash(tokens.cut(ids, 0, found.position))
-        place = checkpoint_files.Place(geometry, found.owner, found.position, token_hash)
+        place = Place(geometry, found.owner, found.position, token_hash)
         try:
-            attempt.checkpoint = checkpoint_files.read(folder.root, found.file, place)
+            attempt.checkpoint = reading.read_checkpoint(folder.root, found.file, place)
         except Damage as damage:
             with folder.catalogue.read() as db:
                 is_current = checkpoints.is_current(db, found)
@@ -156,10 +155,12 @@ def _read_segment(folder: Folder, segment: Segment, place: Place, rows: Rows, st
     """The checksum runs over the caller's arrays. So a file is called damaged only if it also fails by itself."""
     for is_last_try in (False, True):
         try:
-            return reading.read(folder.root, segment.file, place, rows, stop)
+            return reading.read_segment(folder.root, segment.file, place, rows, stop)
         except Damage:
             start = max(segment.start, rows.start)
-            reading.read(folder.root, segment.file, place, Rows.allocate(rows.geometry, start, stop), stop)
+            reading.read_segment(
+                folder.root, segment.file, place, Rows.allocate(rows.geometry, start, stop), stop
+            )
             if is_last_try:
                 raise InvalidInput("the arrays in into were changed while they were being filled") from None
 
@@ -196,7 +197,7 @@ def _record(db: Db, attempt: _Attempt, user: str, start: int, *, diverged: bool)
     )
     if path.segments:
         now = ledger.tick(db)
-        editing.note_use(db, path, now)
+        holding.note_use(db, path, now)
         if not diverged:  # Another conversation with the same opening is no use of this one.
             entries.touch(db, user, path.last_id, path.length, now)
-            editing.note_conversation(db, path)
+            holding.note_conversation(db, path)

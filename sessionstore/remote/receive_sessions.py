@@ -5,15 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sessionstore.remote import conversations
-from sessionstore.remote.conversations import Standing
+from sessionstore.remote import merging
+from sessionstore.remote.merging import Copy, Standing
 from sessionstore.remote.vault import Vault
-from sessionstore.store import copies, tokens
+from sessionstore.store import tokens
 from sessionstore.store.catalogue import pieces, remote_log, tombstones, versions
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.pieces import Fate, Kind, Piece
-from sessionstore.store.copies import Copy
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder
 from sessionstore.store.geometry import Geometry
 from sessionstore.store.transcript import Transcript, without_positions
 
@@ -93,9 +92,9 @@ def _take(db: Db, wanted: _Wanted, documents: Documents) -> list[str]:
     standing = Standing(db, tip.conversation)
     if sound > held and standing.lacks(chain[sound - 1]):
         earlier = standing.before(_version(chain[:sound])) if held else None
-        copy = _assembled(chain[:sound], held, copies.read(db, earlier) if earlier else None, documents)
+        copy = _assembled(chain[:sound], held, merging.read_copy(db, earlier) if earlier else None, documents)
         if _is_sound(copy, documents[chain[sound - 1].object]):
-            conversations.take(db, copy)
+            merging.take(db, copy)
     return unreadable
 
 
@@ -103,7 +102,7 @@ def _is_erased(db: Db, chain: list[Piece], documents: Documents) -> bool:
     """All pieces of a chain are one user's."""
     for document in (documents[piece.object] for piece in reversed(chain) if piece.object in documents):
         if is_erased := tombstones.is_erased(db, document["user"], document["known_erasures"]):
-            conversations.erase(db, chain[-1].conversation, _version(chain))
+            merging.erase(db, chain[-1].conversation, _version(chain))
         return is_erased
     return False
 
@@ -170,13 +169,13 @@ def salvage(folder: Folder, vault: Vault) -> list[str]:
 def _keep_remains(db: Db, found: Copy) -> None:
     messages = list(map(without_positions, found.messages))
     remains = replace(found, ids=b"", messages=messages, stops=[0] * len(messages))
-    held = {replica: copies.read(db, replica) for replica in Standing(db, found.conversation).whole}
+    held = {replica: merging.read_copy(db, replica) for replica in Standing(db, found.conversation).whole}
     if not messages or any(copy.holds_all_of(remains) for copy in held.values()):
         return
     earlier = Standing(db, found.conversation).before(found.version)
     if earlier and not remains.holds_all_of(held[earlier]):
         earlier = None
-    copies.write(
+    merging.write_copy(
         db,
         replace(remains, version=versions.branched(earlier.version if earlier else versions.NONE)),
         earlier,

@@ -1,12 +1,13 @@
-"""Queries that report on the whole catalogue."""
+"""Describe the whole store. Nothing here changes anything or counts as use."""
 
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue import checkpoints, ledger, segments, sessions
+from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.segments import HAS_TAIL, SIZE_WITH_CHECKPOINTS
-from sessionstore.store.results import CheckpointInfo, SegmentInfo, Usage
+from sessionstore.store.results import CheckpointInfo, SegmentInfo, Stats, Usage
 
 
 def usage(db: Db) -> tuple[Usage, ...]:
@@ -55,3 +56,35 @@ def segment_infos(db: Db, *, user: str | None = None, ids: Iterable[int] | None 
         fields: list[Any] = [*row, bool(damaged), tuple(map(tuple, json.loads(ends))), tuple(found)]
         infos.append(SegmentInfo(*fields))
     return infos
+
+
+def stats(db: Db) -> Stats:
+    parts, counters = usage(db), ledger.counters(db)
+    written_today, is_spent = ledger.written_today(db)
+
+    def group(kind: str) -> dict[str, int]:
+        return {name.removeprefix(kind): value for name, value in counters.items() if name.startswith(kind)}
+
+    plain = ("hits", "misses", "tokens_loaded", "tokens_written", "bytes_written", "bytes_not_rewritten")
+    return Stats(
+        sessions=sessions.count(db),
+        segments=sum(part.segments for part in parts),
+        tokens=sum(part.tokens for part in parts),
+        bytes=sum(part.bytes for part in parts),
+        pinned_bytes=_pinned_bytes(db),
+        limits=ledger.limits(db),
+        usage=parts,
+        transcripts=sessions.transcripts(db),
+        checkpoints=sum(part.checkpoints for part in parts),
+        checkpoint_bytes=sum(part.checkpoint_bytes for part in parts),
+        bytes_written_today=written_today,
+        write_budget_spent=is_spent,
+        reasons=group("reason:"),
+        evictions=group("evicted:"),
+        **{name: counters.get(name, 0) for name in plain},
+    )
+
+
+def _pinned_bytes(db: Db) -> int:
+    rows = sum(segment.size for segment, _ in segments.pinned(db))
+    return rows + sum(checkpoint.size for checkpoint in checkpoints.pinned(db))
