@@ -146,16 +146,13 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
     size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
     resumable = store.match(geometry, source.tokens, user=user)
     size += sum(its_size for position, its_size in source.checkpoint_sizes.items() if position > resumable)
-    quota, own_pins = (
-        limits.quota_of(user),
-        sum(session.cached_bytes for session in pinned if session.user == user),
-    )
+    own_pins = sum(session.cached_bytes for session in pinned if session.user == user)
     whose = f"--user {shlex.quote(user)} " if user in limits.quotas else ""
     for option, limit, needed in (
         ("--max-tokens", limits.max_tokens, source.length),
         ("--max-sessions", limits.max_sessions, len(pinned) + 1),
         ("--max-bytes", limits.max_bytes, size + (store.stats().pinned_bytes if pinned else 0)),
-        (f"{whose}--max-user-bytes", quota, size + own_pins),
+        (f"{whose}--max-user-bytes", limits.quota_of(user), size + own_pins),
         (
             "--max-user-pinned-bytes",
             limits.max_user_pinned_bytes,

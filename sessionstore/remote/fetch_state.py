@@ -17,7 +17,7 @@ from sessionstore.errors import RemoteError, SessionConflict
 from sessionstore.remote.bucket import outcome
 from sessionstore.remote.vault import Vault, place_of, unpack_checkpoint, unpack_rows
 from sessionstore.store import eviction, holding, load, prefix, save, tokens
-from sessionstore.store.catalogue import geometries, ledger, remote_state, replicas, sessions
+from sessionstore.store.catalogue import geometries, ledger, remote_state, replicas
 from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
 from sessionstore.store.catalogue.segments import SHARED
@@ -52,114 +52,6 @@ class Pace:
         return time.monotonic() > self._until or self._bytes_a_second > bytes_a_second
 
 
-def fetch(
-    folder: Folder,
-    vault: Vault,
-    pace: Pace,
-    geometry: Geometry,
-    ids: bytes,
-    user: str,
-    tokens_a_second: float,
-    tries: int = _MOST_DAMAGED,
-) -> int:
-    """Returns how many more tokens can be resumed."""
-    with folder.catalogue.read() as db:
-        id_, totals = geometries.find(db, geometry), ledger.totals(db)
-        path = prefix.walk(db, id_, user, ids).sound()
-        had = prefix.resumable(db, path, user, ids)
-        found = [] if id_ is None else remote_state.matches(db, id_, user, ids, max(0, had - MARK_EVERY))
-    wanted = _wanted(found, geometry, path.length, had)
-    if not wanted:
-        return 0
-    needed = sum(record.size for record, _ in wanted) / max(1, wanted[-1].reach - had) * tokens_a_second
-    if not pace.allows(needed):
-        return 0
-    turn = TurnStart(None, None, True, totals.erasures_begun, totals.clock)
-    request = SaveRequest(geometry, ids, None, 0, user, user, turn=turn, if_erasures=totals.erasures_begun)
-    download = _Download(vault, [record for record, _ in wanted], needed)
-    starts, batch, damaged = sorted({record.start for record, _ in wanted}), _Batch(folder, request), None
-    before = dict(zip(starts, tokens.prefix_hashes(ids, starts), strict=True))
-    try:
-        with contextlib.closing(download), contextlib.closing(batch):
-            for record, sealed in download:
-                place = place_of(record, geometry, before[record.start])
-                if not (data := sealed and vault.key.open(record.object, sealed, place)):
-                    vault.require_ours(PATIENCE_SECONDS)
-                    damaged = record
-                    break
-                if not batch.add(record, data):
-                    break
-    except SessionConflict:  # Something was deleted meanwhile, and this may be its state.
-        pass
-    except RemoteError as error:
-        log.warning("%s", error)
-        pace.note(0)
-    except TimeoutError:
-        log.info("the remote is slower than computing")
-        pace.note(download.bytes_a_second)
-    with folder.catalogue.read() as db:
-        gained = max(0, prefix.resumable(db, prefix.walk(db, id_, user, ids), user, ids) - had)
-    if gained:
-        folder.catalogue.note(lambda db: _tidy(db, [record for record, _ in wanted], ids, user))
-    if damaged:
-        log.warning("the remote's state from token %d is missing or damaged", damaged.start)
-        with folder.catalogue.write() as db:
-            remote_state.set_fate(db, [damaged.object], Fate.GOES)
-        if tries > 1:  # Without that object, an earlier checkpoint or another copy may serve.
-            gained += fetch(folder, vault, pace, geometry, ids, user, tokens_a_second, tries - 1)
-    return gained
-
-
-def _tidy(db: Db, fetched: list[Record], ids: bytes, user: str) -> None:
-    """Give the state to the sessions that computed it, and thin the checkpoints that several boards have sent."""
-    for replica in replicas.of_conversation(db, fetched[-1].whose_words):
-        for row in sessions.with_ids(db, [replica.id]):
-            holding.record_stored_state(db, row, sessions.read_ids(db, row.id))
-    if fetched[-1].is_checkpoint:
-        found = remote_state.matches(db, fetched[-1].geometry, user, ids)
-        own = [
-            r
-            for r, _ in found
-            if r.is_checkpoint and r.conversation == fetched[-1].conversation and r.owner == user
-        ]
-        surplus = eviction.thinned_out({record.stop for record in own})
-        remote_state.set_fate(db, [record.object for record in own if record.stop in surplus], Fate.GOES)
-
-
-def _wanted(found: list[Match], geometry: Geometry, rows: int, had: int) -> list[Match]:
-    """Objects that go on from the `rows` that are here, and for a checkpointed geometry, the last checkpoint."""
-    chain: list[Match] = []
-    covered = perhaps = rows
-    if mid := [match for match in found if match.record.start < rows and match.reach < match.record.stop]:
-        # The rows between a mark and the next branch cannot be seen from here, and may be in one of these.
-        found = [*found, *(match._replace(reach=rows + 1) for match in mid if _leads_on(match, found, rows))]
-    waiting = sorted((m for m in found if not m.record.is_checkpoint), key=lambda m: m.record.start)[::-1]
-    while True:
-        usable = []
-        while waiting and waiting[-1].record.start <= perhaps:
-            usable.append(waiting.pop())
-        best = max(usable, key=lambda match: match.reach, default=None)
-        if best is None or best.reach <= covered:
-            break
-        chain.append(best)
-        covered, perhaps = best.reach, min(best.record.stop, best.reach + MARK_EVERY - 1)
-    if not geometry.checkpointed:
-        # A whole object is not worth a few tokens, such as the template's own that every prompt begins with.
-        return (
-            chain
-            if chain and (chain[-1].reach == chain[-1].record.stop or covered >= rows + MARK_EVERY)
-            else []
-        )
-    ends = [match for match in found if match.record.is_checkpoint and had < match.reach <= perhaps]
-    return [*(match for match in chain if match.record.start < ends[-1].reach), ends[-1]] if ends else []
-
-
-def _leads_on(match: Match, found: list[Match], rows: int) -> bool:
-    return any(
-        rows < other.record.start < min(match.record.stop, match.reach + MARK_EVERY) for other in found
-    )
-
-
 class _Batch:
     """Rows that have come down and follow one another. Closing it saves them."""
 
@@ -192,13 +84,9 @@ class _Batch:
         record, rows, stop = parts[-1]
         if len(parts) > 1:
             edges = [*(part.start for _, part, _ in parts[1:]), stop]
+            cut = [(part, edge) for (_, part, _), edge in zip(parts, edges, strict=True)]
             arrays = [
-                np.concatenate(
-                    [
-                        part.plane_rows(plane, part.start, edge)
-                        for (_, part, _), edge in zip(parts, edges, strict=True)
-                    ]
-                )
+                np.concatenate([part.plane_rows(plane, part.start, edge) for part, edge in cut])
                 for plane in range(len(rows.arrays))
             ]
             rows = Rows(rows.geometry, arrays, parts[0][1].start)
@@ -266,3 +154,107 @@ class _Download:
             except TimeoutError:
                 if left <= 0:
                     raise
+
+
+def fetch(
+    folder: Folder,
+    vault: Vault,
+    pace: Pace,
+    geometry: Geometry,
+    ids: bytes,
+    user: str,
+    tokens_a_second: float,
+    tries: int = _MOST_DAMAGED,
+) -> int:
+    """Returns how many more tokens can be resumed."""
+    with folder.catalogue.read() as db:
+        id_, totals = geometries.find(db, geometry), ledger.totals(db)
+        path = prefix.walk(db, id_, user, ids).sound()
+        had = prefix.resumable(db, path, user, ids)
+        found = [] if id_ is None else remote_state.matches(db, id_, user, ids, max(0, had - MARK_EVERY))
+    wanted = _wanted(found, geometry, path.length, had)
+    if not wanted:
+        return 0
+    needed = sum(record.size for record, _ in wanted) / max(1, wanted[-1].reach - had) * tokens_a_second
+    if not pace.allows(needed):
+        return 0
+    turn = TurnStart(None, None, True, totals.erasures_begun, totals.clock)
+    request = SaveRequest(geometry, ids, None, 0, user, user, turn=turn, if_erasures=totals.erasures_begun)
+    download = _Download(vault, [record for record, _ in wanted], needed)
+    starts, batch, damaged = sorted({record.start for record, _ in wanted}), _Batch(folder, request), None
+    before = dict(zip(starts, tokens.prefix_hashes(ids, starts), strict=True))
+    try:
+        with contextlib.closing(download), contextlib.closing(batch):
+            for record, sealed in download:
+                place = place_of(record, geometry, before[record.start])
+                if not (data := sealed and vault.key.open(record.object, sealed, place)):
+                    vault.require_ours(PATIENCE_SECONDS)
+                    damaged = record
+                    break
+                if not batch.add(record, data):
+                    break
+    except SessionConflict:  # Something was deleted meanwhile, and this may be its state.
+        pass
+    except RemoteError as error:
+        log.warning("%s", error)
+        pace.note(0)
+    except TimeoutError:
+        log.info("the remote is slower than computing")
+        pace.note(download.bytes_a_second)
+    with folder.catalogue.read() as db:
+        gained = max(0, prefix.resumable(db, prefix.walk(db, id_, user, ids), user, ids) - had)
+    if gained:
+        folder.catalogue.note(lambda db: _tidy(db, [record for record, _ in wanted], ids, user))
+    if damaged:
+        log.warning("the remote's state from token %d is missing or damaged", damaged.start)
+        with folder.catalogue.write() as db:
+            remote_state.set_fate(db, [damaged.object], Fate.GOES)
+        if tries > 1:  # Without that object, an earlier checkpoint or another copy may serve.
+            gained += fetch(folder, vault, pace, geometry, ids, user, tokens_a_second, tries - 1)
+    return gained
+
+
+def _tidy(db: Db, fetched: list[Record], ids: bytes, user: str) -> None:
+    """Give the state to the sessions that computed it, and thin the checkpoints that several boards have sent."""
+    for replica in replicas.of_conversation(db, fetched[-1].whose_words):
+        holding.record_stored_state(db, replica.id)
+    if fetched[-1].is_checkpoint:
+        found = remote_state.matches(db, fetched[-1].geometry, user, ids)
+        own = [
+            r
+            for r, _ in found
+            if r.is_checkpoint and r.conversation == fetched[-1].conversation and r.owner == user
+        ]
+        surplus = eviction.thinned_out({record.stop for record in own})
+        remote_state.set_fate(db, [record.object for record in own if record.stop in surplus], Fate.GOES)
+
+
+def _wanted(found: list[Match], geometry: Geometry, rows: int, had: int) -> list[Match]:
+    """Objects that go on from the `rows` that are here, and for a checkpointed geometry, the last checkpoint."""
+    chain: list[Match] = []
+    covered = perhaps = rows
+    if mid := [match for match in found if match.record.start < rows and match.reach < match.record.stop]:
+        # The rows between a mark and the next branch cannot be seen from here, and may be in one of these.
+        found = [*found, *(match._replace(reach=rows + 1) for match in mid if _leads_on(match, found, rows))]
+    waiting = sorted((m for m in found if not m.record.is_checkpoint), key=lambda m: m.record.start)[::-1]
+    while True:
+        usable = []
+        while waiting and waiting[-1].record.start <= perhaps:
+            usable.append(waiting.pop())
+        best = max(usable, key=lambda match: match.reach, default=None)
+        if best is None or best.reach <= covered:
+            break
+        chain.append(best)
+        covered, perhaps = best.reach, min(best.record.stop, best.reach + MARK_EVERY - 1)
+    if not geometry.checkpointed:
+        # A whole object is not worth a few tokens, such as the template's own that every prompt begins with.
+        is_worth_it = chain and (chain[-1].reach == chain[-1].record.stop or covered >= rows + MARK_EVERY)
+        return chain if is_worth_it else []
+    ends = [match for match in found if match.record.is_checkpoint and had < match.reach <= perhaps]
+    return [*(match for match in chain if match.record.start < ends[-1].reach), ends[-1]] if ends else []
+
+
+def _leads_on(match: Match, found: list[Match], rows: int) -> bool:
+    return any(
+        rows < other.record.start < min(match.record.stop, match.reach + MARK_EVERY) for other in found
+    )

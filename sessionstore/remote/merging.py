@@ -34,6 +34,30 @@ from sessionstore.store.transcript import Transcript, without_positions
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Copy:
+    """One version of a session, whole."""
+
+    conversation: str
+    version: str
+    known_erasures: str
+    user: str
+    name: str
+    geometry: Geometry
+    ids: bytes
+    messages: list[Message]
+    stops: list[int]
+    metadata: str
+    created_at: float
+    used_at: float
+
+    def holds_all_of(self, other: "Copy") -> bool:
+        """Messages give new ids, so ids count only where there are no messages."""
+        return _holds(self.messages, other.messages) and (
+            bool(other.messages) or self.ids.startswith(other.ids)
+        )
+
+
 class Standing:
     """What this store knows of one conversation."""
 
@@ -64,30 +88,6 @@ class Standing:
     def before(self, version: str) -> Replica | None:
         """The session that this version goes on from."""
         return next((each for each in self.whole if versions.includes(version, each.version)), None)
-
-
-@dataclass(frozen=True)
-class Copy:
-    """One version of a session, whole."""
-
-    conversation: str
-    version: str
-    known_erasures: str
-    user: str
-    name: str
-    geometry: Geometry
-    ids: bytes
-    messages: list[Message]
-    stops: list[int]
-    metadata: str
-    created_at: float
-    used_at: float
-
-    def holds_all_of(self, other: "Copy") -> bool:
-        """Messages give new ids, so ids count only where there are no messages."""
-        return _holds(self.messages, other.messages) and (
-            bool(other.messages) or self.ids.startswith(other.ids)
-        )
 
 
 def reconcile(db: Db, conversations: Iterable[str]) -> None:
@@ -170,12 +170,12 @@ def write_copy(db: Db, copy: Copy, over: Replica | None) -> sessions.Row:
         sessions.rename(db, before, sessions.temporary_name(), user=copy.user)
     elif (before.geometry, before.token_hash) != (geometry, *tokens.prefix_hashes(copy.ids, [before.length])):
         # A delete finds state by the session's ids, so the state of those that it loses is noted first.
-        holding.record_stored_state(db, before, sessions.read_ids(db, before.id))
+        holding.record_stored_state(db, before.id)
     row = sessions.get(db, before.id)
     transcript = Transcript(copy.messages, tokens.MAX_TOKENS)
     sessions.update(db, row, geometry, copy.ids, transcript, copy.metadata, now._replace(time=copy.used_at))
     sessions.set_message_stops(db, row.id, copy.stops)
-    holding.record_stored_state(db, row._replace(geometry=geometry), copy.ids)
+    holding.record_stored_state(db, row.id)
     wanted_name = None if copy.name == row.name else copy.name
     identity = copy.conversation, copy.version, copy.known_erasures
     replicas.put(db, Replica(row.id, *identity, wanted_name, None, bool(before.outlived_delete)))
@@ -222,10 +222,8 @@ def _note_what_is_sent(
         replicas.forget_sent(db, replica.id)
     if not replica.salvaged and not replicas.is_sent(db, replica):
         for piece in pieces.at_depth(db, replica.conversation, versions.depth(replica.version)):
-            is_equal = piece.kind == Kind.VERSION and (piece.message_count, piece.length) == (
-                row.message_count,
-                row.length,
-            )
+            is_as_long = (piece.message_count, piece.length) == (row.message_count, row.length)
+            is_equal = is_as_long and piece.kind == Kind.VERSION
             if is_equal and piece.object not in broken and versions.includes(replica.version, piece.changes):
                 anchor = (
                     sent.anchor

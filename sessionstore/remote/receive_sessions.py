@@ -47,6 +47,26 @@ def receive(folder: Folder, vault: Vault) -> list[str]:
     return list(dict.fromkeys(name for tip in stuck for name in unreadable[tip] or [tip.object]))
 
 
+def salvage(folder: Folder, vault: Vault) -> list[str]:
+    """Keep what reads of the versions that no board has sent again. Returns the pieces that this replaces.
+
+    The result goes on from no version that it lacks a message of. So a whole one that turns up survives beside it.
+    """
+    with folder.catalogue.read() as db:
+        chains = [pieces.chain(db, tip) for tip in pieces.with_fate(db, Fate.IS_WANTED)]
+    replaced = []
+    for chain in chains:
+        documents = vault.read([piece.object for piece in chain])
+        with folder.catalogue.write() as db:
+            if not pieces.is_wanted(db, chain[-1]) or _is_erased(db, chain, documents):
+                continue
+            if documents:
+                _keep_remains(db, _assembled(chain, 0, None, documents))
+        damaged = (at for at, piece in enumerate(chain) if piece.object not in documents)
+        replaced += [piece.object for piece in chain[0 if chain[0].base else next(damaged, -1) :]]
+    return replaced
+
+
 def _batches(folder: Folder, tips: list[Piece], *, is_whole: bool) -> Iterator[list[_Wanted]]:
     tips = tips[::-1]
     while tips:
@@ -144,26 +164,6 @@ def _is_sound(copy: Copy, document: dict[str, Any]) -> bool:
     token_hash, message_hash = map(bytes.fromhex, document["hashes"])
     is_same = Transcript(copy.messages, 0).digest == message_hash or not (copy.messages or message_hash)
     return is_same and tokens.token_hash(copy.ids) == token_hash
-
-
-def salvage(folder: Folder, vault: Vault) -> list[str]:
-    """Keep what reads of the versions that no board has sent again. Returns the pieces that this replaces.
-
-    The result goes on from no version that it lacks a message of. So a whole one that turns up survives beside it.
-    """
-    with folder.catalogue.read() as db:
-        chains = [pieces.chain(db, tip) for tip in pieces.with_fate(db, Fate.IS_WANTED)]
-    replaced = []
-    for chain in chains:
-        documents = vault.read([piece.object for piece in chain])
-        with folder.catalogue.write() as db:
-            if not pieces.is_wanted(db, chain[-1]) or _is_erased(db, chain, documents):
-                continue
-            if documents:
-                _keep_remains(db, _assembled(chain, 0, None, documents))
-        damaged = (at for at, piece in enumerate(chain) if piece.object not in documents)
-        replaced += [piece.object for piece in chain[0 if chain[0].base else next(damaged, -1) :]]
-    return replaced
 
 
 def _keep_remains(db: Db, found: Copy) -> None:

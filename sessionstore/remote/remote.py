@@ -1,4 +1,4 @@
-"""`Store.remote`, the entry to replication. Only a store that has a remote loads that code."""
+"""`Store.remote`, the entry to replication. The code that talks to a remote is loaded only by a store that has one."""
 
 import contextlib
 import logging

@@ -32,22 +32,17 @@ _ADVICE = {
     "error sending request": "check the network and AWS_ENDPOINT",
 }
 
-# obstore knows each of these settings by its variable's name.
-_SWITCHES = (
-    "AWS_DISABLE_TAGGING",
-    "AWS_REQUEST_PAYER",
-    "AWS_S3_EXPRESS",
-    "AWS_SKIP_SIGNATURE",
-    "AWS_SSE_BUCKET_KEY_ENABLED",
-    "AWS_UNSIGNED_PAYLOAD",
-    "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
-)
-_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
-_ROLES = (
-    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
-    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-)
+
+class Keys(NamedTuple):
+    access_key_id: str
+    secret_access_key: str
+    token: str | None
+
+
+class S3Settings(NamedTuple):
+    config: dict[str, str]
+    keys: Keys | None
+    """Without them, `config` has all that it takes to get a role's keys."""
 
 
 class S3Client:
@@ -112,27 +107,42 @@ class S3Client:
         """An object is one request, so nothing is staged."""
 
 
-class Keys(NamedTuple):
-    access_key_id: str
-    secret_access_key: str
-    token: str | None
-
-
-class S3Settings(NamedTuple):
-    config: dict[str, str]
-    keys: Keys | None
-    """Without them, `config` has all that it takes to get a role's keys."""
-
-
 class _Form(NamedTuple):
     fits: Callable[[str], object]
     description: str
+
+
+def _is_url(text: str) -> bool:
+    if not re.fullmatch(r"(?ai)https?://([\w.-]{1,253}|\[[0-9a-f:.]+\])(:\d+)?(/[\w.~=+/-]{0,1000})?", text):
+        return False
+    try:
+        parts = urlsplit(text)
+        host = (parts.hostname or "").encode("idna").decode("idna")
+        if re.search(r"(^|\.)(\d+|0x[0-9a-f]*)\.?$|:", host):  # A host that ends in a number is an address.
+            ipaddress.ip_address(host)
+        return parts.port != 0
+    except ValueError:
+        return False
+
+
+_URL = _Form(_is_url, "http://HOST:PORT or https://HOST")
 
 
 _WORD = _Form(re.compile(r"[!-~]+").fullmatch, "one word of ASCII characters")
 _LINE = _Form(str.isprintable, "one line of printable characters")
 _REGION = _Form(re.compile(r"(?a)(?!xn--)[\w-]{1,63}").fullmatch, "a region's name, such as eu-west-1")
 _SWITCH = _Form(re.compile(r"(?ai)true|false|yes|no|on|off|[yn01]").fullmatch, "true or false")
+
+# obstore knows each of these settings by its variable's name.
+_SWITCHES = (
+    "AWS_DISABLE_TAGGING",
+    "AWS_REQUEST_PAYER",
+    "AWS_S3_EXPRESS",
+    "AWS_SKIP_SIGNATURE",
+    "AWS_SSE_BUCKET_KEY_ENABLED",
+    "AWS_UNSIGNED_PAYLOAD",
+    "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
+)
 _OPTIONS = dict.fromkeys(_SWITCHES, _SWITCH) | {
     "AWS_CHECKSUM_ALGORITHM": _Form(re.compile(r"(?ai)sha256|crc64nvme").fullmatch, "SHA256 or CRC64NVME"),
     "AWS_REQUEST_PAYER": _Form(
@@ -144,6 +154,23 @@ _OPTIONS = dict.fromkeys(_SWITCHES, _SWITCH) | {
     "AWS_SSE_CUSTOMER_KEY_BASE64": _Form(re.compile(r"[A-Za-z0-9+/]{43}=").fullmatch, "32 bytes in base64"),
     "AWS_SSE_KMS_KEY_ID": _WORD,
 }
+_ROLE_OPTIONS = {
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": _LINE,
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI": _URL,
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI": _Form(
+        re.compile(r"/[!-~]*").fullmatch, "a path that starts with /"
+    ),
+    "AWS_ENDPOINT_URL_STS": _URL,
+    "AWS_ROLE_ARN": _WORD,
+    "AWS_ROLE_SESSION_NAME": _WORD,
+    "AWS_WEB_IDENTITY_TOKEN_FILE": _LINE,
+}
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+_ROLES = (
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+)
 
 
 def read_variables(environment: Mapping[str, str]) -> S3Settings:
@@ -178,33 +205,6 @@ def _explained() -> Iterator[None]:
         advice = [words for sign, words in _ADVICE.items() if re.search(sign, text)]
         kind = Refused if re.search(r"status code: (4\d\d|501|507)", text) else RemoteError
         raise kind("; ".join([" ".join(cause.split())[:300].rstrip("."), *advice[:1]])) from None
-
-
-def _is_url(text: str) -> bool:
-    if not re.fullmatch(r"(?ai)https?://([\w.-]{1,253}|\[[0-9a-f:.]+\])(:\d+)?(/[\w.~=+/-]{0,1000})?", text):
-        return False
-    try:
-        parts = urlsplit(text)
-        host = (parts.hostname or "").encode("idna").decode("idna")
-        if re.search(r"(^|\.)(\d+|0x[0-9a-f]*)\.?$|:", host):  # A host that ends in a number is an address.
-            ipaddress.ip_address(host)
-        return parts.port != 0
-    except ValueError:
-        return False
-
-
-_URL = _Form(_is_url, "http://HOST:PORT or https://HOST")
-_ROLE_OPTIONS = {
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": _LINE,
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI": _URL,
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI": _Form(
-        re.compile(r"/[!-~]*").fullmatch, "a path that starts with /"
-    ),
-    "AWS_ENDPOINT_URL_STS": _URL,
-    "AWS_ROLE_ARN": _WORD,
-    "AWS_ROLE_SESSION_NAME": _WORD,
-    "AWS_WEB_IDENTITY_TOKEN_FILE": _LINE,
-}
 
 
 def _tidied(value: str) -> str:

@@ -116,18 +116,8 @@ def _cut(db: Db, replica: Replica, new_name: Callable[[], str]) -> list[tuple[Pi
         own = slice(first_message - start.message, message_count - start.message)
         kind = Kind.VERSION if number == len(ends) else Kind.PART
         extent = first_message, message_count, first_token, length
-        version = changes, versions.depth(replica.version)
-        piece = Piece(
-            new_name(),
-            replica.conversation,
-            base,
-            kind,
-            *version,
-            *extent,
-            _words(messages[own]),
-            row.used_at,
-            0,
-        )
+        version, words = (changes, versions.depth(replica.version)), _words(messages[own])
+        piece = Piece(new_name(), replica.conversation, base, kind, *version, *extent, words, row.used_at, 0)
         added = base64.b64encode(tokens.cut(ids, first_token - start.token, length - start.token)).decode()
         contents = {"ids": added, "messages": messages[own], "stops": [stop for stop, _ in stored[own]]}
         made.append((piece, {"piece": piece, **heading, **contents}))

@@ -131,17 +131,6 @@ class _Plan:
         return name
 
 
-def _holder(found: list[Match], segment: Segment) -> str:
-    """The object with the segment's last row, if the remote has all of its rows."""
-    covered = segment.start
-    for record, reach in found:
-        if not record.is_checkpoint and record.start <= covered < reach:
-            covered = reach
-            if covered >= segment.stop:
-                return record.object
-    return ""
-
-
 def send_some(folder: Folder, vault: Vault, log: Log, hashes: Hashes) -> bool:
     """One entry's worth. False if nothing waited."""
     with folder.catalogue.read() as db:
@@ -188,19 +177,27 @@ def send_some(folder: Folder, vault: Vault, log: Log, hashes: Hashes) -> bool:
     return bool(sealed or plan.serials)
 
 
+def _holder(found: list[Match], segment: Segment) -> str:
+    """The object with the segment's last row, if the remote has all of its rows."""
+    covered = segment.start
+    for record, reach in found:
+        if not record.is_checkpoint and record.start <= covered < reach:
+            covered = reach
+            if covered >= segment.stop:
+                return record.object
+    return ""
+
+
 def _read(folder: Folder, geometry: Geometry, prefix_hash: bytes, source: Segment | Checkpoint) -> bytes:
     if isinstance(source, Checkpoint):
         place = Place(geometry, source.owner, source.position, prefix_hash)
         return pack_checkpoint(reading.read_checkpoint(folder.root, source.file, place))
     rows = Rows.allocate(geometry, source.start, source.stop)
-    where = Place(geometry, source.owner, source.start, prefix_hash, source.tokens)
-    reading.read_segment(folder.root, source.file, where, rows, source.stop)
+    reading.read_segment(folder.root, source.file, source.place(geometry, prefix_hash), rows, source.stop)
     return pack_rows(source.tokens, rows)
 
 
 def _is_current(db: Db, source: Segment | Checkpoint) -> bool:
-    return (
-        checkpoints.is_current(db, source)
-        if isinstance(source, Checkpoint)
-        else segments.is_current(db, source)
-    )
+    if isinstance(source, Checkpoint):
+        return checkpoints.is_current(db, source)
+    return segments.is_current(db, source)

@@ -8,14 +8,7 @@ from collections.abc import Callable, Iterator
 
 from sessionstore.common.units import plural
 from sessionstore.errors import RemoteError, StoreError
-from sessionstore.remote import (
-    fetch_state,
-    merging,
-    pruning,
-    receive_sessions,
-    send_sessions,
-    send_state,
-)
+from sessionstore.remote import fetch_state, merging, pruning, receive_sessions, send_sessions, send_state
 from sessionstore.remote.log import Changes, Log, take_inventory
 from sessionstore.remote.vault import Vault
 from sessionstore.store import eviction, removal
@@ -27,9 +20,9 @@ from sessionstore.store.files.folder import Folder
 from sessionstore.store.geometry import Geometry
 from sessionstore.store.results import Removed
 
-_LOCK_FILE = "remote.lock"
-
 log = logging.getLogger(__name__)
+
+_LOCK_FILE = "remote.lock"
 
 CATCH_UP_SECONDS = 0.5
 FIRST_ROUND_SECONDS = 2.0

@@ -71,11 +71,6 @@ def expire_session(db: Db, row: sessions.Row, tally: Tally) -> None:
     remove_session(db, row, tally)
 
 
-def _tombstone_of(db: Db, row: sessions.Row, unused_since: float | None = None) -> Tombstone:
-    replica = replicas.of_session(db, row.id)
-    return tombstones.new(replica.conversation, replica.version, unused_since)
-
-
 def remove_session(db: Db, row: sessions.Row, tally: Tally) -> None:
     """Without a word to other boards."""
     erase_state_of(db, row, tally)
@@ -92,14 +87,6 @@ def erase_words_of(db: Db, conversation: str, user: str | None, tally: Tally) ->
     """The state that no session here leads to. The next sync removes the remote's, unless a session needs it."""
     remote_state.doubt_conversation(db, conversation)
     _erase_entries(db, entries.quoting(db, conversation, user), tally)
-
-
-def _erase_entries(db: Db, found: list[entries.Entry], tally: Tally) -> None:
-    for entry in found:
-        _begin(db, entry.user)
-        entries.delete(db, entry)
-    for entry in found:
-        Remover(db, "deleted", tally).unneeded_from(entry.segment)
 
 
 def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
@@ -131,20 +118,6 @@ def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
         if top.owner != SHARED:
             _erase_below(remover, top, first_word, keep_former_branches=False)
             remover.unneeded_from(top.id if segments.get(db, top.id) else top.parent)
-
-
-def _opening_length(db: Db, row: sessions.Row) -> int:
-    """How many ids an unrelated prompt may share: the system prompt, the template's words, and a few more."""
-    system_end, first_end = 0, row.length
-    for message in sessions.first_messages(db, row.id, 2):
-        start, end = positions(message)
-        if message.get("role") != "system" or system_end:
-            if start is not None and end is not None:
-                return start + min(_COMMON_FIRST_TOKENS, (end - start) // 2)
-            first_end = min(first_end, end or first_end)
-            break
-        system_end = min(end or 0, row.length - 1)
-    return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
 
 
 def erase_most_sessions(folder: Folder, user: str) -> Tally:
@@ -196,27 +169,6 @@ def obey_erasure(db: Db, erasure: Erasure) -> None:
             )
 
 
-def _carry_out(db: Db, erasure: Erasure, tally: Tally) -> None:
-    """It spares the sessions that were made with knowledge of it."""
-    ledger.begin_erasure(db)
-    ledger.note_erased_user(db, bytes.fromhex(erasure.user_hash), anonymous_only=erasure.anonymous_only)
-    known = {*sessions.users(db), *ledger.owners(db), *remote_state.owners(db), *entries.prompting_users(db)}
-    for user in sorted(user for user in known - {SHARED} if tombstones.concerns(erasure, user)):
-        remote_state.doubt_owner(db, user, erasure.id, anonymous_only=erasure.anonymous_only)
-        last = None
-        while not erasure.anonymous_only and (page := sessions.page(db, user, last, _SESSIONS_PER_PAGE)):
-            for last in page:
-                replica = replicas.of_session(db, last.id)
-                if erasure.id not in json.loads(replica.known_erasures):
-                    # A board that is away may hold an earlier version, from before it was handed to this user.
-                    tombstones.add(db, tombstones.new(replica.conversation, replica.version))
-                    sessions.delete(db, last)
-        entries.delete_anonymous(db, user)
-        entries.forget_prompts(db, user)
-        for top in segments.roots_of(db, user):
-            _erase_below(Remover(db, "deleted", tally), top, top.start, keep_former_branches=True)
-
-
 def require_not_erased(db: Db, user: str, turn: TurnStart, *, names_session: bool) -> None:
     """A turn's rows spell its whole history, so storing them after a delete would bring that back.
 
@@ -243,6 +195,54 @@ def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tal
         remote_state.set_fate(db, [record.object for record, _ in found], remote_state.Fate.GOES)
     while (path := prefix.walk(db, geometry, user, ids)).length > start:
         remover.from_position(path.up_to(start + 1).segments[-1], start)
+
+
+def _tombstone_of(db: Db, row: sessions.Row, unused_since: float | None = None) -> Tombstone:
+    replica = replicas.of_session(db, row.id)
+    return tombstones.new(replica.conversation, replica.version, unused_since)
+
+
+def _erase_entries(db: Db, found: list[entries.Entry], tally: Tally) -> None:
+    for entry in found:
+        _begin(db, entry.user)
+        entries.delete(db, entry)
+    for entry in found:
+        Remover(db, "deleted", tally).unneeded_from(entry.segment)
+
+
+def _opening_length(db: Db, row: sessions.Row) -> int:
+    """How many ids an unrelated prompt may share: the system prompt, the template's words, and a few more."""
+    system_end, first_end = 0, row.length
+    for message in sessions.first_messages(db, row.id, 2):
+        start, end = positions(message)
+        if message.get("role") != "system" or system_end:
+            if start is not None and end is not None:
+                return start + min(_COMMON_FIRST_TOKENS, (end - start) // 2)
+            first_end = min(first_end, end or first_end)
+            break
+        system_end = min(end or 0, row.length - 1)
+    return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
+
+
+def _carry_out(db: Db, erasure: Erasure, tally: Tally) -> None:
+    """It spares the sessions that were made with knowledge of it."""
+    ledger.begin_erasure(db)
+    ledger.note_erased_user(db, bytes.fromhex(erasure.user_hash), anonymous_only=erasure.anonymous_only)
+    known = {*sessions.users(db), *ledger.owners(db), *remote_state.owners(db), *entries.prompting_users(db)}
+    for user in sorted(user for user in known - {SHARED} if tombstones.concerns(erasure, user)):
+        remote_state.doubt_owner(db, user, erasure.id, anonymous_only=erasure.anonymous_only)
+        last = None
+        while not erasure.anonymous_only and (page := sessions.page(db, user, last, _SESSIONS_PER_PAGE)):
+            for last in page:
+                replica = replicas.of_session(db, last.id)
+                if erasure.id not in json.loads(replica.known_erasures):
+                    # A board that is away may hold an earlier version, from before it was handed to this user.
+                    tombstones.add(db, tombstones.new(replica.conversation, replica.version))
+                    sessions.delete(db, last)
+        entries.delete_anonymous(db, user)
+        entries.forget_prompts(db, user)
+        for top in segments.roots_of(db, user):
+            _erase_below(Remover(db, "deleted", tally), top, top.start, keep_former_branches=True)
 
 
 def _begin(db: Db, user: str) -> None:

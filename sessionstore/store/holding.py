@@ -8,18 +8,6 @@ from sessionstore.store.catalogue.segments import SHARED
 from sessionstore.store.prefix import Path
 
 
-def pins_fit(db: Db, user: str, path: Path) -> bool:
-    share = ledger.totals(db).max_user_pinned_bytes
-    if share is None:
-        return True
-    before = eviction.unevictable_bytes(db, user, prefix.EMPTY)
-    return eviction.unevictable_bytes(db, user, path, as_pin=True) <= max(share, before)
-
-
-def record_stored_state(db: Db, row: sessions.Row, ids: bytes) -> None:
-    record_end(db, prefix.walk(db, row.geometry, row.user, ids).sound(), row.user, row, ledger.tick(db))
-
-
 def record_end(
     db: Db,
     path: Path,
@@ -72,6 +60,13 @@ def record_end(
     return None
 
 
+def record_stored_state(db: Db, session: int) -> None:
+    """Have the session hold as much of the state of its ids as is stored."""
+    row = sessions.get(db, session)
+    path = prefix.walk(db, row.geometry, row.user, sessions.read_ids(db, session)).sound()
+    record_end(db, path, row.user, row, ledger.tick(db))
+
+
 def note_use(db: Db, path: Path, now: Moment) -> None:
     """Mark the last segment whose tail the path covers by half. A few shared tokens are no use of the rest."""
     for segment, stop in zip(reversed(path.segments), reversed(path.stops()), strict=True):
@@ -85,3 +80,11 @@ def note_conversation(db: Db, path: Path) -> None:
     for segment, stop in zip(path.segments, path.stops(), strict=True):
         if segment.one_off and 2 * (stop - segment.start) >= segment.length:
             segments.clear_one_off(db, segment.id)
+
+
+def pins_fit(db: Db, user: str, path: Path) -> bool:
+    share = ledger.totals(db).max_user_pinned_bytes
+    if share is None:
+        return True
+    before = eviction.unevictable_bytes(db, user, prefix.EMPTY)
+    return eviction.unevictable_bytes(db, user, path, as_pin=True) <= max(share, before)

@@ -178,10 +178,8 @@ def _why_no_longer(db: Db, geometry: Geometry, ids: bytes, user: str, path: Path
     lengths = {id_: prefix.walk(db, id_, user, ids).length for id_ in geometries.with_state_for(db, user)}
     if any(lengths.values()):
         other = geometries.get(db, max(lengths, key=lengths.__getitem__))
-        return (
-            Reason.OTHER_GEOMETRY,
-            f"the stored state is for another geometry: {difference(other, geometry)}",
-        )
+        detail = f"the stored state is for another geometry: {difference(other, geometry)}"
+        return Reason.OTHER_GEOMETRY, detail
     return Reason.NOT_STORED, "nothing is stored for these tokens"
 
 

@@ -145,10 +145,8 @@ def _divergence_at(
     own_token = tokens.cut(ids, position, position + 1)
     branch = segments.latest_child(db, parent, user, position, position, older_than, but=own_token)
     if branch is None:
-        if tokens.cut(parent.tokens, position - parent.start, position - parent.start + 1) in (
-            b"",
-            own_token,
-        ):
+        offset = position - parent.start
+        if tokens.cut(parent.tokens, offset, offset + 1) in (b"", own_token):
             return None
         branch = parent
     geometry, is_shared = geometries.get(db, parent.geometry), branch.owner == SHARED

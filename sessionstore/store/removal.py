@@ -16,7 +16,7 @@ from sessionstore.store.catalogue.database import DISK_ERRORS, LEFT_BY_REBUILD, 
 from sessionstore.store.catalogue.segments import SHARED, Segment
 from sessionstore.store.files import disk, layout, reading, reserve, writer
 from sessionstore.store.files.folder import Folder
-from sessionstore.store.files.layout import Damage, File, Place
+from sessionstore.store.files.layout import Damage, File
 from sessionstore.store.files.rows import Rows
 from sessionstore.store.results import Removed
 
@@ -157,9 +157,10 @@ def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
 
     rows = Rows.allocate(geometry, first.start, run[-1].stop)
     for segment, prefix_hash in zip(run, tokens.prefix_hashes(ids, [s.start for s in run]), strict=True):
-        place = Place(geometry, segment.owner, segment.start, prefix_hash, segment.tokens)
         try:
-            reading.read_segment(folder.root, segment.file, place, rows, segment.stop)
+            reading.read_segment(
+                folder.root, segment.file, segment.place(geometry, prefix_hash), rows, segment.stop
+            )
         except Damage:
             with folder.catalogue.write() as db:
                 if not segments.is_current(db, segment):
@@ -171,12 +172,8 @@ def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
         (written,) = staging.write(
             layout.segment_drafts(ids, first.owner, [(rows.start, rows.stop)], rows, codec)
         )
-        if (
-            codec != layout.RAW
-            and len(run) == 1
-            and first.codec == layout.RAW
-            and written.file.size >= first.size
-        ):
+        only_compresses = len(run) == 1 and first.codec == layout.RAW != codec
+        if only_compresses and written.file.size >= first.size:
             return None  # This state does not compress.
         with staging.commit() as (db, used):
             if not all(segments.is_current(db, segment) for segment in run):
@@ -204,7 +201,6 @@ def _write_trims(folder: Folder, *, is_erasing: bool) -> None:
                 # Others can compute these rows again, and deleted text must not stay.
                 with folder.catalogue.write() as db:
                     if segments.is_current(db, segment):
-                        Remover(db, f"its trim failed ({error})", Tally()).from_position(
-                            segment, segment.start
-                        )
+                        remover = Remover(db, f"its trim failed ({error})", Tally())
+                        remover.from_position(segment, segment.start)
             folder.writer.empty_trash()

@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 _ATTEMPTS = 8
 _LOST_RACE = "other writers kept changing this prefix; save again"
 
-
 _Files = dict[tuple[int, int], Written]
 """What a save has written so far, by start and stop. A checkpoint stops where it starts."""
 

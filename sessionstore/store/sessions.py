@@ -108,7 +108,7 @@ def hand_over(folder: Folder, user: str, name: str, new_user: str) -> None:
             erasure.erase_state_of(db, row, Tally())
             session_rows.rename(db, row, name, user=new_user)
             session_rows.require_room(db, new_user)
-            holding.record_stored_state(db, row._replace(user=new_user), session_rows.read_ids(db, row.id))
+            holding.record_stored_state(db, row.id)
     except BaseException:
         with folder.catalogue.write() as db:
             erasure.erase_first_turns(db, new_user, name, Tally())
@@ -150,7 +150,7 @@ def _take_prefix(db: Db, source: session_rows.Row, target: session_rows.Row, len
         )
     transcript = session_rows.read_transcript(db, source.id, up_to=length)
     session_rows.update(db, target, source.geometry, ids, transcript, source.metadata, ledger.tick(db))
-    holding.record_stored_state(db, target._replace(geometry=source.geometry), ids)
+    holding.record_stored_state(db, target.id)
 
 
 def _copy_state(folder: Folder, user: str, name: str, new_user: str) -> None:

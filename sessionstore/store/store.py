@@ -13,17 +13,7 @@ from numpy.typing import NDArray
 from sessionstore.common import checks
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.remote.remote import Remote
-from sessionstore.store import (
-    erasure,
-    eviction,
-    load,
-    prefix,
-    removal,
-    save,
-    search,
-    sessions,
-    words,
-)
+from sessionstore.store import erasure, eviction, load, prefix, removal, save, search, sessions, words
 from sessionstore.store import tokens as token_ids
 from sessionstore.store.catalogue import database, geometries, ledger, reports
 from sessionstore.store.catalogue import sessions as session_rows

@@ -39,9 +39,8 @@ def _without_accent(char: str) -> str:
     is_accent = unicodedata.combining(char) and char not in _VOICING_MARKS
     if is_accent or name.startswith(("VARIATION SELECTOR", "SOFT HYPHEN")):
         return ""
-    if plain := re.match(
-        r"LATIN SMALL LETTER (?:DOTLESS )?(\w)\b", name
-    ):  # Unicode does not split ø, ł or ı.
+    # Unicode does not split ø, ł or ı.
+    if plain := re.match(r"LATIN SMALL LETTER (?:DOTLESS )?(\w)\b", name):
         return plain[1].lower()
     return char if category[0] in "LMN" or (category == "So" and _is_unspaced(char)) else " "
 

@@ -19,7 +19,7 @@ from sessionstore.store.files import disk
 
 Db: TypeAlias = apsw.Connection
 
-
+APPLICATION_ID = 0x53455353  # "SESS"
 FILE_NAME = "catalogue.db"
 SET_ASIDE = "catalogue.damaged-"
 """How the names of the files begin that a rebuild has replaced."""
@@ -31,12 +31,14 @@ WAL_PAGES = 256
 PAGE_BYTES = 4096
 UNREADABLE = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError)
 """What reading a damaged catalogue raises."""
-
-APPLICATION_ID = 0x53455353  # "SESS"
-
 DISK_ERRORS = (OSError, apsw.Error)
 
 IN_LIST = "IN (SELECT value FROM json_each(?))"
+
+
+def as_list(values: Iterable[str | int]) -> str:
+    """The parameter of `IN_LIST`."""
+    return json.dumps(list(values))
 
 
 def patience(seconds: float) -> Callable[[int], bool]:
@@ -187,11 +189,6 @@ def refuse_unless_ours(db: Db, path: Path) -> int:
             f"{path} has format {version}, and this sessionstore reads up to {len(migrations())}; upgrade it"
         )
     return version
-
-
-def as_list(values: Iterable[str | int]) -> str:
-    """The parameter of `IN_LIST`."""
-    return json.dumps(list(values))
 
 
 def _terms_of(*values: Any) -> bytes:

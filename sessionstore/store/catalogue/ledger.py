@@ -36,6 +36,8 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Holder:
+    """Of one of the server's keys."""
+
     user: str
     gateway: bool
     created_at: float

@@ -326,10 +326,8 @@ def _sessions(source: Db, *, is_backup: bool) -> Iterator[tuple[sessions.Row, Re
             version, is_changed = versions.NONE, True
         note = None
         if is_changed and is_backup:  # Its store may have sent these changes afterwards.
-            version, note = (
-                versions.unsure(version),
-                replicas.salvage_note(row.message_count, row.message_hash),
-            )
+            version = versions.unsure(version)
+            note = replicas.salvage_note(row.message_count, row.message_hash)
         elif is_changed:
             version = versions.upgraded(
                 version, row.user, row.name, row.token_hash, row.message_hash, row.metadata

@@ -7,10 +7,17 @@ from typing import Any, Final, NamedTuple
 from sessionstore.store import tokens
 from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.ledger import Moment
-from sessionstore.store.files.layout import File, Written
+from sessionstore.store.files.layout import File, Place, Written
+from sessionstore.store.geometry import Geometry
 
 ROOT: Final = 0
 SHARED: Final = ""
+SIZE_WITH_CHECKPOINTS = "s.size + (SELECT coalesce(sum(size), 0) FROM checkpoints WHERE segment = s.id)"
+HAS_TAIL = "(8 * (last_branch - start) <= 7 * length OR last_checkpoint > last_branch)"
+"""The condition of the indexes of tails, which SQLite uses only if a query repeats it."""
+
+
+_FILE_COLUMNS = "length, file_rows, token_hash, path, size, checksum, codec, tokens"
 
 
 class Segment(NamedTuple):
@@ -45,21 +52,16 @@ class Segment(NamedTuple):
     def file(self) -> File:
         return File(self.path, self.file_rows, self.size, self.checksum, self.codec)
 
+    def place(self, geometry: Geometry, prefix_hash: bytes) -> Place:
+        """What its file must say, given the hash of the ids before it."""
+        return Place(geometry, self.owner, self.start, prefix_hash, self.tokens)
+
 
 COLUMNS = ", ".join(f"s.{name}" for name in Segment._fields)
-SIZE_WITH_CHECKPOINTS = "s.size + (SELECT coalesce(sum(size), 0) FROM checkpoints WHERE segment = s.id)"
-HAS_TAIL = "(8 * (last_branch - start) <= 7 * length OR last_checkpoint > last_branch)"
-"""The condition of the indexes of tails, which SQLite uses only if a query repeats it."""
 
 
-def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Segment]:
-    return list(
-        map(Segment._make, db.execute(f"SELECT {COLUMNS} FROM segments s WHERE {condition}", parameters))
-    )
-
-
-def _first(db: Db, condition: str, parameters: Sequence[Any]) -> Segment | None:
-    return next(iter(_select(db, condition, parameters)), None)
+_CHILD = f"""SELECT {COLUMNS} FROM segments s
+             WHERE parent = ? AND owner = ? AND geometry = ? AND start = ? AND first_token = ?"""
 
 
 def get(db: Db, id_: int) -> Segment | None:
@@ -122,10 +124,6 @@ def pending_trims(db: Db) -> list[Segment]:
 def reaching_past(db: Db, length: int) -> list[Segment]:
     """The segments with rows beyond the first `length` tokens, each before its parent."""
     return _select(db, "start + length > ? ORDER BY start DESC", (length,))
-
-
-_CHILD = f"""SELECT {COLUMNS} FROM segments s
-             WHERE parent = ? AND owner = ? AND geometry = ? AND start = ? AND first_token = ?"""
 
 
 def child_along(db: Db, parent: int, owner: str, geometry: int, start: int, ids: bytes) -> Segment | None:
@@ -202,23 +200,6 @@ def subtree(db: Db, id_: int) -> list[Segment]:
     WITH RECURSIVE down(id) AS (SELECT ? UNION SELECT s.id FROM segments s JOIN down ON s.parent = down.id)
     SELECT {COLUMNS} FROM down JOIN segments s USING (id) ORDER BY s.start DESC"""
     return list(map(Segment._make, db.execute(sql, (id_,))))
-
-
-def _file_values(written: Written) -> tuple[Any, ...]:
-    file = written.file
-    return (
-        file.rows,
-        file.rows,
-        written.token_hash,
-        file.path,
-        file.size,
-        file.checksum,
-        file.codec,
-        written.place.tokens,
-    )
-
-
-_FILE_COLUMNS = "length, file_rows, token_hash, path, size, checksum, codec, tokens"
 
 
 def insert(
@@ -321,3 +302,18 @@ def pinned(db: Db) -> list[tuple[Segment, int]]:
         SELECT segment, stop FROM entries WHERE pinned = 1 UNION SELECT parent, start FROM segments JOIN up USING (id)
     ) SELECT {COLUMNS}, max(up.stop) FROM up JOIN segments s USING (id) GROUP BY id"""
     return [(Segment._make(row[:-1]), row[-1]) for row in db.execute(sql)]
+
+
+def _select(db: Db, condition: str, parameters: Sequence[Any] = ()) -> list[Segment]:
+    return list(
+        map(Segment._make, db.execute(f"SELECT {COLUMNS} FROM segments s WHERE {condition}", parameters))
+    )
+
+
+def _first(db: Db, condition: str, parameters: Sequence[Any]) -> Segment | None:
+    return next(iter(_select(db, condition, parameters)), None)
+
+
+def _file_values(written: Written) -> tuple[Any, ...]:
+    path, rows, size, checksum, codec = written.file
+    return rows, rows, written.token_hash, path, size, checksum, codec, written.place.tokens

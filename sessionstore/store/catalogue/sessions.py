@@ -307,6 +307,7 @@ def delete(db: Db, row: Row) -> None:
 
 
 def require_room(db: Db, user: str) -> None:
+    """Under the limit of the user's transcripts."""
     limit = ledger.totals(db).max_user_transcript_bytes
     if limit is not None and transcript_bytes(db, user) > limit:
         raise StoreFull(

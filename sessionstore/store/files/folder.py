@@ -105,10 +105,8 @@ def explained(action: str, root: Path) -> Iterator[None]:
         denied = isinstance(error, PermissionError | apsw.ReadOnlyError | apsw.CantOpenError)
         advice = "check the folder's owner and permissions" if denied else "check the path and the disk"
         if disk.is_read_only(root):
-            cause, advice = (
-                "its file system is read-only",
-                "copy the folder elsewhere, or use `backup` and `export`",
-            )
+            cause = "its file system is read-only"
+            advice = "copy the folder elsewhere, or use `backup` and `export`"
         raise StoreError(f"{failed}: {cause}; {advice}") from error
 
 

@@ -21,7 +21,6 @@ from sessionstore.store.files.rows import BATCH_BYTES, Rows, byte_view
 from sessionstore.store.geometry import MAX_CHECKPOINT_BYTES, Geometry, Shapes, State, shapes_of
 
 SEGMENT_FORMAT = "sessionstore-payload-1"
-
 CHECKPOINT_FORMAT = "sessionstore-checkpoint-1"
 RAW = "raw"
 ZSTD = "zstd-split"
@@ -34,7 +33,6 @@ MAX_SEGMENT_BYTES = 32 * 2**20
 MAX_HEADER_BYTES = 32 * 2**20
 
 _ZSTD_LEVEL = 1  # The gain comes from entropy coding, which higher levels do no better.
-
 
 _geometry_json = functools.lru_cache(maxsize=16)(Geometry.to_json)
 _parsed_geometry = functools.lru_cache(maxsize=16)(Geometry.from_json)
@@ -172,10 +170,8 @@ def read_segment_header(descriptor: int) -> Header:
             raise Damage(f"claims {id_bytes:,} bytes of token ids")
         if not all(0 < size <= 2 * MAX_SEGMENT_BYTES for size in sizes):
             raise Damage("claims a plane of impossible size")
-        ids, prefix_hash = (
-            disk.read_bytes(descriptor, header_size, id_bytes),
-            bytes.fromhex(metadata["prefix_hash"]),
-        )
+        ids = disk.read_bytes(descriptor, header_size, id_bytes)
+        prefix_hash = bytes.fromhex(metadata["prefix_hash"])
         place = Place(geometry, metadata["owner"], int(metadata["start"]), prefix_hash, ids)
         return Header(place, metadata["codec"], header_size, sizes, {})
 
@@ -189,15 +185,12 @@ def read_checkpoint_header(descriptor: int) -> Header:
             shapes = {
                 name: (kind, tuple(shape)) for name, (kind, shape) in json.loads(metadata["shapes"]).items()
             }
-        if (
-            len(shapes) != len(sizes)
-            or sum(_bytes_of(*entry) for entry in shapes.values()) > MAX_CHECKPOINT_BYTES
-        ):
+        total = sum(_bytes_of(*entry) for entry in shapes.values())
+        if len(shapes) != len(sizes) or total > MAX_CHECKPOINT_BYTES:
             raise Damage("claims arrays of impossible size")
         geometry = _parsed_geometry(metadata["geometry"], label=metadata["label"])
-        place = Place(
-            geometry, metadata["owner"], int(metadata["position"]), bytes.fromhex(metadata["token_hash"])
-        )
+        prefix_hash = bytes.fromhex(metadata["token_hash"])
+        place = Place(geometry, metadata["owner"], int(metadata["position"]), prefix_hash)
         return Header(place, metadata["codec"], header_size, sizes, shapes)
 
 
@@ -303,7 +296,5 @@ def _parsed_header(descriptor: int, format_name: str) -> Iterator[tuple[tensorfi
 
 
 def _bytes_of(kind: str, shape: tuple[int, ...]) -> int:
-    return (
-        math.prod(checks.integer(size, "a size", high=MAX_CHECKPOINT_BYTES) for size in shape)
-        * DTYPES[kind][1]
-    )
+    items = math.prod(checks.integer(size, "a size", high=MAX_CHECKPOINT_BYTES) for size in shape)
+    return items * DTYPES[kind][1]

@@ -99,16 +99,6 @@ def read_checkpoint(root: Path, file: File, place: Place) -> State:
     return _from_file(root, file, lambda descriptor: _read_checkpoint(descriptor, file, place))
 
 
-def identify(root: Path, path: str) -> tuple[Header, File]:
-    """What a file says about itself. `verify` then tells whether that is true."""
-    with disk.closing(disk.open_existing(root / path)) as descriptor:
-        size = disk.size(descriptor) or 0
-        is_checkpoint = layout.CHECKPOINT_FORMAT.encode() in disk.read_bytes(descriptor, 0, min(64, size))
-        header = (layout.read_checkpoint_header if is_checkpoint else layout.read_segment_header)(descriptor)
-        checksum = disk.read_bytes(descriptor, size - layout.CHECKSUM_BYTES, layout.CHECKSUM_BYTES)
-    return header, File(path, tokens.count(header.place.tokens), size, checksum, header.codec)
-
-
 def verify(root: Path, file: File, place: Place) -> None:
     """Raises Damage unless this segment or checkpoint is sound, and belongs at this place."""
     if file.rows:
@@ -117,26 +107,14 @@ def verify(root: Path, file: File, place: Place) -> None:
         read_checkpoint(root, file, place)
 
 
-def _read_checkpoint(descriptor: int, file: File, place: Place) -> State:
-    header = layout.read_checkpoint_header(descriptor)
-    if header.place != place or header.file_size != file.size:
-        raise Damage("belongs to another place in the tree, or has a damaged header")
-    stream = _Stream(descriptor)
-    stream.skip(header.size)
-    if header.codec == layout.RAW:
-        arrays = {name: np.empty(shape, numpy_dtype(kind)) for name, (kind, shape) in header.shapes.items()}
-        for view in map(byte_view, arrays.values()):
-            for at in range(0, len(view), BATCH_BYTES):
-                stream.read_into(view[at : at + BATCH_BYTES])
-        stream.require_checksum(file.checksum)
-        return arrays
-    # The shapes decide how much is allocated, so they are believed only after the checksum.
-    frames = [stream.take(size) for size in header.sizes]
-    stream.require_checksum(file.checksum)
-    return {
-        name: layout.decompress(frame, numpy_dtype(kind), shape)
-        for (name, (kind, shape)), frame in zip(header.shapes.items(), frames, strict=True)
-    }
+def identify(root: Path, path: str) -> tuple[Header, File]:
+    """What a file says about itself. `verify` then tells whether that is true."""
+    with disk.closing(disk.open_existing(root / path)) as descriptor:
+        size = disk.size(descriptor) or 0
+        is_checkpoint = layout.CHECKPOINT_FORMAT.encode() in disk.read_bytes(descriptor, 0, min(64, size))
+        header = (layout.read_checkpoint_header if is_checkpoint else layout.read_segment_header)(descriptor)
+        checksum = disk.read_bytes(descriptor, size - layout.CHECKSUM_BYTES, layout.CHECKSUM_BYTES)
+    return header, File(path, tokens.count(header.place.tokens), size, checksum, header.codec)
 
 
 def _from_file(root: Path, file: File, reader: Callable[[int], Contents]) -> Contents:
@@ -212,3 +190,25 @@ def _read_compressed(
     for index, (plane, size) in enumerate(zip(rows.geometry.planes, plane_sizes, strict=True)):
         stored = layout.decompress(stream.take(size), numpy_dtype(plane.dtype), (file.rows, *plane.shape))
         rows.plane_rows(index, start, stop)[...] = stored[start - place.start : stop - place.start]
+
+
+def _read_checkpoint(descriptor: int, file: File, place: Place) -> State:
+    header = layout.read_checkpoint_header(descriptor)
+    if header.place != place or header.file_size != file.size:
+        raise Damage("belongs to another place in the tree, or has a damaged header")
+    stream = _Stream(descriptor)
+    stream.skip(header.size)
+    if header.codec == layout.RAW:
+        arrays = {name: np.empty(shape, numpy_dtype(kind)) for name, (kind, shape) in header.shapes.items()}
+        for view in map(byte_view, arrays.values()):
+            for at in range(0, len(view), BATCH_BYTES):
+                stream.read_into(view[at : at + BATCH_BYTES])
+        stream.require_checksum(file.checksum)
+        return arrays
+    # The shapes decide how much is allocated, so they are believed only after the checksum.
+    frames = [stream.take(size) for size in header.sizes]
+    stream.require_checksum(file.checksum)
+    return {
+        name: layout.decompress(frame, numpy_dtype(kind), shape)
+        for (name, (kind, shape)), frame in zip(header.shapes.items(), frames, strict=True)
+    }

@@ -63,6 +63,10 @@ def _runs(db: Db, warm: set[int]) -> Iterator[list[Segment]]:
 
     A run ends where a session does or two prompts diverge, so that eviction and pins still act on the same rows.
     """
+
+    def kind_of(segment: Segment) -> tuple[str, int, bool]:
+        return segment.owner, segment.one_off, segment.id in warm
+
     sound = [segment for segment in segments.parents_first(db) if not segment.damaged]
     ends = {entry.segment for entry in entries.in_segments(db, [segment.id for segment in sound])}
     following = defaultdict(list)
@@ -75,10 +79,7 @@ def _runs(db: Db, warm: set[int]) -> Iterator[list[Segment]]:
         run, longest = [first], layout.segment_tokens(geometries.get(db, first.geometry))
         while run[-1].id not in ends and len(heirs := following[run[-1].id, run[-1].stop]) == 1:
             heir = heirs[0]
-            alike = (heir.owner, heir.one_off) == (first.owner, first.one_off) and (heir.id in warm) == (
-                first.id in warm
-            )
-            if not alike or heir.stop - first.start > longest:
+            if kind_of(heir) != kind_of(first) or heir.stop - first.start > longest:
                 break
             run.append(heir)
         taken.update(segment.id for segment in run)
@@ -96,10 +97,8 @@ def _compress_checkpoint(folder: Folder, checkpoint: Checkpoint) -> bool:
     except Damage:
         with folder.catalogue.write() as db:
             current = checkpoints.get(db, checkpoint.id)
-            if (
-                not current or current.file != checkpoint.file
-            ):  # Another process has evicted or compressed it.
-                return False
+            if not current or current.file != checkpoint.file:
+                return False  # Another process has evicted or compressed it.
             checkpoints.mark(db, checkpoint, damaged=True)
         raise
     with folder.writer.staging() as staging:
@@ -107,9 +106,8 @@ def _compress_checkpoint(folder: Folder, checkpoint: Checkpoint) -> bool:
         if written.file.size >= checkpoint.size:
             return False
         with staging.commit() as (db, used):
-            if current := checkpoints.get(
-                db, checkpoint.id
-            ):  # Its segment may have been merged into another by now.
+            # Its segment may have been merged into another by now.
+            if current := checkpoints.get(db, checkpoint.id):
                 checkpoints.put(db, current.segment, current.position, written.file, current.clock)
                 used.append(written.file)
     return bool(used)

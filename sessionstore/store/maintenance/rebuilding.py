@@ -63,11 +63,9 @@ def _build(path: Path, backup: Path | None) -> tuple[str, list[Problem]]:
         sources = [source for source in (own, saved) if source]
         target = stack.enter_context(contextlib.closing(database.start_file(draft)))
         with database.transaction(target):
-            copied, lost = (
-                repairs.copy_sessions(own, target, lambda row, _: row.name, is_backup=False)
-                if own
-                else ([], 0)
-            )
+            copied, lost = list[int](), 0
+            if own:
+                copied, lost = repairs.copy_sessions(own, target, lambda row, _: row.name, is_backup=False)
             counts.update(copied=len(copied), lost=lost)
             damaged = _keep_what_reads(target, copied)
             # A store in use keeps its settings: an old backup must not bring back a key that was taken away.

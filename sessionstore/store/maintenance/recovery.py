@@ -102,7 +102,7 @@ def adopt(folder: Folder, paths: list[str]) -> None:
             _attach_tail(folder, *overlap)
     with folder.catalogue.write() as db:
         for row in sessions.oldest_first(db) if orphans else ():
-            holding.record_stored_state(db, row, sessions.read_ids(db, row.id))
+            holding.record_stored_state(db, row.id)
         _attach_checkpoints(db, loose_checkpoints)
     folder.writer.discard(paths)
 

@@ -59,11 +59,7 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
         totals_agree = repairs.totals_agree(db)
         rows = segments.parents_first(db)
         held = checkpoints.every(db)
-        named = {
-            *(segment.path for segment in rows),
-            *(checkpoint.path for checkpoint in held),
-            *ledger.trash(db),
-        }
+        named = {each.path for each in rows} | {each.path for each in held} | set(ledger.trash(db))
         described = {id_: geometries.get(db, id_) for id_ in {segment.geometry for segment in rows}}
     for path in files:
         is_file = disk.exists(folder.root / path) and not disk.is_folder(folder.root / path)
@@ -72,10 +68,7 @@ def verify(folder: Folder, *, repair: bool, progress: Progress | None) -> Report
             found.problems.append(Problem("orphan", path, "no row of the catalogue names this file"))
 
     placed = [
-        (
-            segment,
-            Place(described[segment.geometry], segment.owner, segment.start, prefix_hash, segment.tokens),
-        )
+        (segment, segment.place(described[segment.geometry], prefix_hash))
         for segment, prefix_hash in _prefix_hashes(rows, found)
     ]
     if not totals_agree and not found.bad_segments:  # A misplaced row also spoils what is derived from it.
