@@ -13,7 +13,7 @@ from sessionstore import Geometry, SessionConflict, SessionNotFound, Store
 from sessionstore.common import checks
 from sessionstore.common.units import format_size
 from sessionstore.errors import InvalidInput, StoreError, StoreFull
-from sessionstore.formats import detection
+from sessionstore.formats import inspecting
 from sessionstore.formats.source import UNNAMED, Source
 from sessionstore.runtime import caches
 from sessionstore.store import foreign
@@ -70,7 +70,7 @@ def import_session(
     with contextlib.suppress(SessionNotFound):
         store.session(name, user=user)
         raise SessionConflict(f"user {user!r} already has a session {name!r}; choose another name")
-    with detection.opened(path) as source:
+    with inspecting.open_file(path) as source:
         source.check()
         if source.messages is None and not source.length:
             source.refuse("it holds no complete record")
@@ -146,16 +146,13 @@ def _require_room(store: Store, geometry: Geometry, source: Source, user: str) -
     size = rows * (geometry.bytes_per_token + ID_BYTES) + files * layout.overhead(geometry, user)
     resumable = store.match(geometry, source.tokens, user=user)
     size += sum(its_size for position, its_size in source.checkpoint_sizes.items() if position > resumable)
-    quota, own_pins = (
-        limits.quota_of(user),
-        sum(session.cached_bytes for session in pinned if session.user == user),
-    )
+    own_pins = sum(session.cached_bytes for session in pinned if session.user == user)
     whose = f"--user {shlex.quote(user)} " if user in limits.quotas else ""
     for option, limit, needed in (
         ("--max-tokens", limits.max_tokens, source.length),
         ("--max-sessions", limits.max_sessions, len(pinned) + 1),
         ("--max-bytes", limits.max_bytes, size + (store.stats().pinned_bytes if pinned else 0)),
-        (f"{whose}--max-user-bytes", quota, size + own_pins),
+        (f"{whose}--max-user-bytes", limits.quota_of(user), size + own_pins),
         (
             "--max-user-pinned-bytes",
             limits.max_user_pinned_bytes,

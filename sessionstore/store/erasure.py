@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable
 
 from sessionstore.errors import SessionConflict
-from sessionstore.store import prefix, retention, tokens
+from sessionstore.store import eviction, prefix, tokens
 from sessionstore.store.catalogue import (
+    database,
     entries,
     geometries,
     ledger,
@@ -17,15 +18,14 @@ from sessionstore.store.catalogue import (
     sessions,
     tombstones,
 )
-from sessionstore.store.catalogue.connections import Db
+from sessionstore.store.catalogue.database import DISK_ERRORS, Db
 from sessionstore.store.catalogue.segments import SHARED, Segment
-from sessionstore.store.catalogue.tombstones import Erasure
+from sessionstore.store.catalogue.tombstones import Erasure, Tombstone
+from sessionstore.store.eviction import Protected
 from sessionstore.store.files import reserve
-from sessionstore.store.files.failures import DISK_ERRORS, is_for_lack_of_room
-from sessionstore.store.files.opened import Folder
+from sessionstore.store.files.folder import Folder, is_for_lack_of_room
 from sessionstore.store.removal import Remover, Tally
 from sessionstore.store.results import TurnStart
-from sessionstore.store.retention import Protected
 from sessionstore.store.transcript import positions
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def commit(folder: Folder, erase: Callable[[Db, Tally], None]) -> Tally:
                 erase(db, tally)
             return tally
         except DISK_ERRORS as error:
-            if not is_for_lack_of_room(error, folder.root) or not retention.free_disk(
+            if not is_for_lack_of_room(error, folder.root) or not eviction.free_disk(
                 folder, room, Protected()
             ):
                 raise
@@ -62,14 +62,12 @@ def erase_session(db: Db, user: str, name: str, tally: Tally, if_revision: int |
     if erase_first_turns(db, user, name, tally) and not row:
         return
     row = sessions.require(db, user, name)
-    replica = replicas.of_session(db, row.id)
-    tombstones.add(db, tombstones.new(replica.conversation, replica.version), session=row.id)
+    tombstones.add(db, _tombstone_of(db, row), session=row.id)
     remove_session(db, row, tally)
 
 
 def expire_session(db: Db, row: sessions.Row, tally: Tally) -> None:
-    replica = replicas.of_session(db, row.id)
-    tombstones.add(db, tombstones.new(replica.conversation, replica.version, unused_since=row.used_at))
+    tombstones.add(db, _tombstone_of(db, row, unused_since=row.used_at))
     remove_session(db, row, tally)
 
 
@@ -89,14 +87,6 @@ def erase_words_of(db: Db, conversation: str, user: str | None, tally: Tally) ->
     """The state that no session here leads to. The next sync removes the remote's, unless a session needs it."""
     remote_state.doubt_conversation(db, conversation)
     _erase_entries(db, entries.quoting(db, conversation, user), tally)
-
-
-def _erase_entries(db: Db, found: list[entries.Entry], tally: Tally) -> None:
-    for entry in found:
-        _begin(db, entry.user)
-        entries.delete(db, entry)
-    for entry in found:
-        Remover(db, "deleted", tally).unneeded_from(entry.segment)
 
 
 def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
@@ -130,28 +120,13 @@ def erase_state_of(db: Db, row: sessions.Row, tally: Tally) -> None:
             remover.unneeded_from(top.id if segments.get(db, top.id) else top.parent)
 
 
-def _opening_length(db: Db, row: sessions.Row) -> int:
-    """How many ids an unrelated prompt may share: the system prompt, the template's words, and a few more."""
-    system_end, first_end = 0, row.length
-    for message in sessions.first_messages(db, row.id, 2):
-        start, end = positions(message)
-        if message.get("role") != "system" or system_end:
-            if start is not None and end is not None:
-                return start + min(_COMMON_FIRST_TOKENS, (end - start) // 2)
-            first_end = min(first_end, end or first_end)
-            break
-        system_end = min(end or 0, row.length - 1)
-    return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
-
-
 def erase_most_sessions(folder: Folder, user: str) -> Tally:
     """In short transactions, so that nobody waits long for `erase_user`, which takes the rest and binds the others."""
     total = Tally()
 
     def erase_some(db: Db, tally: Tally) -> None:
         for row in sessions.page(db, user, None, _SESSIONS_PER_TRANSACTION):
-            replica = replicas.of_session(db, row.id)
-            tombstones.add(db, tombstones.new(replica.conversation, replica.version))
+            tombstones.add(db, _tombstone_of(db, row))
             remove_session(db, row, tally)
 
     while True:
@@ -184,14 +159,69 @@ def obey_erasure(db: Db, erasure: Erasure) -> None:
         return _carry_out(db, erasure, Tally())
     for user in sessions.users(db):
         if tombstones.concerns(erasure, user) and not erasure.anonymous_only:
-            for replica in replicas.select(db, "user = ?", (user,)):
-                known = remote_log.as_list({*json.loads(replica.known_erasures), erasure.id})
+            for replica in replicas.of_user(db, user):
+                known = database.as_list({*json.loads(replica.known_erasures), erasure.id})
                 replicas.put(db, replica._replace(known_erasures=known))
             log.warning(
                 "user %r was erased on the remote before this store joined it; their sessions here stay",
                 user,
                 extra={"notice": True},
             )
+
+
+def require_not_erased(db: Db, user: str, turn: TurnStart, *, names_session: bool) -> None:
+    """A turn's rows spell its whole history, so storing them after a delete would bring that back.
+
+    Another board's delete had not seen this turn, which therefore keeps the session.
+    """
+    if turn.erasures == ledger.totals(db).erasures_begun:
+        return
+    if turn.session and tombstones.is_deleted_here(db, turn.session.id):
+        raise SessionConflict(f"session {turn.session.name!r} was deleted during this turn")
+    if ledger.last_erasure_of(db, user, anonymous=turn.name is None) > turn.erasures:
+        raise SessionConflict(f"the state of user {user!r} was erased during this turn")
+    has_lost_session = turn.session and not sessions.find_by_id(db, user, turn.session.id)
+    if not names_session and (
+        has_lost_session or (turn.quotes and not replicas.of_conversation(db, turn.quotes))
+    ):
+        raise SessionConflict("the conversation of this state was deleted during this turn")
+
+
+def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tally: Tally) -> None:
+    """Shared rows go too: what is bad for one user is bad for all."""
+    remover = Remover(db, "discarded", tally)
+    if geometry is not None:
+        found = remote_state.matches(db, geometry, user, ids, start, doubtful=True)
+        remote_state.set_fate(db, [record.object for record, _ in found], remote_state.Fate.GOES)
+    while (path := prefix.walk(db, geometry, user, ids)).length > start:
+        remover.from_position(path.up_to(start + 1).segments[-1], start)
+
+
+def _tombstone_of(db: Db, row: sessions.Row, unused_since: float | None = None) -> Tombstone:
+    replica = replicas.of_session(db, row.id)
+    return tombstones.new(replica.conversation, replica.version, unused_since)
+
+
+def _erase_entries(db: Db, found: list[entries.Entry], tally: Tally) -> None:
+    for entry in found:
+        _begin(db, entry.user)
+        entries.delete(db, entry)
+    for entry in found:
+        Remover(db, "deleted", tally).unneeded_from(entry.segment)
+
+
+def _opening_length(db: Db, row: sessions.Row) -> int:
+    """How many ids an unrelated prompt may share: the system prompt, the template's words, and a few more."""
+    system_end, first_end = 0, row.length
+    for message in sessions.first_messages(db, row.id, 2):
+        start, end = positions(message)
+        if message.get("role") != "system" or system_end:
+            if start is not None and end is not None:
+                return start + min(_COMMON_FIRST_TOKENS, (end - start) // 2)
+            first_end = min(first_end, end or first_end)
+            break
+        system_end = min(end or 0, row.length - 1)
+    return max(0, system_end + min(_LONGEST_TEMPLATE_OPENING, (first_end - system_end) // 2))
 
 
 def _carry_out(db: Db, erasure: Erasure, tally: Tally) -> None:
@@ -213,36 +243,6 @@ def _carry_out(db: Db, erasure: Erasure, tally: Tally) -> None:
         entries.forget_prompts(db, user)
         for top in segments.roots_of(db, user):
             _erase_below(Remover(db, "deleted", tally), top, top.start, keep_former_branches=True)
-
-
-def require_not_erased(db: Db, user: str, turn: TurnStart, *, names_session: bool) -> None:
-    """A turn's rows spell its whole history, so storing them after a delete would bring that back.
-
-    Another board's delete had not seen this turn, which therefore keeps the session.
-    """
-    if turn.erasures == ledger.totals(db).erasures_begun:
-        return
-    if turn.session and tombstones.is_deleted_here(db, turn.session.id):
-        raise SessionConflict(f"session {turn.session.name!r} was deleted during this turn")
-    if ledger.last_erasure_of(db, user, anonymous=turn.name is None) > turn.erasures:
-        raise SessionConflict(f"the state of user {user!r} was erased during this turn")
-    has_lost_session = turn.session and not sessions.select(
-        db, "id = ? AND user = ?", (turn.session.id, user)
-    )
-    if not names_session and (
-        has_lost_session or (turn.quotes and not replicas.of_conversation(db, turn.quotes))
-    ):
-        raise SessionConflict("the conversation of this state was deleted during this turn")
-
-
-def discard(db: Db, geometry: int | None, user: str, ids: bytes, start: int, tally: Tally) -> None:
-    """Shared rows go too: what is bad for one user is bad for all."""
-    remover = Remover(db, "discarded", tally)
-    if geometry is not None:
-        found = remote_state.matches(db, geometry, user, ids, start, doubtful=True)
-        remote_state.set_fate(db, [record.object for record, _ in found], remote_state.Fate.GOES)
-    while (path := prefix.walk(db, geometry, user, ids)).length > start:
-        remover.from_position(path.up_to(start + 1).segments[-1], start)
 
 
 def _begin(db: Db, user: str) -> None:
