@@ -54,3 +54,9 @@ def test_links_and_named_tests_exist(page):
         link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()
     ] == []
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    files = [f"/{path}" for folder in ("sessionstore", "engine") for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"[\w/]+\.py\b", (ROOT / "docs/architecture.md").read_text())
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

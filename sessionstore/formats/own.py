@@ -18,7 +18,7 @@ from sessionstore.store.files.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOK
 from sessionstore.store.files.rows import BATCH_BYTES, byte_view
 from sessionstore.store.geometry import Geometry, Shapes, State, numpy_dtype, size_of
 from sessionstore.store.results import Message, Session
-from sessionstore.store.transcript import Transcript, metadata_text, without_positions
+from sessionstore.store.transcript import Transcript, has_guessed_ends, metadata_text, without_positions
 
 SESSION_FORMAT = "sessionstore-session-1"
 TRANSCRIPT_FORMAT = "sessionstore-transcript-1"
@@ -101,6 +101,8 @@ class _OwnFile(Source):
             self.messages, self.metadata = record["messages"], record["metadata"]
             Transcript(record["messages"], len(self.tokens)).check_new(0, b"")
             metadata_text(self.metadata)
+            if has_guessed_ends(self.geometry.model, self.metadata):
+                self.messages = list(map(without_positions, record["messages"]))
         except KeyError as error:
             self.refuse(f"field {error} is missing")
         except (ValueError, TypeError, RecursionError) as error:

@@ -24,7 +24,7 @@ from sessionstore.store.catalogue.remote_log import Settings
 from sessionstore.store.catalogue.remote_state import Record
 from sessionstore.store.files.rows import Rows, byte_view
 from sessionstore.store.geometry import Geometry, State, numpy_dtype, shapes_of
-from sessionstore.store.transcript import Transcript
+from sessionstore.store.transcript import Transcript, has_guessed_ends, without_positions
 
 FORMAT = 2
 MARKER = "sessionstore"
@@ -146,6 +146,8 @@ def _format_1_entry(entry: dict[str, Any]) -> dict[str, Any]:
 def _format_1_transcript(name: str, document: dict[str, Any]) -> dict[str, Any]:
     """Only the log said which version it is. Without that, it is the first one of a conversation of its own."""
     version = f'{{"{xxhash.xxh3_64_hexdigest(name.encode())[:12]}":1}}'
+    if has_guessed_ends(json.loads(document["geometry"])["model"], json.loads(document["metadata"])):
+        document = document | {"messages": list(map(without_positions, document["messages"]))}
     hashes = tokens.token_hash(base64.b64decode(document["ids"])), Transcript(document["messages"], 0).digest
     return document | {
         "piece": _format_1_piece(name, name.rpartition("/")[2], version, document["used_at"], 0, False),

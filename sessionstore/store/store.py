@@ -338,6 +338,18 @@ class Store:
         with self.folder.reading() as db:
             return sessions.read(db, _session(db, name, user))
 
+    def name_of(self, id: int, *, user: str = DEFAULT_USER) -> str:
+        """Find a session's name.
+
+        Args:
+            id: The session's `id`, which stays the same when it is renamed.
+
+        Raises:
+            SessionNotFound: The user has no session with that id.
+        """
+        with self.folder.reading() as db:
+            return session_rows.require_by_id(db, _user_name(user), checks.integer(id, "id")).name
+
     def sessions(
         self,
         *,

@@ -1,7 +1,9 @@
 """The messages that a caller offers for a session."""
 
 import json
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import xxhash
 
@@ -85,6 +87,12 @@ def without_positions(message: Message) -> Message:
     """For a message that leaves the ids in which those were positions."""
     own = ("end",) if positions(message)[0] is None else ("start", "end")
     return {key: value for key, value in message.items() if key not in own}
+
+
+def has_guessed_ends(identity: str, metadata: dict[str, Any]) -> bool:
+    """Whether this is a llama.cpp session of the first release, whose messages' ends only kept their order."""
+    is_ours = re.fullmatch(r"llama\.cpp( weights=.* probe=\w+|, without state)", identity)
+    return bool(is_ours) and "llama_args" not in metadata
 
 
 def metadata_text(metadata: object) -> str:

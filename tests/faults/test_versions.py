@@ -1,6 +1,7 @@
 """Stores of every released format open whole. `python -m tests.faults.test_versions DIR` writes today's."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from sessionstore import Geometry, Store, StoreError
+from sessionstore.formats import export_session, import_session
+from sessionstore.remote import vault
 from sessionstore.store.catalogue import database
 from tests.support.state import GEOMETRY, HYBRID, ids, load, said, save, snapshot
 
@@ -93,6 +96,35 @@ def test_a_delete_gives_space_back_in_a_released_store_too(tmp_path):
         save(store, ids(3), "large", messages=said("x" * 3_000_000))
         store.delete("large")
         assert (root / "catalogue.db").stat().st_size < 450_000 and store.verify().ok
+
+
+@pytest.mark.parametrize("way", ["store", "export", "remote"])
+def test_the_ends_that_the_first_release_guessed_are_dropped_and_no_others(tmp_path, way):
+    ours = Geometry("llama.cpp weights=1 probe=2", GEOMETRY.planes)
+    kinds = {"guessed": (ours, {}), "found": (ours, {"llama_args": []})}
+    kinds["another program's"] = Geometry("llama.cpp of mine", GEOMETRY.planes), {}
+    plain = said("é\n", "b")
+    placed = [message | {"end": 8 + number} for number, message in enumerate(plain)]
+    with Store(tmp_path / "old") as store:
+        for name, (geometry, metadata) in kinds.items():
+            store.save(geometry, ids(9), None, session=name, messages=placed, metadata=metadata)
+    query(tmp_path / "old", f"PRAGMA user_version = {8 if way == 'store' else len(database.migrations())}")
+    with Store(tmp_path / "old") as store:
+        for number, (name, (geometry, metadata)) in enumerate(kinds.items()):
+            if way == "export":
+                path = export_session(store, name, tmp_path / f"{number}.json").path
+                found = store.session(import_session(store, path).session).messages
+            elif way == "remote":
+                document = {
+                    "geometry": geometry.to_json(),
+                    "metadata": json.dumps(metadata),
+                    "messages": placed,
+                }
+                found = vault._from_format_1("t/1", document | {"ids": "", "used_at": 0})["messages"]
+            else:
+                found = store.session(name).messages
+            assert found == (plain if name == "guessed" else placed)
+        assert store.verify().problems == ()
 
 
 def query(root, sql):

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field
 
-from sessionstore import InvalidInput, Session, SessionSummary, Store, StoreFull
+from sessionstore import InvalidInput, Session, SessionSummary, StoreFull
 from sessionstore.common import checks
 from sessionstore.common.units import parse_count
 from sessionstore.conversation import thinking
@@ -25,7 +25,6 @@ from sessionstore.server.dialects import openai
 from sessionstore.server.errors import Refusal
 from sessionstore.server.routes.responses import RESPONSE_PREFIX
 from sessionstore.server.services import Kept, Served, User, kept_store
-from sessionstore.store.catalogue import sessions
 
 router = APIRouter(prefix="/v1")
 
@@ -90,15 +89,10 @@ async def _name(
         raise InvalidInput("name the session once: in the path, or as /v1/sessions/-?name= or ?id=")
     if id is not None:
         wanted = checks.integer(parse_count(id), "id")
-        return await asyncio.to_thread(_name_by_id, await kept_store(services, user), user, wanted)
+        return await asyncio.to_thread((await kept_store(services, user)).name_of, wanted, user=user)
     return checks.name(
         unquote(session, errors="surrogateescape") if name is None else name, "a session's name"
     )
-
-
-def _name_by_id(store: Store, user: str, id_: int) -> str:
-    with store.folder.reading() as db:
-        return sessions.require_by_id(db, user, id_).name
 
 
 Name = Annotated[str, Depends(_name)]

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import apsw
 
 from sessionstore.errors import StoreError
-from sessionstore.store import words
+from sessionstore.store import transcript, words
 from sessionstore.store.catalogue import versions
 from sessionstore.store.files import disk
 
@@ -73,6 +73,8 @@ def configure(db: Db) -> Db:
     # The triggers that fill the search index call these.
     db.create_scalar_function("terms_of", _terms_of, 1)
     db.create_scalar_function("crc32", _crc32, 1)
+    db.create_scalar_function("has_guessed_ends", _has_guessed_ends, 2)
+    db.create_scalar_function("hash_of_messages", _hash_of_messages, 1)
     # Migration 6 fills an index with these, and migration 7 drops it.
     for name in ("name_terms", "message_terms"):
         db.create_scalar_function(name, lambda *_: "", 2)
@@ -197,6 +199,19 @@ def _terms_of(*values: Any) -> bytes:
 
 def _crc32(*values: Any) -> int:
     return zlib.crc32(*values)
+
+
+def _has_guessed_ends(*values: Any) -> bool:
+    with contextlib.suppress(ValueError, TypeError, KeyError):  # A damaged row must not stop a migration.
+        geometry, metadata = map(json.loads, values)
+        return transcript.has_guessed_ends(geometry["model"], metadata)
+    return False
+
+
+def _hash_of_messages(*values: Any) -> bytes | None:
+    with contextlib.suppress(ValueError, TypeError):
+        return transcript.Transcript(json.loads(b"[%b]" % values), 0).digest
+    return None
 
 
 def _migrate(db: Db) -> None:
