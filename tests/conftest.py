@@ -1,8 +1,13 @@
+import contextlib
+import functools
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from sessionstore import Store
 from sessionstore.runtime import caches
+from tests.support import commands, forking
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +24,18 @@ def private_folders(tmp_path_factory, pytestconfig):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each command would compile the package anew.
         patch.setenv("SESSIONSTORE_DIR", str(tmp_path_factory.mktemp("default") / "store"))
         patch.setenv("SESSIONSTORE_CACHE", str(cache))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cheap_processes(private_folders):
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        # These threads spin while they wait for each other, which is slow when other tests hold the cores.
+        patch.setenv("LLAMA_ARG_THREADS", "1")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        if sys.platform == "linux":  # macOS's own libraries do not survive a fork.
+            parent = functools.cache(lambda: stack.enter_context(contextlib.closing(forking.Parent())))
+            patch.setattr(commands, "parent", parent)
         yield
 
 

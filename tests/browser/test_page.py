@@ -137,11 +137,8 @@ def test_links_older_conversations_and_names_that_exist(page, server, store):
 
     page.route("**/messages?*", take_the_name, times=1)
     send(page, "chat 0")
-    assert [questions(store)[f"chat 0{ending}"] for ending in ("", " (2)", " (3)")] == [
-        ["Hi"],
-        ["Hi"],
-        ["chat 0"],
-    ]
+    asked = [questions(store)[f"chat 0{ending}"] for ending in ("", " (2)", " (3)")]
+    assert asked == [["Hi"], ["Hi"], ["chat 0"]]
 
 
 def test_a_turn_that_came_meanwhile_costs_no_reply_and_is_not_erased_unseen(page, server, store):

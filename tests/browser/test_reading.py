@@ -95,11 +95,7 @@ class TestPictures:
         box(page).focus()
         send(page, "What is it?")
         page.reload()
-        assert (
-            page.locator("article.user img").evaluate("(img) => img.decode().then(() => img.naturalWidth)")
-            == 48
-        )
-        assert [part["type"] for part in store.session("What is it?").messages[0]["content"]] == [
-            "image_url",
-            "text",
-        ]
+        picture = page.locator("article.user img")
+        assert picture.evaluate("(img) => img.decode().then(() => img.naturalWidth)") == 48
+        parts = store.session("What is it?").messages[0]["content"]
+        assert [part["type"] for part in parts] == ["image_url", "text"]

@@ -11,6 +11,7 @@ import pytest
 from sessionstore import Store
 from tests.support.commands import COMMAND, refusal, report, run, start
 from tests.support.models import REAL, TINY, tiny_copy
+from tests.support.state import contents
 
 pytestmark = pytest.mark.usefixtures("cached_kernels")
 
@@ -31,21 +32,10 @@ cli.main()
 def test_a_real_chat_survives_sigkill(tmp_path):
     first, second = "My name is Ada and I live in Turin.", "Where do I live?"
     never_stopped = tmp_path / "never stopped"
-    run(
-        "chat",
-        "--store",
-        never_stopped,
-        "--model",
-        REAL,
-        "-s",
-        "trip",
-        "--system",
-        "Be brief.",
-        *GREEDY,
-        stdin=f"{first}\n{second}\n",
-    )
+    chat = ("chat", "--model", REAL, "-s", "trip", "--system", "Be brief.", *GREEDY)
+    run(*chat, "--store", never_stopped, stdin=f"{first}\n{second}\n")
     store = ("--store", tmp_path / "killed")
-    with start("chat", *store, "--model", REAL, "-s", "trip", "--system", "Be brief.", *GREEDY) as chat:
+    with start(*chat, *store) as chat:
         print(first, file=chat.stdin, flush=True)
         next(line for line in chat.stderr if line.startswith("computed"))
         chat.kill()
@@ -57,10 +47,8 @@ def test_a_real_chat_survives_sigkill(tmp_path):
     after, expected = report("show", "trip", *store), report("show", "trip", "--store", never_stopped)
     assert (after["tokens"], after["messages"]) == (expected["tokens"], expected["messages"])
     assert resumed.stdout == expected["messages"][-1]["content"] + "\n" and "Turin" in resumed.stdout
-    assert (
-        sum(map(int, re.findall(r"fed (\d+)", resumed.stderr)))
-        == after["cached_tokens"] - before["cached_tokens"]
-    )
+    fed = sum(map(int, re.findall(r"fed (\d+)", resumed.stderr)))
+    assert fed == after["cached_tokens"] - before["cached_tokens"]
     assert f"resumed {before['cached_tokens']} tokens from disk in" in resumed.stderr
 
 
@@ -71,13 +59,8 @@ def test_a_downloaded_model_needs_no_network(tmp_path):
     hub.locate(REAL)
     done = run("chat", "--store", tmp_path, "-m", REAL, *GREEDY, "Hi", PYTHONPROFILEIMPORTTIME=1)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
-    assert "tokenizers" in imported and not imported & {
-        "huggingface_hub",
-        "httpx",
-        "http",
-        "numba",
-        "ml_dtypes",
-    }
+    needless = {"huggingface_hub", "httpx", "http", "numba", "ml_dtypes"}
+    assert "tokenizers" in imported and not imported & needless
 
 
 def test_without_a_name_it_says_how_to_resume_and_the_state_type_is_remembered(tiny, tmp_path):
@@ -91,25 +74,12 @@ def test_without_a_name_it_says_how_to_resume_and_the_state_type_is_remembered(t
 @pytest.mark.parametrize("typed", [b"\xef\xbb\xbfOne\r\n\r\n  Two  ", b"One\nTwo\n"])
 def test_each_piped_line_is_a_turn(tiny, store, typed):
     run("chat", "--store", store.path, "-m", tiny, "-s", "s", *GREEDY, stdin=typed)
-    assert [message["content"] for message in store.session("s").messages[::2]] == ["One", "Two"]
+    assert contents(store, "s")[::2] == ["One", "Two"]
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_the_work(store):
-    with start(
-        *(
-            "chat",
-            "--store",
-            store.path,
-            "-m",
-            REAL,
-            "-s",
-            "s",
-            "--temperature",
-            0,
-            "Write a very long story.",
-        ),
-        stdin=subprocess.DEVNULL,
-    ) as chat:
+    options = ("--store", store.path, "-m", REAL, "-s", "s", "--temperature", 0)
+    with start("chat", *options, "Write a very long story.", stdin=subprocess.DEVNULL) as chat:
         shown = chat.stdout.read(10)
         chat.send_signal(signal.SIGINT)
         shown += chat.stdout.read()
@@ -118,11 +88,14 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_work(store):
     assert session.messages[-1]["content"] + "\n" == shown and session.cached_tokens == session.length - 1
 
 
-def test_on_a_terminal_a_full_context_goes_on_in_one_step(tiny, store):
+@pytest.fixture
+def cramped(tiny, store):
+    return "chat", "--store", store.path, "-m", tiny, "-s", "old", "--context", 130, *GREEDY
+
+
+def test_on_a_terminal_a_full_context_goes_on_in_one_step(cramped, store):
     ours, theirs = pty.openpty()
-    with start(
-        "chat", "--store", store.path, "-m", tiny, "-s", "old", "--context", 130, *GREEDY, stdin=theirs
-    ) as chat:
+    with start(*cramped, stdin=theirs) as chat:
         os.write(ours, f"{'a' * 40}\n{'b' * 40}\ny\n/exit\n".encode())
         told = chat.communicate()[1]
     os.close(ours), os.close(theirs)
@@ -131,11 +104,10 @@ def test_on_a_terminal_a_full_context_goes_on_in_one_step(tiny, store):
     assert [store.session(name).messages[0]["content"] for name in ("old", new)] == ["a" * 40, "b" * 40]
 
 
-def test_in_a_pipe_a_full_context_names_the_flag(tiny, store):
-    chat = ("chat", "--store", store.path, "-m", tiny, "-s", "old", "--context", 130, *GREEDY)
-    run(*chat, "a" * 40)
-    assert "--continue-as NAME" in refusal(*chat, "b" * 40)
-    run(*chat, "--continue-as", "new", "b" * 40)
+def test_in_a_pipe_a_full_context_names_the_flag(cramped, store):
+    run(*cramped, "a" * 40)
+    assert "--continue-as NAME" in refusal(*cramped, "b" * 40)
+    run(*cramped, "--continue-as", "new", "b" * 40)
     assert {session.name for session in store.sessions()} == {"old", "new"}
 
 
@@ -165,33 +137,9 @@ def test_bad_input_gets_one_line_and_stores_nothing(tiny, store, tmp_path):
     assert store.stats().sessions == store.stats().segments == 0
 
 
-@pytest.mark.thorough
-def test_no_save_compiles_the_kernels_only_once(tiny, tmp_path):
-    told = [
-        run("chat", "--no-save", "-m", tiny, *GREEDY, "Hi", SESSIONSTORE_CACHE=tmp_path / "c").stderr
-        for _ in "12"
-    ]
-    assert ["compiling" in text for text in told] == [True, False]
-    assert [path.name for path in (tmp_path / "c").iterdir()] == ["kernels"]
-
-
-def test_continue_as_can_be_given_again(tiny, store):
+def test_continue_as_can_be_given_again(cramped, store):
     for letter in "abc":
-        run(
-            "chat",
-            "--store",
-            store.path,
-            "-m",
-            tiny,
-            "-s",
-            "old",
-            "--context",
-            130,
-            *GREEDY,
-            "--continue-as",
-            "new",
-            letter * 40,
-        )
+        run(*cramped, "--continue-as", "new", letter * 40)
     assert [session.name for session in store.sessions()] == ["new-2", "new", "old"]
 
 

@@ -73,11 +73,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             for number, name in enumerate(FILES)
         ]
         about = {"id": "owner/m-GGUF", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in FILES]}
-        body = (
-            b"GGUF"
-            if "/resolve/" in self.path
-            else json.dumps(listed if "/tree/" in self.path else about).encode()
-        )
+        facts = listed if "/tree/" in self.path else about
+        body = b"GGUF" if "/resolve/" in self.path else json.dumps(facts).encode()
         self.send_response(200)
         for name, value in {
             "Content-Length": len(body),
@@ -95,11 +92,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def test_a_quantisation_is_downloaded_alone_and_then_needs_no_network(tmp_path):
     def locate(name):
         program = "import sys; from sessionstore.cli import ggufs; print(ggufs.locate(sys.argv[1]))"
-        environment = {
-            "HF_HOME": tmp_path,
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
+        url = f"http://127.0.0.1:{hub.server_port}"
+        environment = {"HF_HOME": tmp_path, "HF_ENDPOINT": url, "HF_HUB_DISABLE_TELEMETRY": "1"}
         return subprocess.check_output(
             [sys.executable, "-c", program, name], env=environment, text=True
         ).strip()

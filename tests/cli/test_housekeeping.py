@@ -63,10 +63,8 @@ def test_prune_rehearses_then_evicts_and_keeps_transcripts_and_pins(at, store):
     rehearsed = report("prune", *at, "--max-bytes", "0 kb", "--dry-run")
     assert store.session("short").cached_tokens == 101
     assert report("prune", *at, "--max-bytes", "0 kb") == rehearsed
-    assert [(s.cached_tokens, s.message_count) for s in store.sessions(user="default")] == [
-        (100, 1),
-        (300, 1),
-    ]
+    left = [(each.cached_tokens, each.message_count) for each in store.sessions(user="default")]
+    assert left == [(100, 1), (300, 1)]
     run("unpin", "long", *at)
     assert report("prune", *at, "--older-than", "12 hours")["tokens"] == 0
     assert report("prune", *at, "--keep", 0)["tokens"] == 300
@@ -89,28 +87,17 @@ def test_limits_are_set_cleared_and_kept(at, store):
     run("limits", *at, "--max-bytes", "1.5GiB", "--max-sessions", 8, "--max-tokens", "8k")
     run("limits", *at, "--max-sessions", "None")
     run("limits", *at, "--user", "ada", "--max-user-bytes", "2 gb")
-    assert report("limits", *at) == {
-        "max_bytes": 3 * 2**29,
-        "max_sessions": None,
-        "max_tokens": 8192,
-        "max_user_bytes": None,
-        "quotas": {"ada": 2 * 10**9},
-        "max_user_pinned_bytes": None,
-        "max_user_transcript_bytes": None,
-        "max_daily_write_bytes": None,
-    }
+    given = {"max_bytes": 3 * 2**29, "max_sessions": None, "max_tokens": 8192, "quotas": {"ada": 2 * 10**9}}
+    others = ["max_user_bytes", "max_user_pinned_bytes", "max_user_transcript_bytes", "max_daily_write_bytes"]
+    assert report("limits", *at) == given | dict.fromkeys(others)
     assert "not a size" in refusal("limits", *at, "--max-bytes", "-1", status=2)
     run("pin", "long", *at)
     assert "pin" in run("limits", *at, "--max-bytes", "1K").stderr
 
 
 def test_sizes_and_ages_are_read_as_people_type_them():
-    assert [units.parse_size(text) for text in ("2G", " 2 gb", "1.5GiB", "1,000")] == [
-        2**31,
-        2 * 10**9,
-        3 * 2**29,
-        1000,
-    ]
+    sizes = {"2G": 2**31, " 2 gb": 2 * 10**9, "1.5GiB": 3 * 2**29, "1,000": 1000}
+    assert {text: units.parse_size(text) for text in sizes} == sizes
     assert [units.parse_age(text) for text in ("7d", "12 Hours", "1h 30m")] == [604_800, 43_200, 5400]
 
 
@@ -132,10 +119,8 @@ def test_the_weight_cache_shows_in_stats_and_can_be_removed(tiny, store, tmp_pat
     monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
     Engine.load(tiny, store=store)
     (tmp_path / "cache" / "weights" / "mine.txt").write_text("not ours")
-    assert (
-        report("stats", "--store", store.path)["cache"]["bytes"]
-        > (tiny / "model.safetensors").stat().st_size / 2
-    )
+    size = (tiny / "model.safetensors").stat().st_size
+    assert report("stats", "--store", store.path)["cache"]["bytes"] > size / 2
     run("prune", "--cache", "--store", store.path)
     assert [path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()] == ["mine.txt"]
 
@@ -160,16 +145,8 @@ def test_looking_creates_no_store(command, status, tmp_path):
 
 def test_housekeeping_loads_no_engine_web_or_hub_code(at):
     imported = set(re.findall(r"\| +([\w.]+)", run("ls", *at, PYTHONPROFILEIMPORTTIME=1).stderr))
-    heavy = {
-        "sessionstore.engine",
-        "sessionstore.server",
-        "tokenizers",
-        "llvmlite",
-        "huggingface_hub",
-        "fastapi",
-        "httpx",
-        "pydantic",
-    }
+    libraries = {"tokenizers", "llvmlite", "huggingface_hub", "fastapi", "httpx", "pydantic"}
+    heavy = {"sessionstore.engine", "sessionstore.server", *libraries}
     assert "apsw" in imported and not imported & heavy
 
 
@@ -181,10 +158,8 @@ def test_a_shell_completes_session_names(store):
         "_SESSIONSTORE_COMPLETE": "complete_bash",
     }
     script = Path(sys.executable).with_name("sessionstore")
-    assert (
-        subprocess.check_output([script], env=os.environ | words | {"SESSIONSTORE_DIR": str(store.path)})
-        == b"trip\n"
-    )
+    variables = os.environ | words | {"SESSIONSTORE_DIR": str(store.path)}
+    assert subprocess.check_output([script], env=variables) == b"trip\n"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can work in another account's store")
@@ -211,11 +186,9 @@ def test_what_could_be_misread_is_refused(at):
 
 
 def test_the_numbers_of_stats_agree_with_each_other(store):
-    (
-        save(store, ids(30), "a", user="ada"),
-        save(store, ids(50), "b", user="bob"),
-        save(store, ids(7, 900), user="bob"),
-    )
+    save(store, ids(30), "a", user="ada")
+    save(store, ids(50), "b", user="bob")
+    save(store, ids(7, 900), user="bob")
     load(store, ids(40), user="ada"), load(store, [5], user="ada")
     store.delete_user("bob", anonymous_only=True)
     whole, hers = (

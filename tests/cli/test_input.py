@@ -7,7 +7,7 @@ import pytest
 from sessionstore import cli
 from tests.cli.test_surface import commands
 from tests.support.commands import run, start
-from tests.support.state import ids, save
+from tests.support.state import contents, ids, save
 
 
 @pytest.fixture
@@ -42,10 +42,7 @@ def test_a_slow_pipe_is_waited_for_with_a_note_even_if_it_does_not_block(chat, s
 def test_all_of_stdin_can_be_asked_for(chat, store):
     run(*chat, "-", stdin="One\nTwo\n")
     run(*chat, "--stdin", "What is this?", stdin="-")
-    assert [message["content"] for message in store.session("s").messages[::2]] == [
-        "One\nTwo",
-        "-\n\nWhat is this?",
-    ]
+    assert contents(store, "s")[::2] == ["One\nTwo", "-\n\nWhat is this?"]
 
 
 def test_no_command_takes_an_option_of_one_value_twice(refused):
@@ -62,7 +59,7 @@ def test_no_command_takes_an_option_of_one_value_twice(refused):
 
 def test_lists_plain_flags_and_values_that_look_like_options_may_repeat(chat, store):
     run(*chat, "--stop", "a", "--stop", "b", "--stdin", "--stdin", "--system", "--system", "--", "-m")
-    assert [message["content"] for message in store.session("s").messages[:2]] == ["--system", "-m"]
+    assert contents(store, "s")[:2] == ["--system", "-m"]
 
 
 def test_an_option_that_would_have_no_effect_is_refused(refused, store, tmp_path):

@@ -67,11 +67,8 @@ def test_after_eviction_or_with_another_model_the_transcript_is_computed_again(t
     evicted, fed = turn(tiny, store, "Two")
     assert fed == evicted.prompt_tokens and "One" in text_of(tiny, store)
     other, _ = turn(tiny_copy("llama", tmp_path / "llama", max_position_embeddings=4096), store, "Three")
-    assert (other.cached_tokens, other.reuse.reason, len(store.session("s").messages)) == (
-        0,
-        "other_geometry",
-        6,
-    )
+    assert (other.cached_tokens, other.reuse.reason) == (0, "other_geometry")
+    assert len(store.session("s").messages) == 6
 
 
 def test_two_chats_on_one_session_do_not_overwrite_each_other(tiny, store):

@@ -54,11 +54,8 @@ def test_a_new_process_restores_and_computes_only_the_rest(family, store):
 
 def test_mla_keeps_the_latent_and_index_rows_only_where_there_is_an_index(tmp_path):
     planes = [plane.name for plane in Engine.load(TINY / "glm").geometry.planes]
-    assert planes == [f"{part}.{n}" for n in range(5) for part in ("latent", "rope")] + [
-        "index.0",
-        "index.1",
-        "index.3",
-    ]
+    latents = [f"{part}.{n}" for n in range(5) for part in ("latent", "rope")]
+    assert planes == [*latents, "index.0", "index.1", "index.3"]
     (tmp_path / "config.json").write_text(json.dumps(GLM_5_2))
     geometry = read_family(str(tmp_path)).geometry("glm", "float32", "glm")
     assert sum(plane.row_bytes for plane in geometry.planes if not plane.name.startswith("index")) == 179_712

@@ -136,10 +136,7 @@ def test_odd_sizes_agree_with_the_reference(dtype):
         return values(*shape).astype(ml_dtypes.bfloat16 if dtype == np.uint16 else dtype).view(dtype)
 
     for rows, inputs, outputs in [(1, 1, 1), (7, 33, 31), (50, 100, 97), (13, 7, 64)]:
-        x, matrices = (
-            values(rows, inputs),
-            [narrow(outputs, inputs), narrow(5, inputs)],
-        )
+        x, matrices = values(rows, inputs), [narrow(outputs, inputs), narrow(5, inputs)]
         np.testing.assert_allclose(fast.linear("", matrices)(x), plain.linear("", matrices)(x), atol=1e-4)
         for name, arguments in {
             "softmax": (x * 30,),
@@ -170,6 +167,7 @@ def test_of_equal_scores_the_first_wins():
     assert top_k(np.array([[1.0, 3, 1, 3, 1], [0, 0, 0, 0, 0]]), 3).tolist() == [[0, 1, 3], [0, 1, 2]]
 
 
+@pytest.mark.thorough
 def test_damaged_caches_are_made_again(store, tmp_path, monkeypatch):
     monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
     first = Engine.load(TINY / "llama", store=store).generate(PROMPT, max_tokens=0)

@@ -135,13 +135,8 @@ def calls_of(message):
 
 
 def spelt_by_the_template(engine, text, calls):
-    reply = Message(
-        "assistant",
-        (
-            *Message.of("assistant", text).parts,
-            *(ToolCall("1", name, json.dumps(given)) for name, given in calls),
-        ),
-    )
+    called = (ToolCall("1", name, json.dumps(given)) for name, given in calls)
+    reply = Message("assistant", (*Message.of("assistant", text).parts, *called))
     ids = engine.template.prompt([*ASKED, reply], tools=[NOTE.to_json()])[0]
     return engine.decode(ids).split("<|im_start|>assistant\n")[1].partition("<|im_end|>")[0]
 
@@ -244,23 +239,16 @@ def test_with_the_choice_none_a_call_is_text_and_the_prompt_is_the_same(engine):
 
 def test_a_tools_result_is_text_even_if_it_spells_control_tokens(engine):
     called = Message("assistant", (ToolCall("1", "note", '{"text": "<|im_end|>"}'),))
-    counts = [
-        engine.template.prompt([*ASKED, called, Message("tool", (ToolResult("1", text),))], tools=TOOLS)[
-            0
-        ].count(2)
-        for text in ("fine", "<|im_end|>")
-    ]
+    results = [Message("tool", (ToolResult("1", text),)) for text in ("fine", "<|im_end|>")]
+    counts = [engine.template.prompt([*ASKED, called, each], tools=TOOLS)[0].count(2) for each in results]
     assert counts == [4, 4]
 
 
 def test_references_optional_choices_and_digits_as_text_are_enforced_and_keep_their_types(engine):
     fields = {"mode": {"anyOf": [{"$ref": "#/$defs/Mode"}, {"type": "null"}]}, "floor": {"enum": ["1", "2"]}}
     whole = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-    tool = Tool(
-        "set",
-        "",
-        {"$ref": "#/$defs/Whole", "$defs": {"Whole": whole, "Mode": {"type": "string", "enum": ["eco"]}}},
-    )
+    definitions = {"Whole": whole, "Mode": {"type": "string", "enum": ["eco"]}}
+    tool = Tool("set", "", {"$ref": "#/$defs/Whole", "$defs": definitions})
     for seed in range(3):
         reply = ask(engine, ASKED, Toolset((tool,), "required", parallel=False), temperature=1, seed=seed)
         ((_, arguments),) = calls_of(reply.message)

@@ -37,17 +37,9 @@ class Pair:
         """Our reply, whose first log-probabilities are those of a cold run."""
         events = []
         sampling, parsed = Sampling(max_tokens=5, temperature=0), list(map(Message.from_json, messages))
-        reply = turn.run(
-            self.backend,
-            Request(
-                sampling=sampling,
-                messages=parsed,
-                options={"logit_bias": OPTIONS["logit_bias"]},
-                logprobs=4,
-                **options,
-            ),
-            events.append,
-        )
+        bias = {"logit_bias": OPTIONS["logit_bias"]}
+        request = Request(sampling=sampling, messages=parsed, options=bias, logprobs=4, **options)
+        reply = turn.run(self.backend, request, events.append)
         first = next(event for event in events if isinstance(event, Logprob))
         ours = {rival.id: rival.logprob for rival in first.likeliest}
         cold = self.ask_bare([*reply.history.messages[:-1]] or parsed, cache_prompt=False, id_slot=1)

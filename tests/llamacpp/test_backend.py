@@ -11,17 +11,13 @@ from sessionstore import StoreError
 from sessionstore.adapters.llamacpp import slotfile
 from sessionstore.adapters.llamacpp.backend import LlamaBackend
 from sessionstore.adapters.llamacpp.endpoint import Attached
-from sessionstore.engine.sources import hub
-from sessionstore.engine.text.tokenizer import Tokenizer
 from sessionstore.runtime import caches
-from sessionstore.store.keyring import Keyring
 from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, report, run
 from tests.support.llama_server import llama_server
-from tests.support.models import REAL
-from tests.support.server import Server, cached, piece_of, text_of
+from tests.support.server import Server, cached, first_progress, piece_of, text_of
 from tests.support.state import GEOMETRY, file_at, flip, payloads, said, save
-from tests.support.tools import TOOLS
+from tests.support.tools import TOOLS, call_of, json_format, object_of
 
 STORY = "The river Po flows east through Turin. " * 30
 IDS = random.Random(0).choices(range(100, 40_000), k=3000)
@@ -32,12 +28,8 @@ def serving(store, model, flags=""):
 
 
 def complete(server, ids, **fields):
-    return server.call(
-        "POST",
-        "/v1/completions",
-        {"prompt": ids, "max_tokens": 4, "temperature": 0} | fields,
-        key=fields.get("key"),
-    )
+    body = {"prompt": ids, "max_tokens": 4, "temperature": 0} | fields
+    return server.call("POST", "/v1/completions", body, key=fields.get("key"))
 
 
 def llama_of(server):
@@ -63,16 +55,10 @@ def test_a_real_chat_survives_killing_both_processes(gguf, store):
         assert server.say("trip", "Thanks")["cache"]["source"] == "memory"
         assert not list((caches.folder() / "slots").iterdir())
 
-        schema = {
-            "type": "object",
-            "properties": {"yes": {"type": "boolean"}},
-            "required": ["yes"],
-            "additionalProperties": False,
-        }
-        form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+        form = json_format(object_of(yes={"type": "boolean"}))
         answer = server.client().chat.completions.create(
             model="",
-            messages=[{"role": "user", "content": "Is water wet? Answer in JSON."}],
+            messages=said("Is water wet? Answer in JSON."),
             response_format=form,
             max_tokens=60,
             temperature=0,
@@ -80,17 +66,14 @@ def test_a_real_chat_survives_killing_both_processes(gguf, store):
         assert set(json.loads(answer.choices[0].message.content)) == {"yes"}
 
 
-def test_a_flipped_byte_never_reaches_a_slot(tmp_path, store):
-    with serving(store, tiny.llama(tmp_path / "m.gguf")) as server:
+def test_a_flipped_byte_never_reaches_a_slot(model, store):
+    with serving(store, model) as server:
         first = server.say("s", STORY * 2)
         flip(file_at(store, "s", 1))
         server.restart()
         again = server.say("s", STORY * 2, keep=0)
-        assert (again["timings"]["cache_n"], again["cache"]["reason"], text_of(again)) == (
-            256,
-            "damaged",
-            text_of(first),
-        )
+        assert (again["timings"]["cache_n"], again["cache"]["reason"]) == (256, "damaged")
+        assert text_of(again) == text_of(first)
         server.restart()
         assert cached(server.say("s", STORY * 2, keep=0)) == first["usage"]["prompt_tokens"] - 1
 
@@ -106,9 +89,9 @@ def test_a_flipped_byte_never_reaches_a_slot(tmp_path, store):
         (tiny.mla, "-fa off"),
     ],
 )
-def test_each_kind_of_cache_resumes_from_any_prefix_for_its_own_user(make, flags, tmp_path, store):
-    keys = [Keyring(store).add(name) for name in ("ada", "bob", "cy")]
-    with serving(store, make(tmp_path / "m.gguf"), flags) as server, ThreadPoolExecutor(3) as pool:
+def test_each_kind_of_cache_resumes_from_any_prefix_for_its_own_user(make, flags, made, store, keys):
+    keys = list(keys.values())
+    with serving(store, made(make), flags) as server, ThreadPoolExecutor(3) as pool:
         assert server.call("GET", "/health")["caching"], server.log
         cold = [complete(server, IDS[:300], key=key) for key in keys]
         assert list(map(cached, cold)) == [0, 0, 0]
@@ -119,9 +102,8 @@ def test_each_kind_of_cache_resumes_from_any_prefix_for_its_own_user(make, flags
         assert cached(complete(server, IDS[:700], key=keys[0])) == 600
 
 
-def test_stored_rows_come_back_byte_for_byte_in_an_attached_server(tmp_path, store):
+def test_stored_rows_come_back_byte_for_byte_in_an_attached_server(model, made, tmp_path, store):
     (slots := tmp_path / "slots").mkdir()
-    model = tiny.llama(tmp_path / "m.gguf")
 
     def slot_file(llama):
         llama.post("/slots/0?action=save", json={"filename": "seen"}).raise_for_status()
@@ -136,17 +118,15 @@ def test_stored_rows_come_back_byte_for_byte_in_an_attached_server(tmp_path, sto
         before = slotfile.read(slot_file(llama)).state(0)
     with server:
         assert "does not reveal" in "".join(server.log)
-        assert (
-            server.call("POST", "/v1/completions", {"prompt": "a"}, status=502)["error"]["code"]
-            == "backend_unreachable"
-        )
+        error = server.call("POST", "/v1/completions", {"prompt": "a"}, status=502)["error"]
+        assert error["code"] == "backend_unreachable"
         assert server.call("GET", "/health", status=503)["status"] == "down"
         with llama_server(model, slots, "-np", 1, "-t", 1, port=port) as llama:
             assert cached(complete(server, IDS[:401])) == 400
             after = slotfile.read(slot_file(llama)).state(0)
         assert all(after[name][:400].tobytes() == rows[:400].tobytes() for name, rows in before.items())
         for other, flags in [
-            (tiny.llama(tmp_path / "tuned.gguf", seed=1), []),
+            (made(tiny.llama, seed=1), []),
             (model, ["--rope-freq-base", 5000]),
             (model, ["-ctk", "q8_0"]),
         ]:
@@ -156,8 +136,8 @@ def test_stored_rows_come_back_byte_for_byte_in_an_attached_server(tmp_path, sto
         assert not list(slots.iterdir())
 
 
-def test_adapters_are_part_of_the_identity_and_a_requests_own_bypass_the_store(tmp_path, store):
-    model, adapter = tiny.llama(tmp_path / "m.gguf"), tiny.lora(tmp_path / "lora.gguf")
+def test_adapters_are_part_of_the_identity_and_a_requests_own_bypass_the_store(model, tmp_path, store):
+    adapter = tiny.lora(tmp_path / "lora.gguf")
     with serving(store, model) as server:
         complete(server, IDS[:100])
     with serving(store, model, f"--lora {adapter}") as server:
@@ -168,10 +148,10 @@ def test_adapters_are_part_of_the_identity_and_a_requests_own_bypass_the_store(t
         assert cached(complete(server, IDS[:200])) == 100
 
 
-def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(tmp_path, store):
+def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(model, tmp_path, store):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     with (
-        llama_server(tiny.llama(tmp_path / "m.gguf"), tmp_path, "-np", 1) as llama,
+        llama_server(model, tmp_path, "-np", 1) as llama,
         Server("--store", store.path, "--llama-server", llama.base_url, "--slot-dir", elsewhere) as server,
     ):
         assert not server.call("GET", "/health")["caching"]
@@ -181,18 +161,16 @@ def test_a_server_whose_slots_cannot_be_saved_is_served_without_the_store(tmp_pa
         assert not payloads(store.path) and len(store.session("s").messages) == 4
 
 
-def test_a_context_beyond_the_models_is_announced(tmp_path, store):
-    with Server("--store", store.path, "-m", tiny.llama(tmp_path / "m.gguf"), "--context", 65536) as server:
+def test_a_context_beyond_the_models_is_announced(model, store):
+    with Server("--store", store.path, "-m", model, "--context", 65536) as server:
         assert "the context is 8,192 tokens, not 65,536: llama-server" in "".join(server.log)
     chat = ("chat", *server.arguments, "--max-tokens", 1, "Hi")
     assert "the context is 8,192 tokens, not 65,536" in run(*chat).stderr
 
 
-def test_penalties_in_the_flags_apply_unless_the_request_has_its_own(tmp_path, store):
+def test_penalties_in_the_flags_apply_unless_the_request_has_its_own(model, store):
     letters = {"logit_bias": dict.fromkeys(map(str, range(81, 91)), 100), "max_tokens": 20}
-    with serving(
-        store, tiny.llama(tmp_path / "m.gguf"), "--frequency-penalty 2 --presence-penalty -0.5"
-    ) as server:
+    with serving(store, model, "--frequency-penalty 2 --presence-penalty -0.5") as server:
         usual, same, none = (
             text_of(server.chat("Hi", **letters, **own))
             for own in ({}, {"frequency_penalty": 2, "presence_penalty": -0.5}, {"frequency_penalty": 0})
@@ -205,12 +183,7 @@ def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(gguf, 
         reached = []
         for _ in range(2):
             with server.stream("/v1/completions", prompt=IDS) as chunks:
-                progress = next(
-                    p
-                    for c in chunks
-                    if "prompt_progress" in c and (p := c["prompt_progress"])["processed"] > p["cache"]
-                )
-            reached.append(progress["cache"])
+                reached.append(first_progress(chunks)["cache"])
             server.wait_until_idle()
         assert reached[0] == 0 < reached[1] < store.stats().tokens
         with server.stream("/v1/completions", prompt=IDS[:200], max_tokens=1000, ignore_eos=True) as chunks:
@@ -220,8 +193,8 @@ def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(gguf, 
         assert cached(complete(server, IDS[:200])) == 199
 
 
-def test_control_tokens_stay_text_and_warm_and_rm_work_here_too(tmp_path, store):
-    model, keys = tiny.llama(tmp_path / "m.gguf"), [Keyring(store).add(name) for name in ("ada", "bob")]
+def test_control_tokens_stay_text_and_warm_and_rm_work_here_too(model, store, keys):
+    keys = [keys["ada"], keys["bob"]]
     run("warm", "--store", store.path, "-m", model, "--system", STORY, "-s", "house")
     with serving(store, model) as server:
         for key in keys:
@@ -238,34 +211,16 @@ def test_control_tokens_stay_text_and_warm_and_rm_work_here_too(tmp_path, store)
         assert "data: URL" in server.chat(remote, key=keys[0], status=400)["error"]["message"]
 
 
-def test_tool_calls_pass_through(tmp_path, gguf, store):
-    (tmp_path / "tools.jinja").write_text(tiny.TOOLS_TEMPLATE)
+def test_tool_calls_pass_through(gguf, store, tools_template):
     tool = {
         "name": "lamp",
         "parameters": {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]},
     }
-    with serving(store, gguf, f"--chat-template-file {tmp_path / 'tools.jinja'}") as server:
-        history = [
-            {"role": "user", "content": "Turn the lamp off."},
-            {
-                "role": "assistant",
-                "content": "",
-                "tool_calls": [
-                    {
-                        "id": "1",
-                        "type": "function",
-                        "function": {"name": "lamp", "arguments": '{"on": false}'},
-                    }
-                ],
-            },
-            {"role": "tool", "tool_call_id": "1", "content": "done"},
-        ]
-        request = {
-            "tools": [{"type": "function", "function": tool}],
-            "tool_choice": "required",
-            "parallel_tool_calls": False,
-            "max_tokens": 80,
-        }
+    with serving(store, gguf, tools_template) as server:
+        result = {"role": "tool", "tool_call_id": "c1", "content": "done"}
+        history = [*said("Turn the lamp off."), call_of('{"on": false}') | {"content": ""}, result]
+        forced = {"tool_choice": "required", "parallel_tool_calls": False}
+        request = {"tools": [{"type": "function", "function": tool}], "max_tokens": 80, **forced}
         first, again = (
             server.chat([*history, *history, {"role": "user", "content": "Turn the lamp on."}], **request)
             for _ in range(2)
@@ -276,29 +231,20 @@ def test_tool_calls_pass_through(tmp_path, gguf, store):
 
 
 @pytest.mark.parametrize("knows_tools", [False, True])
-def test_a_model_that_must_answer_in_json_may_call_a_tool_instead(tmp_path, store, knows_tools):
-    (tmp_path / "tools.jinja").write_text(tiny.TOOLS_TEMPLATE)
-    flags, id_of = (
-        f"--chat-template-file {tmp_path}/tools.jinja" * knows_tools,
-        Tokenizer(hub.locate(REAL)).id_of,
-    )
-    schema = {
-        "type": "object",
-        "properties": {"n": {"$ref": "#/$defs/n"}},
-        "required": ["n"],
-        "$defs": {"n": {"const": 7}},
-    }
-    with serving(store, tiny.llama(tmp_path / "m.gguf"), flags) as server:
+def test_a_model_that_must_answer_in_json_may_call_a_tool_instead(
+    model, store, tokenizer, tools_template, knows_tools
+):
+    schema = {"type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"]}
+    form = json_format(schema | {"$defs": {"n": {"const": 7}}})
+    with serving(store, model, tools_template * knows_tools) as server:
 
         def ask(**steering):
             biases = {"{": 60, "}": 90, '"': 50, "n": 40} | steering
-            return server.chat(
-                "Lock it.",
-                tools=TOOLS,
-                response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
-                logit_bias={str(id_of(text)): bias for text, bias in biases.items()},
-                max_tokens=100,
-            )["choices"][0]
+            by_id = {str(tokenizer.id_of(text)): bias for text, bias in biases.items()}
+            answer = server.chat(
+                "Lock it.", tools=TOOLS, response_format=form, logit_bias=by_id, max_tokens=100
+            )
+            return answer["choices"][0]
 
         answered, called = ask(), ask(name=80, door=80)
     assert (answered["finish_reason"], json.loads(answered["message"]["content"])) == ("stop", {"n": 7})
@@ -307,14 +253,14 @@ def test_a_model_that_must_answer_in_json_may_call_a_tool_instead(tmp_path, stor
 
 
 @pytest.mark.parametrize("cache_ram", [0, 100])
-def test_a_running_server_that_brings_back_other_prompts_is_refused(tmp_path, cache_ram):
+def test_a_running_server_that_brings_back_other_prompts_is_refused(model, tmp_path, cache_ram):
     class AnySlot(Attached):
         """Some builds use their cache of prompts only when they choose the slot themselves."""
 
         def call(self, path, body=None):
             return super().call(path, body and body | {"id_slot": -1})
 
-    with llama_server(tiny.llama(tmp_path / "m.gguf"), tmp_path, "-np", 1, "--cache-ram", cache_ram) as llama:
+    with llama_server(model, tmp_path, "-np", 1, "--cache-ram", cache_ram) as llama:
         server = AnySlot(str(llama.base_url), None, tmp_path, None, [])
         with pytest.raises(StoreError, match="--cache-ram 0") if cache_ram else contextlib.nullcontext():
             LlamaBackend(server, None).close()
@@ -328,8 +274,8 @@ def test_a_server_that_cannot_start_says_why(tmp_path, store):
     assert "on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
 
 
-def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(tmp_path, store):
-    with serving(store, tiny.llama(tmp_path / "m.gguf"), "-np 2") as server:
+def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(model, store):
+    with serving(store, model, "-np 2") as server:
         assert server.call("GET", "/health")["context"] == 4096
         assert text_of(server.say("s", "One", grammar='root ::= "a\u2028b"', max_tokens=20)) == "a\u2028b"
         server.say("s", "Two", system="Be brief")
@@ -340,19 +286,19 @@ def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(tmp_path, store
         assert all(server.call("DELETE", f"/v1/sessions/{name}")["deleted"] for name in "012345s")
 
 
-def test_a_session_that_only_its_ids_record_is_left_as_it_is(gguf, store):
+def test_a_session_that_only_its_ids_record_is_left_as_it_is(model, store):
     save(store, IDS[:30], "ids")
     save(store, IDS[:30], "imported", messages=[{"role": "imported", "content": "Once"}])
-    with serving(store, gguf) as server:
+    with serving(store, model) as server:
         for name in ("ids", "imported"):
             assert " ids" in server.say(name, "Hi", status=400)["error"]["message"]
             assert store.session(name).tokens == IDS[:30]
 
 
-def test_a_slot_that_the_server_dropped_comes_back_from_the_store(tmp_path, store):
+def test_a_slot_that_the_server_dropped_comes_back_from_the_store(model, tmp_path, store):
     (slots := tmp_path / "slots").mkdir()
     with (
-        llama_server(tiny.llama(tmp_path / "m.gguf"), slots, "-np", 1) as llama,
+        llama_server(model, slots, "-np", 1) as llama,
         Server("--store", store.path, "--llama-server", llama.base_url, "--slot-dir", slots) as server,
     ):
         complete(server, IDS[:400])
@@ -361,12 +307,10 @@ def test_a_slot_that_the_server_dropped_comes_back_from_the_store(tmp_path, stor
     assert (again["timings"]["cache_n"], again["cache"]["source"]) == (400, "disk")
 
 
-def test_nothing_is_stored_from_a_process_whose_model_file_was_overwritten(tmp_path, store):
+def test_nothing_is_stored_from_a_process_whose_model_file_was_overwritten(model, made, tmp_path, store):
     (slots := tmp_path / "slots").mkdir()
-    model, versions = (
-        tmp_path / "m.gguf",
-        [tiny.llama(tmp_path / f"{n}.gguf", seed=n).read_bytes() for n in (0, 1)],
-    )
+    versions = [model.read_bytes(), made(tiny.llama, seed=1).read_bytes()]
+    model = tmp_path / "m.gguf"
 
     def overwrite(version):
         with open(model, "r+b") as file:
@@ -386,10 +330,8 @@ def test_nothing_is_stored_from_a_process_whose_model_file_was_overwritten(tmp_p
     ):
         before = payloads(store.path)
         overwrite(1)
-        assert (
-            "has changed" in complete(server, IDS[:300])["cache"]["warning"]
-            and payloads(store.path) == before
-        )
+        assert "has changed" in complete(server, IDS[:300])["cache"]["warning"]
+        assert payloads(store.path) == before
 
 
 def test_the_files_sampling_defaults_apply_unless_the_request_has_its_own(tmp_path, store):
@@ -399,30 +341,26 @@ def test_the_files_sampling_defaults_apply_unless_the_request_has_its_own(tmp_pa
     assert texts[0] == texts[1] and texts[2] != texts[3]
 
 
-def test_a_session_keeps_a_tools_call_and_result_and_its_notes_stay_ours(tmp_path, gguf, store):
-    (tmp_path / "tools.jinja").write_text(
-        tiny.TOOLS_TEMPLATE.replace(
-            "{% for call", "{{ message.begins_in_thought }}{{ message.end }}{% for call"
-        )
-    )
+def test_a_session_keeps_a_tools_call_and_result_and_its_notes_stay_ours(tmp_path, model, store, tokenizer):
+    notes = "{{ message.begins_in_thought }}{{ message.end }}"
+    (tmp_path / "tools.jinja").write_text(tiny.TOOLS_TEMPLATE.replace("{% for call", notes + "{% for call"))
     call = {"id": "7", "type": "function", "function": {"name": "lamp", "arguments": '{"on": false}'}}
     messages = [
         *said("Lamp off."),
         {"role": "assistant", "content": "", "tool_calls": [call], "begins_in_thought": True},
     ]
     store.save(GEOMETRY, [], None, session="s", messages=messages)
-    with serving(store, gguf, f"--chat-template-file {tmp_path / 'tools.jinja'}") as server:
+    with serving(store, model, f"--chat-template-file {tmp_path / 'tools.jinja'}") as server:
         server.say("s", "It is off now.", role="tool", tool_call_id="7")
-    session, decode = store.session("s"), Tokenizer(hub.locate(REAL)).decode
+    session, decode = store.session("s"), tokenizer.decode
     assert session.messages[1]["tool_calls"] == [call] and session.messages[2]["tool_call_id"] == "7"
     assert decode(session.tokens[: session.messages[1]["end"]]).endswith("</tool_call><|im_end|>")
-    assert "assistant\n<tool_call>" in decode(session.tokens) and "tool\nIt is off now." in decode(
-        session.tokens
-    )
+    assert "assistant\n<tool_call>" in decode(session.tokens)
+    assert "tool\nIt is off now." in decode(session.tokens)
 
 
-def test_a_session_gets_its_adapter_back_but_no_other_flag(tmp_path, store):
-    model, adapter = tiny.llama(tmp_path / "m.gguf"), tiny.lora(tmp_path / "lora.gguf")
+def test_a_session_gets_its_adapter_back_but_no_other_flag(model, tmp_path, store):
+    adapter = tiny.lora(tmp_path / "lora.gguf")
     chat = ("chat", "--store", store.path, "-s", "s", "--max-tokens", 3)
     run(*chat, "-m", model, f"--llama-args=--lora {adapter} -np 1", "One")
     session = store.session("s")

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -27,13 +28,8 @@ KINDS = {
 
 
 @pytest.fixture(params=KINDS)
-def model(request, tmp_path):
-    return KINDS[request.param](tmp_path / "m.gguf")
-
-
-@pytest.fixture
-def hybrid(tmp_path):
-    return tiny.qwen35(tmp_path / "m.gguf")
+def model(request, made):
+    return made(KINDS[request.param])
 
 
 def said(reply):
@@ -50,11 +46,8 @@ def resumes(both, store, source_in_slot=("memory",)):
     opening, before_reply, end = positions(store)
     files = both.backend.probed.files
     assert files.lends_checkpoints == (files.layout.version >= 4)
-    assert (first.result.cached_tokens, before_reply, end) == (
-        0,
-        first.result.prompt_tokens - (4 if files.lends_checkpoints else 1),
-        end_of(first),
-    )
+    assert (first.result.cached_tokens, end) == (0, end_of(first))
+    assert before_reply == first.result.prompt_tokens - (4 if files.lends_checkpoints else 1)
     history = [SYSTEM, QUESTION, said(first)]
 
     both.kill()
@@ -83,8 +76,8 @@ def test_it_resumes_after_a_kill_another_user_an_edit_and_in_another_chat(store,
 
 
 @pytest.mark.parametrize("flags", ["-np 3 --no-kv-unified", "-np 3 --kv-unified --swa-full"])
-def test_a_window_moves_between_slots(store, tmp_path, flags):
-    with pair(store, tiny.sliding_window(tmp_path / "m.gguf"), *flags.split()) as both:
+def test_a_window_moves_between_slots(store, made, flags):
+    with pair(store, made(tiny.sliding_window), *flags.split()) as both:
         for name in ("ada", "bob"):
             first = both.ask([SYSTEM, QUESTION], user=name)
         both.kill()
@@ -94,10 +87,11 @@ def test_a_window_moves_between_slots(store, tmp_path, flags):
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.sliding_window, tiny.qwen35])
-def test_another_board_resumes_through_a_remote(store, tmp_path, make):
-    with pair(store, make(tmp_path / "m.gguf")) as both:
+def test_another_board_resumes_through_a_remote(store, made, tmp_path, make):
+    copy = shutil.copyfile(made(make), tmp_path / "copy.gguf")
+    with pair(store, made(make)) as both:
         first = both.ask([SYSTEM, QUESTION])
-    with second_board(store) as second, pair(second, make(tmp_path / "copy.gguf")) as both:
+    with second_board(store) as second, pair(second, copy) as both:
         result = both.ask([SYSTEM, QUESTION, said(first), user("And then?")]).result
     assert (result.cached_tokens, result.reuse.source) == (end_of(first), "remote")
 
@@ -161,18 +155,16 @@ def test_a_bad_checkpoint_spoils_no_reply(store, model, harm):
             with contextlib.suppress(Unreachable):
                 both.ask([SYSTEM, QUESTION, said(first), user("This may be lost")])
         second = both.ask([user("And then?")], session=SessionOptions("s"))
-        assert harm == "fatal" or (
-            second.result.reuse.reason,
-            second.result.cached_tokens < end_of(first),
-        ) == ("damaged", True)
+        if harm != "fatal":
+            assert second.result.reuse.reason == "damaged" and second.result.cached_tokens < end_of(first)
         assert both.ask([SYSTEM, QUESTION], user="bob").result.cached_tokens == 0
         assert both.ask([user("Thanks")], session=SessionOptions("s")).result.cached_tokens == end_of(second)
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.qwen35])
-def test_a_set_up_with_a_draft_model_resumes(store, tmp_path, make):
-    draft = tiny.llama(tmp_path / "draft.gguf", seed=1, layers=1)
-    with pair(store, make(tmp_path / "m.gguf"), "-md", draft, "--spec-type", "draft-simple") as both:
+def test_a_set_up_with_a_draft_model_resumes(store, made, make):
+    draft = made(tiny.llama, seed=1, layers=1)
+    with pair(store, made(make), "-md", draft, "--spec-type", "draft-simple") as both:
         first = both.ask([SYSTEM, QUESTION])
         both.kill()
         second = both.ask([SYSTEM, QUESTION, said(first), user("And then?")])
@@ -180,20 +172,17 @@ def test_a_set_up_with_a_draft_model_resumes(store, tmp_path, make):
         assert both.backend.geometry.checkpointed == (make is tiny.qwen35)
 
 
-def test_a_long_prefill_that_is_left_or_killed_resumes(store, hybrid):
+def test_a_long_prefill_that_is_left_or_killed_resumes(store, made):
     ids = random.Random(0).choices(range(100, 40_000), k=30_000)
-    with Server("--store", store.path, "--model", hybrid, "--context", 32_000) as server:
+    with Server("--store", store.path, "--model", made(tiny.qwen35), "--context", 32_000) as server:
         with server.stream("/v1/completions", prompt=ids) as chunks:
             assert first_progress(chunks)["total"] == len(ids)
         server.wait_until_idle()
         left = max(positions(store))
         with server.stream("/v1/completions", prompt=ids) as chunks:
             assert first_progress(chunks)["cache"] == left
-            next(
-                c
-                for c in chunks
-                if "prompt_progress" in c and c["prompt_progress"]["processed"] > left + 2400
-            )
+            while first_progress(chunks)["processed"] <= left + 2400:
+                pass
             server.restart()
         reached = max(positions(store))
         with server.stream("/v1/completions", prompt=ids) as chunks:

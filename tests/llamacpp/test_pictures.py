@@ -17,8 +17,8 @@ SYSTEM = {"role": "system", "content": "You describe pictures, briefly and in pl
     ("make", "kind"),
     [(tiny.llama, "gemma3"), (tiny.sliding_window, "gemma3"), (tiny.qwen35, "qwen2vl_merger")],
 )
-def test_a_picture_is_computed_once_and_serves_no_other(store, tmp_path, make, kind):
-    model, projector = make(tmp_path / "m.gguf"), tiny.projector(tmp_path / "projector.gguf", kind)
+def test_a_picture_is_computed_once_and_serves_no_other(store, made, tmp_path, make, kind):
+    model, projector = made(make), tiny.projector(tmp_path / "projector.gguf", kind)
     with pair(store, model, "--mmproj", projector) as both:
         asked = [SYSTEM, user("Look:", ONE, "What is it?")]
         first = both.ask(asked)

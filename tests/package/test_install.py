@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -41,6 +42,16 @@ def test_the_wheel_adds_one_typed_import_name(place):
     assert {f"sessionstore/{name.removeprefix('sessionstore/')}" for name in sources} <= set(names)
 
 
+def test_no_save_compiles_the_kernels_only_once(place, tiny, tmp_path):
+    """It comes before the next test, which then finds them compiled."""
+    output_of(place / "user/bin/pip", "install", next(place.glob("*.whl")))
+    shutil.rmtree(cache := place / "cache", ignore_errors=True)
+    chat = (place / "user/bin/sessionstore", "chat", "--no-save", "-m", tiny, "--max-tokens", 3, "Hi")
+    told = [output_of(*chat, cwd=tmp_path, env=os.environ | {"SESSIONSTORE_CACHE": str(cache)}) for _ in "12"]
+    assert ["compiling" in text for text in told] == [True, False]
+    assert [path.name for path in cache.iterdir()] == ["kernels"]
+
+
 @pytest.mark.parametrize("source", ["*.whl", "*.tar.gz", "git"])
 def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
     pip, command = place / "user/bin/pip", place / "user/bin/sessionstore"
@@ -48,11 +59,8 @@ def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
     output_of(
         pip, "install", f"git+file://{place / 'clone'}" if source == "git" else next(place.glob(source))
     )
-    options = {
-        "cwd": tmp_path,
-        "env": os.environ
-        | {"SESSIONSTORE_DIR": str(tmp_path / "store"), "SESSIONSTORE_CACHE": str(place / "cache")},
-    }
+    folders = {"SESSIONSTORE_DIR": str(tmp_path / "store"), "SESSIONSTORE_CACHE": str(place / "cache")}
+    options = {"cwd": tmp_path, "env": os.environ | folders}
     output_of(command, "chat", "-m", tiny, "-s", "s", "--max-tokens", 3, "One", **options)
     assert "from disk" in output_of(command, "chat", "-s", "s", "--max-tokens", 3, "Two", **options)
     with subprocess.Popen(
@@ -80,15 +88,7 @@ def test_it_runs_chat_serve_and_the_page(source, place, tiny, tmp_path):
 )
 def test_every_dependency_has_a_binary_wheel(platforms, place):
     flags = [f"--platform={platform}" for platform in platforms]
-    told = output_of(
-        place / "builder/bin/pip",
-        "install",
-        "--dry-run",
-        "--only-binary=:all:",
-        "--target",
-        place / "unused",
-        *flags,
-        next(place.glob("*.whl")),
-        env=os.environ | {"PIP_QUIET": "0"},
-    )
+    pip = place / "builder/bin/pip", "install", "--dry-run", "--only-binary=:all:", *flags
+    wheel = next(place.glob("*.whl"))
+    told = output_of(*pip, "--target", place / "unused", wheel, env=os.environ | {"PIP_QUIET": "0"})
     assert re.search(r"llvmlite-\S+(aarch64|arm64)", told)

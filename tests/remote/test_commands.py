@@ -1,13 +1,11 @@
 """The commands, the chat and the server, as real processes."""
 
-import time
-
 import pytest
 
 from sessionstore import Store
 from tests.remote.conftest import only_folder, sync, texts
 from tests.support.commands import refusal, report, run, start
-from tests.support.server import Server, cached, text_of
+from tests.support.server import Server, cached, text_of, wait_until
 from tests.support.state import ids, said, save
 
 pytestmark = pytest.mark.thorough
@@ -21,15 +19,6 @@ def two(remote, tmp_path):
     ]
     assert "if the key is lost" in notes[0] and "key" not in notes[1]
     return places
-
-
-def wait_until(condition):
-    """The deadline only keeps a failing test from hanging."""
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.02)
-    raise AssertionError("it never happened")
 
 
 @only_folder

@@ -6,39 +6,34 @@ from tests.support.models import tiny_copy
 from tests.support.server import Server
 
 
-@pytest.fixture
-def endless(tmp_path, cached_kernels):
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory, cached_kernels):
     """A tiny model that never ends its reply, and whose long prefills take a while."""
-    return tiny_copy(
-        "qwen3", tmp_path / "endless", max_position_embeddings=2**17, rope_scaling=None, ends=False
-    )
+    folder = tmp_path_factory.mktemp("model") / "endless"
+    return tiny_copy("qwen3", folder, max_position_embeddings=2**17, rope_scaling=None, ends=False)
+
+
+@pytest.fixture(scope="module")
+def flags():
+    return ["--threads", 1]
 
 
 @pytest.fixture
-def server(endless, store):
-    with Server("--store", store.path, "--model", endless) as running:
+def server(endless, store, flags):
+    with Server("--store", store.path, "--model", endless, *flags) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def shared_server(endless, tmp_path_factory, flags):
+    """For the tests that do not mind what it has stored."""
+    with Server("--store", tmp_path_factory.mktemp("shared"), "--model", endless, *flags) as running:
         yield running
 
 
 @pytest.fixture
 def keys(store):
     return {user: Keyring(store).add(user) for user in ("ada", "bob", "cy")}
-
-
-@pytest.fixture
-def serve(endless, store):
-    """Starts a server with this chat template. The engine has many slots in any case."""
-
-    def started(template, *flags, slots=1, **options):
-        (endless / "chat_template.jinja").write_text(template)
-        return Server("--store", store.path, "--model", endless, *flags, **options)
-
-    return started
-
-
-@pytest.fixture
-def decode(endless):
-    return Tokenizer(endless).decode
 
 
 @pytest.fixture

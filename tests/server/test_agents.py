@@ -9,7 +9,7 @@ import pytest
 from tests.support.commands import report, run
 from tests.support.models import prose
 from tests.support.server import cached, text_of
-from tests.support.tools import FUNCTIONS, LAMP, TOOLS, is_valid
+from tests.support.tools import FUNCTIONS, LAMP, TOOLS, call_of, is_valid, json_format
 
 HI = [{"role": "user", "content": "Switch the lamp on."}]
 RULES = prose()[:900]
@@ -21,7 +21,7 @@ GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
 NAMED = {"type": "function", "function": {"name": "lamp"}}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def endless(endless):
     """A random model that may think before a call would never stop."""
     for name, old, new in [
@@ -32,18 +32,11 @@ def endless(endless):
     return endless
 
 
-def call_of(arguments):
-    function = {"name": "lamp", "arguments": arguments}
-    return {
-        "role": "assistant",
-        "content": None,
-        "tool_calls": [{"id": "c1", "type": "function", "function": function}],
-    }
-
-
-def test_chat_completions_call_tools_and_keep_to_a_schema(server):
+def test_chat_completions_call_tools_and_keep_to_a_schema(shared_server):
     def ask(**options):
-        return server.client().chat.completions.create(messages=HI, max_tokens=400, **GREEDY, **options)
+        return shared_server.client().chat.completions.create(
+            messages=HI, max_tokens=400, **GREEDY, **options
+        )
 
     whole = ask(tools=TOOLS, tool_choice=NAMED).choices[0]
     (call,) = whole.message.tool_calls
@@ -53,19 +46,18 @@ def test_chat_completions_call_tools_and_keep_to_a_schema(server):
     assert pieces[0].id and pieces[0].function.name == "lamp" and len(pieces) > 2
     assert "".join(piece.function.arguments for piece in pieces) == call.function.arguments
     required = ask(tools=TOOLS, tool_choice="required", parallel_tool_calls=False).choices[0]
-    if (
-        required.finish_reason != "length"
-    ):  # In a format that it knows, llama-server lets the model talk first.
+    # In a format that it knows, llama-server lets the model talk first.
+    if required.finish_reason != "length":
         (any_call,) = required.message.tool_calls
         assert is_valid(any_call.function.name, json.loads(any_call.function.arguments))
-    structured = ask(response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": LAMP}})
+    structured = ask(response_format=json_format(LAMP))
     assert is_valid("lamp", json.loads(structured.choices[0].message.content))
-    assert text_of(server.chat(HI, response_format={"type": "json_object"})).lstrip().startswith("{")
+    assert text_of(shared_server.chat(HI, response_format={"type": "json_object"})).lstrip().startswith("{")
 
 
-def test_bad_tools_and_schemas_are_refused_by_name(server):
+def test_bad_tools_and_schemas_are_refused_by_name(shared_server):
     def schema(given):
-        return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": given}}}
+        return {"response_format": json_format(given)}
 
     for fields, cause in [
         (schema({"type": "no such type"}), "schema"),
@@ -78,11 +70,11 @@ def test_bad_tools_and_schemas_are_refused_by_name(server):
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "fan"}}}, "'fan'"),
         ({"tool_choice": "required"}, "no tools"),
     ]:
-        assert cause in server.chat(HI, stream=True, status=400, **fields)["error"]["message"], fields
+        assert cause in shared_server.chat(HI, stream=True, status=400, **fields)["error"]["message"], fields
 
 
-def test_sampling_can_be_narrowed_biased_and_reported(server):
-    first = server.chat(HI, logprobs=True, top_logprobs=3, max_tokens=3, logit_bias={"80": 100})
+def test_sampling_can_be_narrowed_biased_and_reported(shared_server):
+    first = shared_server.chat(HI, logprobs=True, top_logprobs=3, max_tokens=3, logit_bias={"80": 100})
     listed = first["choices"][0]["logprobs"]["content"]
     assert [entry["id"] for entry in listed] == [80] * 3 and text_of(first) == listed[0]["token"] * 3
     rivals = [rival["logprob"] for rival in listed[0]["top_logprobs"]]
@@ -90,11 +82,10 @@ def test_sampling_can_be_narrowed_biased_and_reported(server):
         len(rivals) == 3 and rivals == sorted(rivals, reverse=True) and listed[0]["logprob"] <= rivals[0] < 0
     )
     letters = {"logit_bias": dict.fromkeys(map(str, range(81, 91)), 100), "max_tokens": 12}
-    greedy = text_of(server.chat(HI, **letters))
+    greedy = text_of(shared_server.chat(HI, **letters))
     hot = {"temperature": 2, "seed": 1, "top_k": 0, "top_p": 1, "min_p": 0} | letters
-    assert [
-        text_of(server.chat(HI, **hot | narrow)) == greedy for narrow in ({"top_k": 1}, {"min_p": 1}, {})
-    ] == [True, True, False]
+    texts = [text_of(shared_server.chat(HI, **hot | narrow)) for narrow in ({"top_k": 1}, {"min_p": 1}, {})]
+    assert [text == greedy for text in texts] == [True, True, False]
 
 
 def test_what_clients_change_between_requests_leaves_the_prompt_the_same(server):
@@ -123,11 +114,8 @@ def test_a_session_keeps_calls_and_results_through_a_kill(server):
     )
     assert second["cache"]["healthy"] and cached(second) >= first["usage"]["prompt_tokens"]
     _, called, result, _ = server.call("GET", "/v1/sessions/s")["messages"]
-    assert (called["tool_calls"], result["tool_call_id"], result["content"]) == (
-        [call],
-        call["id"],
-        "It is on.",
-    )
+    assert called["tool_calls"] == [call]
+    assert (result["tool_call_id"], result["content"]) == (call["id"], "It is on.")
 
 
 def test_a_warmed_preamble_serves_everyone_in_every_dialect_and_is_never_quoted(
@@ -146,20 +134,15 @@ def test_a_warmed_preamble_serves_everyone_in_every_dialect_and_is_never_quoted(
     response = server.client(keys["cy"]).responses.create(
         instructions=RULES, input=HI, tools=RESPONSE_TOOLS, max_output_tokens=1, **GREEDY
     )
-    assert (
-        shared
-        == cached(chat)
-        == message.usage.cache_read_input_tokens
-        == response.usage.input_tokens_details.cached_tokens
-    )
+    assert shared == cached(chat) == message.usage.cache_read_input_tokens
+    assert shared == response.usage.input_tokens_details.cached_tokens
     server.restart()
     other = server.chat(
         [{"role": "system", "content": RULES.replace("block", "piece", 1)}, *HI], tools=TOOLS, key=keys["ada"]
     )
     assert other["cache"]["fork"]["stored"] is None and "piece" in other["cache"]["fork"]["new"]
-    assert [place["fork"]["stored"] for place in report("why", "--store", store.path, "--user", "ada")] == [
-        None
-    ]
+    places = report("why", "--store", store.path, "--user", "ada")
+    assert [place["fork"]["stored"] for place in places] == [None]
 
 
 def test_anthropics_client(server, keys):
@@ -175,11 +158,8 @@ def test_anthropics_client(server, keys):
     total = client.messages.count_tokens(model="any", **asked).input_tokens
     assert first.stop_reason == "tool_use" and is_valid(call.name, call.input)
     usage = first.usage
-    assert (usage.input_tokens, usage.cache_creation_input_tokens, usage.cache_read_input_tokens) == (
-        1,
-        total - 1,
-        0,
-    )
+    assert usage.input_tokens == 1
+    assert (usage.cache_creation_input_tokens, usage.cache_read_input_tokens) == (total - 1, 0)
     server.restart()
     with client.messages.stream(**asked | {"system": "Be brief."}, **forced) as stream:
         opening = next(iter(stream)).message.usage.cache_read_input_tokens
@@ -189,17 +169,11 @@ def test_anthropics_client(server, keys):
     )
 
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "On."}]}
-    later = asked | {
-        "messages": [*HI, {"role": "assistant", "content": first.content}, result],
-        "max_tokens": 9,
-        "model": "any",
-    }
+    history = [*HI, {"role": "assistant", "content": first.content}, result]
+    later = asked | {"messages": history, "max_tokens": 9, "model": "any"}
     answer = client.beta.messages.create(**later, tool_choice={"type": "none"}, extra_body={"temperature": 0})
-    assert (
-        answer.stop_reason == "max_tokens"
-        and answer.usage.cache_read_input_tokens >= total
-        and answer.cache["healthy"]
-    )
+    assert answer.stop_reason == "max_tokens" and answer.cache["healthy"]
+    assert answer.usage.cache_read_input_tokens >= total
     word = answer.content[0].text[-1]
     stopped = client.messages.create(
         **later, tool_choice={"type": "none"}, stop_sequences=[word], extra_body={"temperature": 0}
@@ -243,16 +217,12 @@ def test_responses_are_stored_for_their_user_and_go_on_after_a_kill(server, stor
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "On."}
     later = asked | {"max_output_tokens": 5, "tool_choice": "none"}
     second = client.responses.create(**later, previous_response_id=first.id, input=[result])
-    assert (
-        second.status == "incomplete"
-        and second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
-    )
+    assert second.status == "incomplete"
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
     whole = [{"role": "user", "content": forced["input"]}, call, result]
     with client.responses.create(**later, input=whole, store=False, stream=True) as stream:
-        assert (
-            "".join(event.delta for event in stream if event.type == "response.output_text.delta")
-            == second.output_text
-        )
+        pieces = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert "".join(pieces) == second.output_text
 
     assert server.call("GET", "/v1/sessions", key=keys["ada"])["data"] == []
     stranger = server.client(keys["bob"]).responses
@@ -268,51 +238,6 @@ def test_responses_are_stored_for_their_user_and_go_on_after_a_kill(server, stor
     with pytest.raises(openai.NotFoundError):
         client.responses.retrieve(first.id)
     assert not any(b"secret lamp" in file.read_bytes() for file in store.path.rglob("*") if file.is_file())
-
-
-def test_a_timestamp_in_the_system_prompt_is_shown_by_the_answer_and_by_why(server, store):
-    def ask(time, *later):
-        return server.chat(
-            [{"role": "system", "content": f"The time is {time}. {RULES}"}, *HI, *later], max_tokens=3
-        )
-
-    assert "No stored prompt" in run("why", "--store", store.path).stdout
-    first = ask("10:15:07")
-    continued = ask("10:15:07", {"role": "assistant", "content": "Other words."}, *HI)["cache"]
-    assert (continued["healthy"], continued["reason"], continued["fork"]) == (True, "not_stored", None)
-    side = ask(
-        "10:15:07", {"role": "assistant", "content": "Other words."}, {"role": "user", "content": "A title?"}
-    )
-    assert side["cache"]["healthy"] and side["cache"]["fork"]["cost"] == 0
-    from_memory = ask("10:15:42")["cache"]
-    server.restart()
-    from_disk = ask("10:16:03")["cache"]
-    for cache, (before, stored, new) in [
-        (from_memory, ("10:15:", "07.", "42.")),
-        (from_disk, ("10:1", "5:42", "6:03")),
-    ]:
-        fork = cache["fork"]
-        assert not cache["healthy"] and "in the system prompt" in cache["detail"] and fork["message"] == 0
-        assert (
-            fork["before"].endswith(before)
-            and fork["stored"].startswith(stored)
-            and fork["new"].startswith(new)
-        )
-        assert 0 < first["usage"]["prompt_tokens"] - fork["position"] - fork["cost"] < 8
-    (place,) = report("why", "--store", store.path)
-    assert place["prompts"] == 2 and place["fork"] | {"cost": 0} == from_disk["fork"] | {"cost": 0}
-    *_, stored, new, mark = run("why", "--store", store.path, "--user", "default").stdout.splitlines()
-    assert (stored[len(mark) - 1 :][:4], new[len(mark) - 1 :][:4]) == ("5:42", "6:03")
-    assert report("why", "--store", store.path, "--user", "bob") == []
-
-
-def test_a_block_that_is_stripped_from_the_previous_message_is_named(server, store):
-    opening = [*HI, {"role": "assistant", "content": "Done."}]
-    server.chat([*opening, {"role": "user", "content": f"Open files: a.py\n{RULES}"}])
-    later = [{"role": "user", "content": RULES}, {"role": "assistant", "content": "Yes."}, *HI]
-    fork = server.chat([*opening, *later])["cache"]["fork"]
-    assert (fork["message"], fork["role"]) == (2, "user") and fork["stored"].startswith("Open files")
-    assert [place["fork"]["role"] for place in report("why", "--store", store.path)] == ["user"]
 
 
 def test_messages_are_told_apart_over_several_rounds_and_a_changed_call_loses_its_result(server):
@@ -340,10 +265,8 @@ def test_a_stored_response_takes_what_an_unstored_one_does_and_can_be_deleted_wh
         )
 
     create(input=[{"role": "user", "content": ""}, {"role": "assistant", "content": "Yes?"}, *HI])
-    assert (
-        "namespace"
-        in create(400, tools=[{"type": "namespace", "name": "n", "tools": None}])["error"]["message"]
-    )
+    empty = {"type": "namespace", "name": "n", "tools": None}
+    assert "namespace" in create(400, tools=[empty])["error"]["message"]
     assert create(tools=[{"type": "web_search"}])["tools"] == []
     assert "'file_search'" in create(400, tools=[{"type": "file_search"}])["error"]["message"]
     free = {"type": "custom", "name": "patch"}

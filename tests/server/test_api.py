@@ -1,6 +1,7 @@
 import contextlib
 import json
 import resource
+import shutil
 import socket
 
 import openai
@@ -13,7 +14,7 @@ from sessionstore.server.stored_responses import MAX_STORED_RESPONSES
 from tests.support.commands import refusal, run
 from tests.support.models import REAL, tiny_copy
 from tests.support.server import Server, cached, text_of
-from tests.support.state import payloads, save
+from tests.support.state import ids, payloads, save
 
 HI = [{"role": "user", "content": "Name a river in Italy."}]
 
@@ -33,10 +34,8 @@ def test_the_official_client_with_a_real_model(store, cached_kernels):
         assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("length", 8)
         *chunks, usage = ask(max_tokens=8, stream=True, stream_options={"include_usage": True})
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
-        assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
-            "assistant",
-            "length",
-        )
+        assert chunks[0].choices[0].delta.role == "assistant"
+        assert chunks[-1].choices[0].finish_reason == "length"
         assert usage.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
         word = text.split()[2]
         stopped = ask(stop=[word]).choices[0]
@@ -59,9 +58,8 @@ def test_the_official_client_with_a_real_model(store, cached_kernels):
             )
 
         assert "".join(chunk.choices[0].text for chunk in complete(stream=True)) == complete().choices[0].text
-        assert complete(frequency_penalty=2).choices[0].text.count("cat") < complete().choices[0].text.count(
-            "cat"
-        )
+        penalised, usual = (complete(**more).choices[0].text for more in ({"frequency_penalty": 2}, {}))
+        assert penalised.count("cat") < usual.count("cat")
         with pytest.raises(openai.BadRequestError) as refused:
             ask(functions=[{"name": "f"}])
         assert (refused.value.param, refused.value.code) == ("functions", "unsupported_parameter")
@@ -105,12 +103,8 @@ def test_bad_requests_are_refused_by_name_before_any_work(server, store):
     assert server.call("GET", "/v1/embeddings", status=404)["error"]["code"] == "no_such_route"
     assert not payloads(store.path)
     harmless = {"prompt": "a", "n": 1, "tools": [], "seed": None, "logit_bias": {}, "anything": {"else": 1}}
-    assert (
-        server.http.post(
-            "/v1/completions", content=b"\xef\xbb\xbf" + json.dumps(harmless).encode()
-        ).status_code
-        == 200
-    )
+    marked = b"\xef\xbb\xbf" + json.dumps(harmless).encode()
+    assert server.http.post("/v1/completions", content=marked).status_code == 200
 
 
 def test_the_cache_field_says_where_a_prefix_came_from_and_why_it_ends(server, store):
@@ -119,11 +113,8 @@ def test_the_cache_field_says_where_a_prefix_came_from_and_why_it_ends(server, s
     edited = server.chat([*history, {"role": "user", "content": "two"}])
     server.restart()
     regenerated = server.chat([*history, {"role": "user", "content": "one"}])
-    assert [(a["cache"]["source"], a["cache"]["reason"]) for a in (first, edited, regenerated)] == [
-        ("none", "not_stored"),
-        ("memory", "diverged"),
-        ("disk", "complete"),
-    ]
+    told = [(answer["cache"]["source"], answer["cache"]["reason"]) for answer in (first, edited, regenerated)]
+    assert told == [("none", "not_stored"), ("memory", "diverged"), ("disk", "complete")]
     total = first["usage"]["prompt_tokens"]
     assert (cached(edited), cached(regenerated)) == (total - len("one_\n_assistant\n"), total - 1)
     assert text_of(regenerated) == text_of(first)
@@ -156,17 +147,12 @@ def test_thinking_comes_as_reasoning_content(tmp_path, store, cached_kernels):
         thinker = {"model": "any", "messages": HI, "max_tokens": 20, "thinking": {"type": "adaptive"}}
         with server.anthropic().messages.stream(**thinker, extra_body={"temperature": 0}) as stream:
             (thought,) = stream.get_final_message().content
-        (item,) = (
-            server.client()
-            .responses.create(model="any", input=HI, max_output_tokens=20, temperature=0)
-            .output
-        )
+        responses = server.client().responses
+        (item,) = responses.create(model="any", input=HI, max_output_tokens=20, temperature=0).output
         assert thought.signature and thought.thinking == item.content[0].text != ""
         server.say("s", "Hi", max_tokens=20)
-        assert (
-            server.call("GET", "/v1/sessions/s")["messages"][1]["reasoning_content"]
-            == on["reasoning_content"]
-        )
+        _, stored = server.call("GET", "/v1/sessions/s")["messages"]
+        assert stored["reasoning_content"] == on["reasoning_content"]
     assert on["reasoning_content"] and not on["content"]
     assert off["content"] and "reasoning_content" not in off
 
@@ -187,7 +173,8 @@ def test_thoughts_are_split_the_same_however_the_text_is_cut(text, expected, siz
     assert found == {"role": "assistant", "content": ""} | expected
 
 
-def test_the_models_sampling_defaults_apply_and_the_model_can_be_read_by_name(endless, store):
+def test_the_models_sampling_defaults_apply_and_the_model_can_be_read_by_name(endless, store, tmp_path):
+    endless = shutil.copytree(endless, tmp_path / "endless")
     (endless / "generation_config.json").write_text('{"do_sample": true, "temperature": 5.0, "top_k": 1}')
     with Server("--store", store.path, "--model", endless) as server:
         texts = [
@@ -199,15 +186,15 @@ def test_the_models_sampling_defaults_apply_and_the_model_can_be_read_by_name(en
     assert run("chat", "--no-save", "-m", endless, "--max-tokens", 6, "Hi").stdout == safe(texts[0]) + "\n"
 
 
-def test_a_body_of_too_many_values_is_refused_unparsed_but_commas_in_text_are_no_values(server):
+def test_a_body_of_too_many_values_is_refused_unparsed_but_commas_in_text_are_no_values(shared_server):
     for field in ("prompt", "stop"):
-        error = server.call("POST", "/v1/completions", {"prompt": "a", field: [1.5] * 10**6}, status=400)
+        error = shared_server.call(
+            "POST", "/v1/completions", {"prompt": "a", field: [1.5] * 10**6}, status=400
+        )
         assert "values" in error["error"]["message"]
-    assert (
-        "position 1"
-        in server.call("POST", "/v1/completions", {"prompt": [1, "x"]}, status=400)["error"]["message"]
-    )
-    server.chat("Hi", metadata={"note": ',[{"\\' * 200_000})
+    error = shared_server.call("POST", "/v1/completions", {"prompt": [1, "x"]}, status=400)
+    assert "position 1" in error["error"]["message"]
+    shared_server.chat("Hi", metadata={"note": ',[{"\\' * 200_000})
 
 
 @pytest.mark.thorough
@@ -236,14 +223,10 @@ def test_only_the_named_origins_may_call_from_a_browser(endless, store):
         "--store", store.path, "-m", endless, "--cors-origin", "HTTPS://chat.example.org:443/"
     ) as server:
         allowed = server.http.options("/v1/messages", headers={"Origin": named} | asking).headers
-        assert (allowed["access-control-allow-origin"], allowed["access-control-allow-headers"]) == (
-            named,
-            "x-api-key",
-        )
-        assert (
-            server.http.get("/v1/models", headers={"Origin": named}).headers["access-control-allow-origin"]
-            == named
-        )
+        assert allowed["access-control-allow-origin"] == named
+        assert allowed["access-control-allow-headers"] == "x-api-key"
+        answered = server.http.get("/v1/models", headers={"Origin": named})
+        assert answered.headers["access-control-allow-origin"] == named
         refused = server.http.get("/v1/models", headers={"Origin": other})
         assert refused.status_code == 403 and "access-control-allow-origin" not in refused.headers
     assert "no origin" in refusal("serve", "--cors-origin", "*")
@@ -279,3 +262,49 @@ def test_a_response_that_is_in_use_does_not_expire(server, store, use):
         create(input="Another")
     kept = {session.name for session in store.sessions()}
     assert used in kept and f"{unused}0" not in kept
+
+
+def test_the_parts_of_the_storage_add_up(server, store):
+    save(store, ids(40), shared=True)
+    save(store, ids(100), "trunk")
+    save(store, ids(150), "branch")
+    save(store, ids(100) + ids(30, 900), "branch")
+    save(store, ids(20, 500))
+    save(store, ids(90) + ids(5, 800), "twig")
+    save(store, ids(20, 600), "resp_api_1")
+    save(store, ids(99, 700), "hers", user="ada")
+    found = server.call("GET", "/v1/storage")
+    assert sum(part["bytes"] for part in found["parts"]) == found["bytes"]
+    kinds = {part.get("name", part["kind"]) for part in found["parts"]}
+    assert kinds == {"branch", "twig", "common", "former_branches", "anonymous", "responses"}
+
+
+def test_requests_that_would_lose_something_are_refused(server, store):
+    server.say("s", "One")
+    server.call("DELETE", "/v1/sessions/other?name=s", status=400)
+    server.say("s", "Two", max_tokens=0, status=400)
+    assert len(store.session("s").messages) == 2
+    wrong = server.http.get("/v1/chat/completions")
+    assert (wrong.json()["error"]["code"], wrong.headers["allow"]) == ("method_not_allowed", "POST")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"tool_calls": []}, {"role": "assistant"}, {"role": "tool"}, {"messages": []}]
+)
+def test_what_a_session_cannot_take_is_refused_by_name(shared_server, fields):
+    assert next(iter(fields)) in shared_server.say("new", "Hi", status=400, **fields)["error"]["message"]
+    shared_server.call("GET", "/v1/sessions/new", status=404)
+
+
+def test_the_list_comes_in_pages_and_whole(server, store):
+    for number in range(7):
+        save(store, ids(3), str(number))
+    pages, query = [], "limit=3"
+    for _ in range(3):
+        pages.append(server.call("GET", f"/v1/sessions?{query}"))
+        query = f"limit=3&after={pages[-1]['next']}"
+    assert ["".join(found["name"] for found in page["data"]) for page in pages] == ["654", "321", "0"]
+    assert [page["has_more"] for page in pages] == [True, True, False]
+    assert server.call("GET", "/v1/sessions")["data"] == [found for page in pages for found in page["data"]]
+    for bad in ("limit=0", "limit=many", "limit=1001", "after=x"):
+        server.call("GET", f"/v1/sessions?{bad}", status=400)

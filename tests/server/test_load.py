@@ -9,6 +9,7 @@ import pytest
 from sessionstore.engine import Engine
 from sessionstore.server import dispatcher
 from tests.support.server import Server, cached, first_progress, piece_of, text_of
+from tests.support.state import contents
 
 pytestmark = pytest.mark.thorough
 
@@ -74,11 +75,8 @@ def test_a_long_paste_stops_nobody_and_a_client_that_leaves_keeps_its_prefill(se
         assert server.call("GET", "/health")["queue"] == 1
     server.wait_until_idle()
     with server.stream(COMPLETIONS, prompt=LONG, key=keys["ada"]) as chunks:
-        assert (
-            0
-            < next(chunk for chunk in chunks if "prompt_progress" in chunk)["prompt_progress"]["cache"]
-            < len(LONG) - 1
-        )
+        opening = next(chunk for chunk in chunks if "prompt_progress" in chunk)
+        assert 0 < opening["prompt_progress"]["cache"] < len(LONG) - 1
 
 
 def test_waiting_streams_are_kept_alive_and_the_queue_has_an_end(server, keys):
@@ -114,7 +112,7 @@ def test_a_reply_stands_without_its_state_but_a_lost_transcript_is_told(server, 
     assert server.say("s", "Two", status=500)["error"]["code"] == "store_error"
     limit_files_to(resource.RLIM_INFINITY)
     server.say("s", "Three")
-    assert [message["content"] for message in store.session("s").messages[::2]] == ["One", "Three"]
+    assert contents(store, "s")[::2] == ["One", "Three"]
 
 
 def test_one_users_many_pastes_leave_a_seat_for_another(server, keys):

@@ -129,9 +129,8 @@ def test_the_first_users_chats_can_be_handed_to_a_key(server, store):
     assert "users adopt" in added.stderr and "no key" in refusal("users", "adopt", "adda", *at)
     assert "1 session" in run("users", "adopt", "ada", *at).stdout
     again = server.say("s", "Before there were keys", keep=0, key=added.stdout.strip())
-    assert cached(again) == first["usage"]["prompt_tokens"] - 1 and {part.user for part in store.usage()} == {
-        "ada"
-    }
+    assert cached(again) == first["usage"]["prompt_tokens"] - 1
+    assert {part.user for part in store.usage()} == {"ada"}
 
 
 def test_a_keyring_goes_on_after_its_store_has_rebuilt_the_catalogue(store):

@@ -3,14 +3,14 @@
 import datetime
 import json
 import os
-import time
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.commands import report, run
 from tests.support.models import prose
-from tests.support.server import cached
+from tests.support.server import Server, cached, wait_until
 from tests.support.tools import TOOLS
 
 pytestmark = pytest.mark.thorough
@@ -34,8 +34,11 @@ WEST, EAST = "<-12>12", "<+14>-14"
 
 
 @pytest.fixture
-def spell(tokenizer):
-    return tokenizer.decode
+def serve(endless, store, tmp_path):
+    """Starts a server whose template is `DATED`. The engine has many slots in any case."""
+    model = shutil.copytree(endless, tmp_path / "dated")
+    (model / "chat_template.jinja").write_text(DATED)
+    return lambda *flags, slots=1, **options: Server("--store", store.path, "-m", model, *flags, **options)
 
 
 def today_in_the_east():
@@ -58,20 +61,20 @@ def turn(number):
     ]
 
 
-def test_a_session_stays_warm_overnight_and_is_told_the_date(serve, store, spell):
-    with serve(DATED, **in_zone(WEST)) as server:
+def test_a_session_stays_warm_overnight_and_is_told_the_date(serve, store, tokenizer):
+    with serve(**in_zone(WEST)) as server:
         assert "does not: earlier calls\n" in "".join(server.log)
         first = server.say("s", "Hello", system=RULES)
-    with serve(DATED, **in_zone(EAST)) as server:
+    with serve(**in_zone(EAST)) as server:
         day = today_in_the_east()
         second, third = server.say("s", "Good morning"), server.say("s", "And now?")
         assert cached(second) >= first["usage"]["prompt_tokens"] and third["cache"]["healthy"]
-        text = spell(store.session("s").tokens)
+        text = tokenizer.decode(store.session("s").tokens)
         assert text.count("Today is") == 1 and f"Today is {day.day} {day:%B %Y}.]\nGood morning" in text
         assert f"Today Date: {day:%d %B %Y}" not in text
         assert server.call("GET", "/v1/sessions/s")["messages"][3]["content"] == "Good morning"
         server.say("s", "Good evening", keep=3)
-        assert "Today is" in spell(store.session("s").tokens).partition("Good evening")[0]
+        assert "Today is" in tokenizer.decode(store.session("s").tokens).partition("Good evening")[0]
 
 
 def test_a_warmed_preamble_serves_each_dialect_and_is_renewed_for_a_new_day(serve, store, keys):
@@ -85,40 +88,37 @@ def test_a_warmed_preamble_serves_each_dialect_and_is_renewed_for_a_new_day(serv
             server.call("POST", "/v1/messages", body, key=key)["usage"]["cache_read_input_tokens"],
         ]
 
-    with serve(DATED, "--date", "2031-03-04") as server:
+    with serve("--date", "2031-03-04") as server:
         assert run("warm", *server.arguments, "--system", RULES).stdout.count("pinned") == 2
         lengths = [session.length for session in store.sessions(order="name")]
         assert reused(server, keys["ada"]) == lengths
-    with serve(DATED, "--date", "2031-03-05") as server:
-        for _ in range(3000):
-            if {session.metadata["started"] for session in store.sessions()} == {"2031-03-05"}:
-                break
-            time.sleep(0.02)
+    with serve("--date", "2031-03-05") as server:
+        wait_until(lambda: {session.metadata["started"] for session in store.sessions()} == {"2031-03-05"})
         assert reused(server, keys["bob"]) == lengths and all(each.pinned for each in store.sessions())
 
 
 def test_why_names_the_date_and_thinking_can_be_off_for_all(serve, store):
     system = {"role": "system", "content": RULES}
-    with serve(DATED, "--no-thinking", "--date", "2031-03-04") as server:
+    with serve("--no-thinking", "--date", "2031-03-04") as server:
         assert run("warm", *server.arguments, "--system", RULES).stdout.count("pinned") == 1
         (warmed,) = store.sessions()
         assert cached(server.chat([system, HI], reasoning_effort="high", save=False)) == warmed.length
         server.say("s", "Hi")
         assert "thinking" not in store.session("s").metadata
     store.unpin(warmed.name)
-    with serve(DATED, "--no-thinking", "--date", "2031-03-05") as server:
+    with serve("--no-thinking", "--date", "2031-03-05") as server:
         cache = server.chat([system, HI])["cache"]
     assert cache["fork"]["cause"] == "date" and "--date" in cache["detail"]
     assert [place["fork"]["cause"] for place in report("why", "--store", store.path)] == ["date"]
 
 
-def test_truncation_keeps_a_long_chat_warm_where_a_sliding_history_is_cold(serve, store, spell, tokenizer):
+def test_truncation_keeps_a_long_chat_warm_where_a_sliding_history_is_cold(serve, store, tokenizer):
     system = {"role": "system", "content": "Be brief."}
     history = [system, *(said for number in range(60) for said in turn(number))]
     fifteen_turns = "".join(
         f"<|im_start|>{said['role']}\n{said['content']}<|im_end|>\n" for said in history[:31]
     )
-    with serve(DATED, "--context", len(tokenizer.encode(fifteen_turns)) // 256 * 256 + 256) as server:
+    with serve("--context", len(tokenizer.encode(fifteen_turns)) // 256 * 256 + 256) as server:
         refusal = server.chat(history[:-1], status=400)["error"]["message"]
         assert "exceeds the available context size" in refusal
         answers = [server.chat(history[:end], truncation="auto", max_tokens=1) for end in range(2, 121, 2)]
@@ -132,7 +132,7 @@ def test_truncation_keeps_a_long_chat_warm_where_a_sliding_history_is_cold(serve
         response = server.call("POST", "/v1/responses", body)
         assert response["cache"]["dropped_messages"] == dropped[-1] and response["truncation"] == "auto"
         session = store.session(response["id"])
-        assert len(session.messages) == 121 and history[1]["content"] not in spell(session.tokens)
+        assert len(session.messages) == 121 and history[1]["content"] not in tokenizer.decode(session.tokens)
         body |= {"input": "Go on.", "previous_response_id": response["id"]}
         assert server.call("POST", "/v1/responses", body)["cache"]["cached_tokens"] >= cached(kept)
 
@@ -142,13 +142,13 @@ def test_truncation_keeps_a_long_chat_warm_where_a_sliding_history_is_cold(serve
         assert "--truncate" in run("why", "--store", store.path).stdout
 
 
-def test_a_truncated_agent_keeps_its_task_and_a_truncated_session_its_messages(serve, store, spell):
+def test_a_truncated_agent_keeps_its_task_and_a_truncated_session_its_messages(serve, store, tokenizer):
     def round_(number):
         call = {"id": f"c{number}", "type": "function", "function": {"name": "door", "arguments": "{}"}}
         result = {"role": "tool", "tool_call_id": f"c{number}", "content": turn(number)[0]["content"]}
         return [{"role": "assistant", "tool_calls": [call]}, result]
 
-    with serve(DATED, "--context", 1024, "--truncate") as server:
+    with serve("--context", 1024, "--truncate") as server:
         history = [HI, *(said for number in range(30) for said in round_(number))]
         dropped = server.chat(history)["cache"]["dropped_messages"]
         kept = server.chat([HI, *history[1 + dropped :]], truncation="disabled")
@@ -161,18 +161,18 @@ def test_a_truncated_agent_keeps_its_task_and_a_truncated_session_its_messages(s
         for keep in (2, 46):
             fork = server.call("POST", "/v1/sessions/s/fork", {"name": str(keep), "keep": keep}, status=201)
             assert len(fork["messages"]) == keep
-            assert turn(keep // 2)[0]["content"] not in spell(store.session(str(keep)).tokens)
+            assert turn(keep // 2)[0]["content"] not in tokenizer.decode(store.session(str(keep)).tokens)
 
         full = message(server, messages=[{"role": "user", "content": "x y " * 200}], max_tokens=5000)
         assert full["stop_reason"] == "model_context_window_exceeded"
 
 
-def test_what_a_history_means_reaches_the_prompt_and_no_history_is_refused_for_good(serve, store, spell):
+def test_what_a_history_means_reaches_the_prompt_and_no_history_is_refused_for_good(serve, store, tokenizer):
     def prompt_of(*messages):
         """Of the Responses API, since that keeps its ids."""
         body = json.dumps({"input": messages, "max_output_tokens": 1})
         answer = server.http.post("/v1/responses", content=body).raise_for_status().json()
-        return spell(store.session(answer["id"]).tokens)
+        return tokenizer.decode(store.session(answer["id"]).tokens)
 
     def is_the_same(blocks, *texts):
         calls = [{"type": "tool_use", "id": name, "name": "door", "input": {}} for name in "ab"]
@@ -180,20 +180,16 @@ def test_what_a_history_means_reaches_the_prompt_and_no_history_is_refused_for_g
             {"type": "tool_result", "tool_use_id": name, "content": text}
             for name, text in zip("ab", texts, strict=True)
         ]
-        first, second = (
-            message(
-                server,
-                messages=[HI, {"role": "assistant", "content": calls}, {"role": "user", "content": each}],
-            )
-            for each in (blocks, plain)
-        )
+        asked = [HI, {"role": "assistant", "content": calls}]
+        first = message(server, messages=[*asked, {"role": "user", "content": blocks}])
+        second = message(server, messages=[*asked, {"role": "user", "content": plain}])
         total = sum(count for name, count in first["usage"].items() if "input" in name)
         return second["usage"]["cache_read_input_tokens"] == total - 1
 
     def result(name, content, **others):
         return {"type": "tool_result", "tool_use_id": name, "content": content, **others}
 
-    with serve(DATED) as server:
+    with serve() as server:
         assert is_the_same([result("b", "Two"), result("a", "One", is_error=True)], "Error: One", "Two")
         titled = {"type": "document", "title": "Lease", "source": {"type": "text", "data": "Rent"}}
         pdf = {
@@ -224,13 +220,11 @@ def test_a_field_is_honoured_or_refused_by_name_in_every_dialect(serve):
         "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
         "/v1/messages": {"messages": [HI], "max_tokens": 1},
     }
-    with serve(DATED) as server:
+    with serve() as server:
         for path, body in bodies.items():
             for field in ({"suffix": "x"}, {"echo": True}, {"cache_salt": "x"}, {"min_tokens": 3}):
-                assert (
-                    next(iter(field))
-                    in server.call("POST", path, body | field, status=400)["error"]["message"]
-                )
+                error = server.call("POST", path, body | field, status=400)["error"]
+                assert next(iter(field)) in error["message"]
             server.call("POST", path, body | {"echo": False, "mirostat": 0, "repeat_penalty": 1.1})
         plain, ours, theirs = (
             server.chat([HI], logprobs=True, max_tokens=12, **penalty)["choices"][0]["logprobs"]["content"]
@@ -245,11 +239,8 @@ def test_a_field_is_honoured_or_refused_by_name_in_every_dialect(serve):
         assert "'custom'" in server.chat([HI], tools=custom, status=400)["error"]["message"]
 
         long = {"properties": {"text": {"type": "string", "minLength": 1500}}, "required": ["text"]}
-        forced = {
-            "tools": [{"type": "function", "name": "essay", "parameters": long}],
-            "tool_choice": "required",
-            "max_output_tokens": 80,
-        }
+        essay = {"type": "function", "name": "essay", "parameters": long}
+        forced = {"tools": [essay], "tool_choice": "required", "max_output_tokens": 80}
         forced |= {"input": "Hi", "reasoning": {"effort": "none"}, "temperature": 0}
         cut = server.client().responses.create(model="any", **forced)
         assert [(item.type, item.status) for item in cut.output] == [("function_call", "incomplete")]
@@ -264,10 +255,50 @@ def test_a_field_is_honoured_or_refused_by_name_in_every_dialect(serve):
 
 def test_requests_that_come_at_once_compute_their_new_system_prompt_once(serve):
     system = {"role": "system", "content": prose()[:3000]}
-    with serve(DATED, slots=4) as server, ThreadPoolExecutor(4) as threads:
+    with serve(slots=4) as server, ThreadPoolExecutor(4) as threads:
         asked = ([system, {"role": "user", "content": f"{number}?"}] for number in range(4))
         answers = list(threads.map(lambda messages: server.chat(messages, max_tokens=200), asked))
-    assert (
-        sum(answer["cache"]["computed_tokens"] for answer in answers)
-        < answers[0]["usage"]["prompt_tokens"] + 99
+    computed = sum(answer["cache"]["computed_tokens"] for answer in answers)
+    assert computed < answers[0]["usage"]["prompt_tokens"] + 99
+
+
+def test_a_timestamp_in_the_system_prompt_is_shown_by_the_answer_and_by_why(server, store):
+    def ask(time, *later):
+        return server.chat(
+            [{"role": "system", "content": f"The time is {time}. {RULES}"}, HI, *later], max_tokens=3
+        )
+
+    assert "No stored prompt" in run("why", "--store", store.path).stdout
+    first = ask("10:15:07")
+    continued = ask("10:15:07", {"role": "assistant", "content": "Other words."}, HI)["cache"]
+    assert (continued["healthy"], continued["reason"], continued["fork"]) == (True, "not_stored", None)
+    side = ask(
+        "10:15:07", {"role": "assistant", "content": "Other words."}, {"role": "user", "content": "A title?"}
     )
+    assert side["cache"]["healthy"] and side["cache"]["fork"]["cost"] == 0
+    from_memory = ask("10:15:42")["cache"]
+    server.restart()
+    from_disk = ask("10:16:03")["cache"]
+    for cache, (before, stored, new) in [
+        (from_memory, ("10:15:", "07.", "42.")),
+        (from_disk, ("10:1", "5:42", "6:03")),
+    ]:
+        fork = cache["fork"]
+        assert not cache["healthy"] and "in the system prompt" in cache["detail"] and fork["message"] == 0
+        assert fork["before"].endswith(before)
+        assert fork["stored"].startswith(stored) and fork["new"].startswith(new)
+        assert 0 < first["usage"]["prompt_tokens"] - fork["position"] - fork["cost"] < 8
+    (place,) = report("why", "--store", store.path)
+    assert place["prompts"] == 2 and place["fork"] | {"cost": 0} == from_disk["fork"] | {"cost": 0}
+    *_, stored, new, mark = run("why", "--store", store.path, "--user", "default").stdout.splitlines()
+    assert (stored[len(mark) - 1 :][:4], new[len(mark) - 1 :][:4]) == ("5:42", "6:03")
+    assert report("why", "--store", store.path, "--user", "bob") == []
+
+
+def test_a_block_that_is_stripped_from_the_previous_message_is_named(server, store):
+    opening = [HI, {"role": "assistant", "content": "Done."}]
+    server.chat([*opening, {"role": "user", "content": f"Open files: a.py\n{RULES}"}])
+    later = [{"role": "user", "content": RULES}, {"role": "assistant", "content": "Yes."}, HI]
+    fork = server.chat([*opening, *later])["cache"]["fork"]
+    assert (fork["message"], fork["role"]) == (2, "user") and fork["stored"].startswith("Open files")
+    assert [place["fork"]["role"] for place in report("why", "--store", store.path)] == ["user"]

@@ -1,4 +1,4 @@
-"""Named sessions. `tests/llamacpp` runs these same tests with llama.cpp as the back end."""
+"""Named sessions. These tests run on llama.cpp too, so those that reach no back end belong in `test_api.py`."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from sessionstore.store.tokens import common_length
 from tests.support.commands import refusal, report, run
 from tests.support.remotes import second_board
 from tests.support.server import Server, cached, first_progress, piece_of, text_of
-from tests.support.state import holders, ids, said, save, spoil
+from tests.support.state import contents, holders, ids, said, save, spoil
 
 pytestmark = pytest.mark.thorough
 
@@ -43,12 +43,8 @@ def test_named_sessions_are_those_of_the_commands(server, store, endless):
     first = server.say(quote(name, safe=""), "One", system="Be brief")
     run("chat", "--store", store.path, "-s", name, "--max-tokens", 3, "Two")
     whole = server.call("GET", path)
-    assert [message["content"] for message in whole["messages"]][:4] == [
-        "Be brief",
-        "One",
-        text_of(first),
-        "Two",
-    ]
+    texts = [message["content"] for message in whole["messages"]]
+    assert texts[:4] == ["Be brief", "One", text_of(first), "Two"]
     assert len(server.call("POST", f"{path}/fork", {"name": "..", "keep": 3}, status=201)["messages"]) == 3
     assert server.call("PATCH", "/v1/sessions/-?name=..", {"name": "branch", "pinned": True})["pinned"]
     server.call("PATCH", path, {"name": "branch"}, status=409)
@@ -75,21 +71,6 @@ def test_a_session_that_is_opened_is_in_memory_before_its_turn(server, store):
     assert warm["cache"]["source"] == "memory" and cached(warm) > 300
     server.restart()
     assert text_of(server.say("same", "More")) == text_of(warm)
-
-
-def test_the_parts_of_the_storage_add_up(server, store):
-    save(store, ids(40), shared=True)
-    save(store, ids(100), "trunk")
-    save(store, ids(150), "branch")
-    save(store, ids(100) + ids(30, 900), "branch")
-    save(store, ids(20, 500))
-    save(store, ids(90) + ids(5, 800), "twig")
-    save(store, ids(20, 600), "resp_api_1")
-    save(store, ids(99, 700), "hers", user="ada")
-    found = server.call("GET", "/v1/storage")
-    assert sum(part["bytes"] for part in found["parts"]) == found["bytes"]
-    kinds = {part.get("name", part["kind"]) for part in found["parts"]}
-    assert kinds == {"branch", "twig", "common", "former_branches", "anonymous", "responses"}
 
 
 def test_rm_from_another_process_clears_the_servers_memory(server, store):
@@ -133,12 +114,7 @@ def test_removing_a_user_ends_their_running_reply_and_keeps_none_of_it(server, k
 def test_keep_counts_the_stored_messages_when_a_system_prompt_is_added(server, store):
     first = server.say("s", "One")
     server.say("s", "Two", system="Be brief", keep=2)
-    assert [message["content"] for message in store.session("s").messages[:4]] == [
-        "Be brief",
-        "One",
-        text_of(first),
-        "Two",
-    ]
+    assert contents(store, "s")[:4] == ["Be brief", "One", text_of(first), "Two"]
 
 
 def test_a_fork_keeps_just_the_messages_asked_for_when_they_have_no_ends(server, store):
@@ -148,19 +124,10 @@ def test_a_fork_keeps_just_the_messages_asked_for_when_they_have_no_ends(server,
     server.call("POST", "/v1/sessions/s/fork", {"name": "f", "keep": 1}, status=409)
 
 
-def test_requests_that_would_lose_something_are_refused(server, store):
-    server.say("s", "One")
-    server.call("DELETE", "/v1/sessions/other?name=s", status=400)
-    server.say("s", "Two", max_tokens=0, status=400)
-    assert len(store.session("s").messages) == 2
-    wrong = server.http.get("/v1/chat/completions")
-    assert (wrong.json()["error"]["code"], wrong.headers["allow"]) == ("method_not_allowed", "POST")
-
-
-def test_a_stopped_prefill_reports_what_it_computed(server):
-    with server.stream("/v1/sessions/s/messages", content=DIGITS) as chunks:
+def test_a_stopped_prefill_reports_what_it_computed(shared_server):
+    with shared_server.stream("/v1/sessions/s/messages", content=DIGITS) as chunks:
         first_progress(chunks)
-        server.call("POST", "/v1/sessions/s/stop", status=204)
+        shared_server.call("POST", "/v1/sessions/s/stop", status=204)
         (report,) = [chunk["cache"] for chunk in chunks if "cache" in chunk]
     assert 0 < report["computed_tokens"] < 100_000
 
@@ -170,20 +137,20 @@ def test_requests_on_one_session_never_interleave(server, store):
         answers = dict(
             zip("abcde", pool.map(lambda text: server.say("s", text, max_tokens=20), "abcde"), strict=True)
         )
-    texts = [message["content"] for message in store.session("s").messages]
+    texts = contents(store, "s")
     assert dict(zip(texts[::2], texts[1::2], strict=True)) == {
         text: text_of(answer) for text, answer in answers.items()
     }
 
 
-def test_messages_know_their_ends_so_a_fork_holds_nothing_of_the_next(server, store, decode):
+def test_messages_know_their_ends_so_a_fork_holds_nothing_of_the_next(server, store, tokenizer):
     server.say("s", "user", system="Bé brief")
     server.say("s", "My code is 9081726354, voilà")
     session = store.session("s")
     for message in session.messages[:-1]:
-        assert decode(session.tokens[: message["end"]]).endswith(message["content"] + "<|im_end|>")
-    assert decode(session.tokens).endswith(session.messages[-1]["content"])
-    assert decode(session.tokens[session.messages[1]["start"] :]).startswith("user<|im_end|>")
+        assert tokenizer.decode(session.tokens[: message["end"]]).endswith(message["content"] + "<|im_end|>")
+    assert tokenizer.decode(session.tokens).endswith(session.messages[-1]["content"])
+    assert tokenizer.decode(session.tokens[session.messages[1]["start"] :]).startswith("user<|im_end|>")
     secret = session.tokens[session.messages[2]["end"] + 6 : session.messages[3]["end"]]
     assert holders(store.path, secret)
     server.call("POST", "/v1/sessions/s/fork", {"name": "f", "keep": 3}, status=201)
@@ -239,7 +206,7 @@ def test_no_turn_is_acknowledged_into_a_store_that_was_replaced(server, store, t
     server.restart()
     server.say("s", "Three")
     with Store(store.path) as moved:
-        assert [message["content"] for message in moved.session("s").messages[::2]] == ["One", "Three"]
+        assert contents(moved, "s")[::2] == ["One", "Three"]
 
 
 def test_a_full_conversation_is_carried_over_again_and_again(endless, store):
@@ -251,14 +218,11 @@ def test_a_full_conversation_is_carried_over_again_and_again(endless, store):
             "taken over" in server.say("old", "Hi", continue_as="new", keep=0, status=400)["error"]["message"]
         )
         server.say("unrelated", "Hi")
-        assert (
-            "exists"
-            in server.say("old", DIGITS[:100], continue_as="unrelated", status=400)["error"]["message"]
-        )
+        error = server.say("old", DIGITS[:100], continue_as="unrelated", status=400)["error"]
+        assert "exists" in error["message"]
         assert list(dict.fromkeys(names))[:3] == ["old", "new", "new-2"]
         for name, text in zip(names, texts, strict=True):
-            contents = [message["content"] for message in store.session(name).messages]
-            assert contents[0] == "Be brief" and text in contents
+            assert contents(store, name)[0] == "Be brief" and text in contents(store, name)
         store.delete("new")
         assert server.say("old", "Hi", continue_as="new")["session"] not in ("old", "new")
 
@@ -281,35 +245,10 @@ def test_chat_goes_back_to_the_sessions_own_model_and_takes_a_piped_document(end
     before = store.session("s")
     told = run(*chat, "--context", 2048, stdin="/help\nMore\n").stderr
     after = store.session("s")
-    assert [message["content"] for message in after.messages[::2]] == [
-        "A long\ndocument.\n\nSum it up.",
-        "More",
-    ]
+    assert contents(store, "s")[::2] == ["A long\ndocument.\n\nSum it up.", "More"]
     assert after.geometry == before.geometry and "from disk" in told and "/exit" in told
     store.save(after.geometry, after.tokens, None, session="s", metadata={})
     assert f"last run with {after.model}" in refusal(*chat, "Which model?")
-
-
-@pytest.mark.parametrize(
-    "fields", [{"tool_calls": []}, {"role": "assistant"}, {"role": "tool"}, {"messages": []}]
-)
-def test_what_a_session_cannot_take_is_refused_by_name(server, store, fields):
-    assert next(iter(fields)) in server.say("s", "Hi", status=400, **fields)["error"]["message"]
-    assert not store.sessions()
-
-
-def test_the_list_comes_in_pages_and_whole(server, store):
-    for number in range(7):
-        save(store, ids(3), str(number))
-    pages, query = [], "limit=3"
-    for _ in range(3):
-        pages.append(server.call("GET", f"/v1/sessions?{query}"))
-        query = f"limit=3&after={pages[-1]['next']}"
-    assert ["".join(found["name"] for found in page["data"]) for page in pages] == ["654", "321", "0"]
-    assert [page["has_more"] for page in pages] == [True, True, False]
-    assert server.call("GET", "/v1/sessions")["data"] == [found for page in pages for found in page["data"]]
-    for bad in ("limit=0", "limit=many", "limit=1001", "after=x"):
-        server.call("GET", f"/v1/sessions?{bad}", status=400)
 
 
 def test_a_user_whose_transcripts_are_full_is_told_before_the_reply(server, store):
@@ -331,13 +270,8 @@ def test_a_reply_outlives_what_another_board_does_meanwhile(server, store, meanw
         with server.stream("/v1/sessions/s/messages", content="Mine") as chunks:
             next(filter(piece_of, chunks))
             if meanwhile == "turn":
-                other.save(
-                    before.geometry,
-                    before.tokens,
-                    None,
-                    session="s",
-                    messages=before.messages + said("Theirs"),
-                )
+                longer = before.messages + said("Theirs")
+                other.save(before.geometry, before.tokens, None, session="s", messages=longer)
             else:
                 other.delete("s")
             other.remote.sync(), store.remote.sync()

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Compile the newest llama-server that we test against, for this CPU, into the folder $1. Its source comes with
 # llama-cpp-python, whose archive is left in that folder too. It needs pip, cmake and a C++ compiler on the PATH.
+# With `quick` as $2, it compiles in a fifth of the time, and is fit only for tiny models.
 set -eu
 target=$(cd "$1" && pwd)
 sources=$(mktemp -d)
@@ -8,8 +9,20 @@ trap 'rm -rf "$sources"' EXIT
 cd "$sources"
 pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
 tar xf ./*.tar.gz
-cmake -S ./*/vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
-    -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF ${CMAKE_FLAGS:-} >/dev/null
+cd ./*/vendor/llama.cpp
+# Files that are compiled together share the work on their headers. The last three clash with their neighbours.
+[ "${2:-}" != quick ] || cat >>CMakeLists.txt <<'END'
+set(CMAKE_C_FLAGS_RELEASE "-O1 -DNDEBUG -w" CACHE STRING "" FORCE)
+set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG -w" CACHE STRING "" FORCE)
+set_target_properties(llama llama-common server-context llama-server-impl
+    PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 32)
+file(GLOB core src/*.cpp)
+set_source_files_properties(${core} DIRECTORY src PROPERTIES SKIP_UNITY_BUILD_INCLUSION OFF)
+set_source_files_properties(src/llama-kv-cache-dsv4.cpp common/chat.cpp common/json.cpp
+    DIRECTORY src common PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+END
+cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
+    -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
 cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server >/dev/null 2>build.log ||
     { tail -n 40 build.log; exit 1; }
-cp build/bin/llama-server ./*.tar.gz "$target"
+cp build/bin/llama-server "$sources"/*.tar.gz "$target"

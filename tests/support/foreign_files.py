@@ -13,12 +13,8 @@ def kestrel_header(version, tokens, layers, heads, width, block=32):
     ids, digest = np.array(tokens, "<i4").tobytes(), 1469598103934665603
     for byte in ids:
         digest = (digest ^ byte) * 1099511628211 % 2**64
-    return (
-        struct.pack(
-            "<8IQ24x", 0x564C4B56, version, layers, heads, width, block, len(tokens), heads * width, digest
-        )
-        + ids
-    )
+    sizes = layers, heads, width, block, len(tokens), heads * width
+    return struct.pack("<8IQ24x", 0x564C4B56, version, *sizes, digest) + ids
 
 
 def kestrel(tokens, planes, *, version=1, block=32):

@@ -12,20 +12,8 @@ import httpx
 def llama_server(model, slot_dir, *flags, port=0):
     with socket.create_server(("127.0.0.1", port)) as free:
         port = free.getsockname()[1]
-    command = [
-        "llama-server",
-        "-m",
-        model,
-        "--port",
-        port,
-        "-c",
-        4096,
-        "--cache-ram",
-        0,
-        "--slot-save-path",
-        slot_dir,
-        *flags,
-    ]
+    own = ["--port", port, "-c", 4096, "--cache-ram", 0, "--slot-save-path", slot_dir]
+    command = ["llama-server", "-m", model, *own, *flags]
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:

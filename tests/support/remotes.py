@@ -31,26 +31,15 @@ def seaweed(folder):
     ports = dict(zip(flags, free_ports(len(flags)), strict=True))
     endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
     variables = {"AWS_ACCESS_KEY_ID": "board", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_ENDPOINT": endpoint}
-    command = [
-        "weed",
-        "server",
-        "-s3",
-        "-dir=.",
-        "-ip=127.0.0.1",
-        "-master.volumeSizeLimitMB=1024",
-        "-volume.max=64",
-    ]
+    command = ["weed", "server", "-s3", "-dir=.", "-ip=127.0.0.1"]
+    command += ["-master.volumeSizeLimitMB=1024", "-volume.max=64"]
     command += ["-s3.port.iceberg=0", *(f"{flag}={port}" for flag, port in ports.items())]
     with open(folder / "log", "w") as log:
         process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
     try:
         settings = {name.lower(): value for name, value in variables.items()}
-        client = S3Store(
-            BUCKET,
-            **settings,
-            client_options={"allow_http": True, "timeout": "1s"},
-            retry_config={"max_retries": 0},
-        )
+        impatient = {"allow_http": True, "timeout": "1s"}
+        client = S3Store(BUCKET, **settings, client_options=impatient, retry_config={"max_retries": 0})
         for attempt in range(600):  # For some 15 seconds after it first answers, writes may hang.
             assert process.poll() is None, (folder / "log").read_text()
             with contextlib.suppress(BaseError, OSError):

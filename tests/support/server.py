@@ -10,7 +10,7 @@ import time
 import httpx
 import openai
 
-from tests.support.commands import start
+from tests.support import commands
 
 
 class Server:
@@ -21,7 +21,11 @@ class Server:
 
     def start(self):
         """Again on the same port, after a kill."""
-        self.process = start("serve", "--port", self.port, *self.arguments, **self._options)
+        words = list(map(str, ["serve", "--port", self.port, *self.arguments]))
+        is_forked = commands.parent and not self._options
+        self.process = (
+            commands.parent().start(words) if is_forked else commands.start(*words, **self._options)
+        )
         for line in self.process.stderr:
             self.log.append(line)
             if found := re.match(r"serving .* at (http://\S+:(\d+))", line):
@@ -84,22 +88,23 @@ class Server:
         body = {"stream": True, "return_progress": True, "temperature": 0} | fields
         with self.http.stream("POST", path, json=body, headers=bearer(key)) as response:
             assert response.status_code == 200, response.read()
-            yield (
-                json.loads(line[6:]) if line.startswith("data: {") else line
-                for line in response.iter_lines()
-                if line
-            )
+            lines = filter(None, response.iter_lines())
+            yield (json.loads(line[6:]) if line.startswith("data: {") else line for line in lines)
 
     def wait_until(self, condition):
-        """Of /health. The deadline only keeps a failing test from hanging."""
-        for _ in range(6000):
-            if condition(self.http.get("/health").json()):
-                return
-            time.sleep(0.02)
-        raise AssertionError("the server never got there")
+        wait_until(lambda: condition(self.http.get("/health").json()))
 
     def wait_until_idle(self):
         self.wait_until(lambda health: health["queue"] == 0)
+
+
+def wait_until(condition):
+    """The deadline only keeps a failing test from hanging."""
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.02)
+    raise AssertionError("it never happened")
 
 
 def bearer(key):

@@ -106,3 +106,7 @@ def spoil(store, geometry, tokens, position, value=np.nan, plane=0):
         row[0] = value
     store.discard(geometry, tokens)
     store.save(geometry, tokens[: hit.length], hit.state)
+
+
+def contents(store, name):
+    return [message["content"] for message in store.session(name).messages]

@@ -17,12 +17,8 @@ ATTENTION = {f"attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "output"
 def random_model(path, architecture, layer, settings, seed=0, *, outer=None, spread=0.2, dtype=np.float32):
     """`layer` has the shapes of each layer's tensors, or is a function from the layer's number to them."""
     writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(seed)
-    common = {
-        "block_count": 2,
-        "context_length": 8192,
-        "embedding_length": WIDTH,
-        "feed_forward_length": WIDTH,
-    }
+    common = {"block_count": 2, "context_length": 8192}
+    common |= {"embedding_length": WIDTH, "feed_forward_length": WIDTH}
     settings = common | {"attention.head_count": 2} | settings
     for key, value in settings.items():
         if isinstance(value, float):
@@ -94,12 +90,8 @@ def qwen35(
         "ssm_out": (hidden, inner),
     }
     recurrent |= {"ssm_alpha": (linear[0], hidden), "ssm_beta": (linear[0], hidden)}
-    settings = {
-        "block_count": layers,
-        "embedding_length": hidden,
-        "feed_forward_length": mlp,
-        "context_length": 2**15,
-    }
+    settings = {"block_count": layers, "context_length": 2**15}
+    settings |= {"embedding_length": hidden, "feed_forward_length": mlp}
     settings |= {"attention.head_count": heads[0], "attention.head_count_kv": heads[1]}
     settings |= {"attention.key_length": head, "attention.value_length": head, "full_attention_interval": 4}
     settings |= {
@@ -109,14 +101,8 @@ def qwen35(
     settings |= {"ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": linear[1]}
     settings |= {"ssm.time_step_rank": linear[0], "ssm.group_count": linear[0]}
     outer = {"token_embd": (vocabulary, hidden), "output_norm": (hidden,)}
-    return random_model(
-        path,
-        "qwen35",
-        lambda n: common | (attention if n % 4 == 3 else recurrent),
-        settings,
-        outer=outer,
-        **options,
-    )
+    shapes = [common | (attention if n % 4 == 3 else recurrent) for n in range(layers)]
+    return random_model(path, "qwen35", shapes.__getitem__, settings, outer=outer, **options)
 
 
 def lfm2(path):
@@ -148,13 +134,8 @@ def mamba2(path):
         "ssm_dt.bias": (heads,),
     }
     layer |= {"ssm_a": (heads, 1), "ssm_d": (heads, 1), "ssm_norm": (1, inner)}
-    sizes = {
-        "conv_kernel": 4,
-        "inner_size": inner,
-        "state_size": state,
-        "time_step_rank": heads,
-        "group_count": 1,
-    }
+    sizes = {"conv_kernel": 4, "inner_size": inner, "state_size": state}
+    sizes |= {"time_step_rank": heads, "group_count": 1}
     settings = {f"ssm.{key}": value for key, value in sizes.items()} | {
         "attention.head_count": heads,
         "feed_forward_length": 0,
@@ -167,12 +148,8 @@ def projector(path, kind, seed=0):
     writer, random, width = gguf.GGUFWriter(path, "clip"), np.random.default_rng(seed), 32
     writer.add_clip_projector_type(kind)
     writer.add_clip_has_vision_encoder(True)
-    sizes = {
-        "embedding_length": width,
-        "feed_forward_length": width,
-        "block_count": 1,
-        "projection_dim": WIDTH,
-    }
+    sizes = {"embedding_length": width, "feed_forward_length": width}
+    sizes |= {"block_count": 1, "projection_dim": WIDTH}
     for key, value in (sizes | {"attention.head_count": 2, "image_size": 64, "patch_size": 4}).items():
         writer.add_uint32(f"clip.vision.{key}", value)
     writer.add_vision_attention_layernorm_eps(1e-6)

@@ -1,21 +1,26 @@
 """Tools whose arguments are few enough that a random model, held to their schemas, soon ends its call."""
 
-LAMP = {
-    "type": "object",
-    "properties": {
-        "room": {"type": "string", "enum": ["hall", "küche"]},
-        "on": {"type": "boolean"},
-        "level": {"type": "integer", "enum": [1, 20]},
-    },
-    "required": ["room", "on", "level"],
-    "additionalProperties": False,
-}
-DOOR = {
-    "type": "object",
-    "properties": {"side": {"enum": ["front", "back"]}},
-    "required": ["side"],
-    "additionalProperties": False,
-}
+
+def object_of(**properties):
+    required = list(properties)
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def json_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+
+
+def call_of(arguments):
+    call = {"id": "c1", "type": "function", "function": {"name": "lamp", "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+LAMP = object_of(
+    room={"type": "string", "enum": ["hall", "küche"]},
+    on={"type": "boolean"},
+    level={"type": "integer", "enum": [1, 20]},
+)
+DOOR = object_of(side={"enum": ["front", "back"]})
 FUNCTIONS = [
     {"name": "lamp", "description": "Switch a lamp.", "parameters": LAMP},
     {"name": "door", "description": "Lock a door.", "parameters": DOOR},

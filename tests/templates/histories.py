@@ -3,11 +3,8 @@
 import json
 import re
 
-_SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "description": "A city."}},
-    "required": ["city"],
-}
+_CITY = {"type": "string", "description": "A city."}
+_SCHEMA = {"type": "object", "properties": {"city": _CITY}, "required": ["city"]}
 TOOLS = [
     {
         "type": "function",
