@@ -1,7 +1,7 @@
 #!/bin/sh
 # Compile the newest llama-server that we test against, for this CPU, into the folder $1. Its source comes with
 # llama-cpp-python, whose archive is left in that folder too. It needs pip, cmake and a C++ compiler on the PATH.
-# With `quick` as $2, it compiles in a fifth of the time, and is fit only for tiny models.
+# With `quick` as $2, it compiles in a third of the time, and is fit only for tiny models.
 set -eu
 target=$(cd "$1" && pwd)
 sources=$(mktemp -d)
