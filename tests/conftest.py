@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import shutil
 import sys
 
 import pytest
@@ -45,6 +46,14 @@ def cached_kernels(private_folders):
     from sessionstore.engine.kernels import best_kernels
 
     best_kernels(1, write_cache=True)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch, cached_kernels):
+    """A cache folder that holds only the kernels, which take most of a minute to compile."""
+    shutil.copytree(caches.folder() / caches.KERNELS, tmp_path / "cache" / caches.KERNELS)
+    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The chat page in Chromium, which must be on the PATH, as must llama-server. Each test runs on both back ends."""
+"""The chat page in Chromium, which must be on the PATH, as must llama-server. Chats run on both back ends."""
 
 import contextlib
 import shutil

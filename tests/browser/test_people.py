@@ -1,10 +1,13 @@
 """One browser, and several people."""
 
+import pytest
 from playwright.sync_api import expect
 
 from sessionstore.store.keyring import Keyring
 from tests.browser.steps import box, press, sign_in, transcript
 from tests.support.state import ids, save
+
+pytestmark = pytest.mark.parametrize("endless", ["engine"], indirect=True)  # No model replies here.
 
 EVERYTHING = """[document.documentElement.outerHTML, location.href, JSON.stringify([localStorage, sessionStorage]),
     ...[...document.querySelectorAll("input, textarea")].map((field) => field.value)].join()"""

@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,6 @@ import pytest
 from sessionstore import Store
 from sessionstore.common import units
 from sessionstore.engine import Engine
-from sessionstore.runtime import caches
 from tests.support.accounts import NOBODY, as_nobody
 from tests.support.commands import refusal, report, run
 from tests.support.state import HYBRID, checkpoints_of, file_at, flip, holders, ids, load, said, save
@@ -114,15 +112,13 @@ def test_verify_compact_backup_and_stats(at, store, tmp_path):
     assert len(names("--store", tmp_path / "new")) == 3
 
 
-def test_the_weight_cache_shows_in_stats_and_can_be_removed(tiny, store, tmp_path, monkeypatch):
-    shutil.copytree(caches.folder() / caches.KERNELS, tmp_path / "cache" / caches.KERNELS)
-    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+def test_the_weight_cache_shows_in_stats_and_can_be_removed(tiny, store, own_cache):
     Engine.load(tiny, store=store)
-    (tmp_path / "cache" / "weights" / "mine.txt").write_text("not ours")
+    (own_cache / "weights" / "mine.txt").write_text("not ours")
     size = (tiny / "model.safetensors").stat().st_size
     assert report("stats", "--store", store.path)["cache"]["bytes"] > size / 2
     run("prune", "--cache", "--store", store.path)
-    assert [path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()] == ["mine.txt"]
+    assert [path.name for path in own_cache.rglob("*") if path.is_file()] == ["mine.txt"]
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,9 @@ def test_a_sparse_choice_longer_than_a_span(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_weights_read_in_place_give_the_same_bits_as_packed_ones(family, store, monkeypatch, tmp_path):
+def test_weights_read_in_place_give_the_same_bits_as_packed_ones(family, store, monkeypatch, request):
     packed = Engine.load(TINY / family).model
-    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+    request.getfixturevalue("own_cache")
     with monkeypatch.context() as short:
         short.setattr(disk, "space", lambda path: (10**6, 10**9))
         in_place = Engine.load(TINY / family, store=store).model

@@ -56,9 +56,9 @@ def test_the_size_of_the_weights_is_known_from_the_config(family):
     assert memory.footprint_of(model.family, 4).always_used == model.resident_bytes
 
 
-def test_weights_that_exceed_memory_are_packed_to_the_disk_or_refused(store, tmp_path, monkeypatch):
+def test_weights_that_exceed_memory_are_packed_to_the_disk_or_refused(store, monkeypatch, request):
     expected = logits(TINY / "llama", PROMPT, weights="int4")
-    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+    request.getfixturevalue("own_cache")
     monkeypatch.setattr(memory, "available", lambda: 1000)
     with monkeypatch.context() as full:
         full.setattr(disk, "space", lambda path: (10**6, 10**9))

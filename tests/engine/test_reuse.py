@@ -134,6 +134,7 @@ def test_when_state_cannot_be_saved_the_reply_and_the_transcript_stand(tiny, sto
     assert store.session("s").tokens == PROMPT + cold(tiny, PROMPT).tokens
 
 
+@pytest.mark.thorough
 def test_without_a_store_no_file_is_written(tiny, tmp_path, monkeypatch):
     for name in ("HOME", "SESSIONSTORE_CACHE", "SESSIONSTORE_DIR", "TMPDIR"):
         monkeypatch.setenv(name, str(tmp_path / "untouched"))

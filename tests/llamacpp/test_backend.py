@@ -178,15 +178,16 @@ def test_penalties_in_the_flags_apply_unless_the_request_has_its_own(model, stor
     assert usual == same != none
 
 
-def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(gguf, store):
-    with serving(store, gguf) as server:
+def test_a_client_that_keeps_leaving_gets_further_and_a_death_is_survived(made, store):
+    model = made(tiny.llama, context_length=2**17)
+    with Server("--store", store.path, "--model", model, "--context", 2**17) as server:
         reached = []
         for _ in range(2):
-            with server.stream("/v1/completions", prompt=IDS) as chunks:
+            with server.stream("/v1/completions", prompt=IDS * 30) as chunks:
                 reached.append(first_progress(chunks)["cache"])
             server.wait_until_idle()
         assert reached[0] == 0 < reached[1] < store.stats().tokens
-        with server.stream("/v1/completions", prompt=IDS[:200], max_tokens=1000, ignore_eos=True) as chunks:
+        with server.stream("/v1/completions", prompt=IDS[:200], max_tokens=10**5, ignore_eos=True) as chunks:
             next(filter(piece_of, chunks))
             llama_of(server).kill()
             assert list(chunks)[-1]["error"]["code"] == "backend_unreachable"

@@ -86,7 +86,7 @@ def test_rm_from_another_process_clears_the_servers_memory(server, store):
 def test_a_session_that_is_deleted_during_its_turn_stays_erased(server, store):
     server.say("s", "hush " * 60)
     secret = store.session("s").tokens[20:60]
-    with server.stream("/v1/sessions/s/messages", content=DIGITS[:20_000], max_tokens=1) as chunks:
+    with server.stream("/v1/sessions/s/messages", content=DIGITS[:12_000], max_tokens=1) as chunks:
         first_progress(chunks)
         store.delete("s")
         assert list(chunks)[-1]["error"]["code"] == "session_conflict"
