@@ -14,6 +14,7 @@ cd ./*/vendor/llama.cpp
 [ "${2:-}" != quick ] || cat >>CMakeLists.txt <<'END'
 set(CMAKE_C_FLAGS_RELEASE "-O1 -DNDEBUG -w" CACHE STRING "" FORCE)
 set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG -w" CACHE STRING "" FORCE)
+target_compile_options(ggml-cpu PRIVATE -O1)
 set_target_properties(llama llama-common server-context llama-server-impl
     PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 32)
 file(GLOB core src/*.cpp)
