@@ -1,8 +1,14 @@
+import contextlib
+import functools
+import shutil
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from sessionstore import Store
 from sessionstore.runtime import caches
+from tests.support import commands, forking
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,12 +28,32 @@ def private_folders(tmp_path_factory, pytestconfig):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cheap_processes(private_folders):
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        # These threads spin while they wait for each other, which is slow when other tests hold the cores.
+        patch.setenv("LLAMA_ARG_THREADS", "1")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        if sys.platform == "linux":  # macOS's own libraries do not survive a fork.
+            parent = functools.cache(lambda: stack.enter_context(contextlib.closing(forking.Parent())))
+            patch.setattr(commands, "parent", parent)
+        yield
+
+
 @pytest.fixture(scope="session")
 def cached_kernels(private_folders):
     """So that no process of a test compiles them again."""
     from sessionstore.engine.kernels import best_kernels
 
     best_kernels(1, write_cache=True)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch, cached_kernels):
+    """A cache folder that holds only the kernels, which take most of a minute to compile."""
+    shutil.copytree(caches.folder() / caches.KERNELS, tmp_path / "cache" / caches.KERNELS)
+    monkeypatch.setenv("SESSIONSTORE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture
