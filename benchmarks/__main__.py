@@ -14,11 +14,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import report
-from benchmarks.measure import GEOMETRIES, Results
+from benchmarks.measure import Results
 
+# Each is a module with a `run`, or a module and another function.
 SUITES = {
     "engine": "engine_speed",
+    "llama": "beside_llama:at_16_bits",
+    "llama-quantised": "beside_llama:quantised",
+    "llama-hybrid": "hybrid:beside_llama",
     "quantised": "quantised",
     "startup": "startup",
     "store": "store_io",
@@ -32,6 +35,7 @@ SUITES = {
     "hybrid": "hybrid",
     "hybrid-server": "hybrid_server",
     "agents": "agents",
+    "schemas": "agents:schemas",
     "real-agent": "real_agent",
     "remote": "remote",
     "growth": "growth",
@@ -67,15 +71,12 @@ def machine(folder):
 def run_suite(name, parent):
     with tempfile.TemporaryDirectory(dir=parent) as work:
         results = Results()
-        importlib.import_module(f"benchmarks.{SUITES[name]}").run(results, Path(work))
+        module, _, function = SUITES[name].partition(":")
+        getattr(importlib.import_module(f"benchmarks.{module}"), function or "run")(results, Path(work))
         found = {"machine": machine(Path(work).resolve()), **dataclasses.asdict(results)}
     known = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {name: found}
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
     RESULTS.write_text(json.dumps({name: known[name] for name in SUITES if name in known}, indent=1) + "\n")
-    suites = json.loads(RESULTS.read_text())
-    sizes = {label: geometry.bytes_per_token for label, geometry in GEOMETRIES.items()}
-    (DOCS / "benchmarks.md").write_text(report.page(suites, sizes))
-    report.charts(suites, RESULTS.parent)
 
 
 def main():
@@ -87,7 +88,8 @@ def main():
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     if len(options.suites) == 1:
-        return run_suite(options.suites[0], options.dir)
+        run_suite(options.suites[0], options.dir)
+        return
     for name in (
         options.suites or SUITES
     ):  # each in its own process, so that none inherits another's memory or threads

@@ -8,6 +8,7 @@ import psutil
 import torch
 import transformers
 
+from benchmarks.llama_peer import server_flags
 from benchmarks.measure import HISTORY, NEW, SMALL, Spread, bytes_written, in_turn, random_ids, seconds
 from benchmarks.serving import first_piece_seconds
 from sessionstore import Store
@@ -17,30 +18,29 @@ from tests.support.gguf_file import convert
 from tests.support.llama_server import llama_server
 from tests.support.server import Server
 
-FLAGS = ("-np", 1, "-fa", "on", "-t", os.cpu_count())
 PAST = random_ids(HISTORY)
 SEEDS = itertools.count(1)
 
 
-def llama_cpp(results, work):
-    model, slots = convert(SMALL, work / "model.gguf"), work / "slots"
-    slots.mkdir()
-    options = (
-        "--store",
-        work / "llama",
-        "-m",
-        model,
-        "--context",
-        4096,
-        "--llama-args",
-        " ".join(map(str, FLAGS)),
-    )
-    with llama_server(model, slots, *FLAGS) as llama, Server(*options) as server:
+def uncached_seconds(llama, prompt):
+    body = {"prompt": prompt, "n_predict": 1, "cache_prompt": False}
+    return seconds(lambda: llama.post("/completion", json=body).raise_for_status())
 
-        def complete(ids, **fields):
-            return llama.post(
-                "/completion", json={"prompt": ids, "n_predict": 1, "id_slot": 0} | fields
-            ).json()["timings"]
+
+def llama_cpp(results, work):
+    model = convert(SMALL, work / "model.gguf")
+    cold_flags, flags, settings = server_flags(model, work, HISTORY)
+    with llama_server(model, work, *cold_flags.split()) as llama:
+        cold = Spread.of([uncached_seconds(llama, PAST + random_ids(NEW, 1)) for _ in range(3)])
+    with (
+        llama_server(model, work, *flags.split()) as llama,
+        Server("--store", work / "llama", "-m", model, "--context", 4096, "--llama-args", flags) as server,
+    ):
+
+        def complete(ids):
+            return llama.post("/completion", json={"prompt": ids, "n_predict": 1, "id_slot": 0}).json()[
+                "timings"
+            ]
 
         def slot(action):
             llama.post(f"/slots/0?action={action}", json={"filename": "by-hand"}).raise_for_status()
@@ -68,7 +68,6 @@ def llama_cpp(results, work):
             assert chunks[-2]["timings"]["cache_n"] == HISTORY
             return taken
 
-        cold = Spread.of([seconds(complete, PAST + random_ids(NEW, 1), cache_prompt=False) for _ in range(3)])
         complete(PAST), slot("save"), ours(PAST)
         found = in_turn(
             7,
@@ -113,7 +112,7 @@ def llama_cpp(results, work):
         their_bytes / our_bytes,
         20,
     )
-    return [
+    return settings, [
         ["llama-server, first token", cold, found["ours", False], found["hand", False]],
         ["llama-server, with the save", "", found["ours", True], found["hand", True]],
         [
@@ -150,7 +149,7 @@ def hugging_face(results, work):
 
     with Store(work / "transformers") as store:
         first_token(store)
-        found = in_turn(5, {"cold": lambda: first_token(None), "ours": lambda: first_token(store)})
+        found = in_turn(3, {"cold": lambda: first_token(None), "ours": lambda: first_token(store)})
     results.at_least(
         "transformers: first token after a restart against no cache", found["cold"] / found["ours"], 15
     )
@@ -158,12 +157,13 @@ def hugging_face(results, work):
 
 
 def run(results, work):
+    settings, rows = llama_cpp(results, work)
     results.table(
         "The adapters",
-        "SmolLM2-135M with 2,056 stored and 24 new tokens. Before each of our turns, the server and "
-        "its llama-server are killed "
-        "and started again; by hand, a running server restores its own slot file, unchecked, and saves it unsynced. "
-        "transformers runs in float32 on a newly loaded model, and our time includes digesting its weights.",
+        "SmolLM2-135M with 2,056 stored and 24 new tokens. Before each of our turns, the server and its llama-server "
+        "are killed and started again. By hand, a running server restores its own slot file, unchecked, and saves it "
+        f"unsynced. {settings} transformers runs in float32 on a newly loaded model, and our time includes digesting "
+        "its weights.",
         ["engine", "no cache", "sessionstore", "by hand"],
-        llama_cpp(results, work) + hugging_face(results, work),
+        rows + hugging_face(results, work),
     )

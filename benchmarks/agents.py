@@ -1,4 +1,4 @@
-"""An agent's run in each dialect, beside a bare llama-server, and decoding under a schema."""
+"""An agent's run beside a bare llama-server, and decoding under a schema."""
 
 import contextlib
 import json
@@ -6,16 +6,16 @@ import os
 import shutil
 import time
 
-from benchmarks.dialects import DIALECTS, REPLY_TOKENS, Step
+from benchmarks.llama_peer import THREADS, prefill_of, quicker_flash
 from benchmarks.measure import SMALL, in_turn
 from sessionstore.engine.sources import hub
 from tests.support.gguf_file import convert
 from tests.support.llama_server import llama_server
 from tests.support.models import prose
-from tests.support.server import Server, piece_of
+from tests.support.server import Server, cached, piece_of, text_of
 from tests.support.tiny_gguf import TOOLS_TEMPLATE
 
-STEPS, KILLS_BEFORE, CONTEXT, SCHEMA_TOKENS = 30, (10, 20), 12288, 192
+STEPS, KILLS_BEFORE, CONTEXT, REPLY_TOKENS, SCHEMA_TOKENS = 30, (10, 20), 12288, 24, 192
 SYSTEM, RESULTS = "You look after a library of notes. " + prose()[:17_000], prose()[17_000:]
 TOOLS = [
     {
@@ -50,36 +50,60 @@ PEOPLE = {
 }
 
 
-def play(ask, start):
-    """The seconds of waiting, the share that was reused of the tokens that could be, and the prompts' sizes."""
-    history, waited, reused, reusable, sizes = ["Tidy up my notes."], 0, 0, 0, []
+def message(role, content, **fields):
+    return {"role": role, "content": content, **fields}
 
-    def timed(http, *request, known=0):
-        nonlocal waited, reused, reusable
+
+def play(start, *, by_hand=False):
+    """The seconds of waiting, the share that was reused of the tokens that could be, and the prompts' sizes.
+
+    By hand, the conversation has slot 0, which is saved after each step and restored after a kill. Titles have slot 1.
+    """
+    history, sizes = [message("system", SYSTEM), message("user", "Tidy up my notes.")], []
+    waited = reused = reusable = known = 0
+
+    def post(path, **body):
+        nonlocal waited
         began = time.perf_counter()
-        answer = ask(http, *request)
+        answer = http.post(path, json=body).raise_for_status().json()
         waited += time.perf_counter() - began
-        reused, reusable = reused + min(known, answer.cached_tokens), reusable + known
+        return answer
+
+    def ask(messages, *, is_title=False):
+        nonlocal reused, reusable
+        fields = {} if is_title else {"tools": [{"type": "function", "function": tool} for tool in TOOLS]}
+        fields |= {"id_slot": int(is_title)} if by_hand else {}
+        answer = post(
+            "/v1/chat/completions", messages=messages, temperature=0, max_tokens=REPLY_TOKENS, **fields
+        )
+        if not is_title:
+            reused, reusable = reused + min(known, cached(answer)), reusable + known
         return answer
 
     with contextlib.ExitStack() as running:
-        known = 0
         for number in range(STEPS):
             if number in (0, *KILLS_BEFORE):
                 running.close()
                 http = running.enter_context(start())
-            answer = timed(http, SYSTEM, TOOLS, history, known=known)
-            known = answer.prompt_tokens + answer.reply_tokens
-            sizes.append(answer.prompt_tokens)
-            result = RESULTS[200 * number : 200 * (number + 1)]
-            arguments = {"path": f"notes/{number}.txt", "line": number}
-            history.append(
-                Step(answer.text, f"call{number:05}", TOOLS[number % len(TOOLS)]["name"], arguments, result)
-            )
+            if by_hand and number in KILLS_BEFORE:
+                post("/slots/0?action=restore", filename="agent")
+            answer = ask(history)
+            if by_hand:
+                post("/slots/0?action=save", filename="agent")
+            known = answer["usage"]["total_tokens"]
+            sizes.append(answer["usage"]["prompt_tokens"])
+            id_, result = f"call{number:05}", RESULTS[200 * number : 200 * (number + 1)]
+            arguments = json.dumps({"path": f"notes/{number}.txt", "line": number})
+            function = {"name": TOOLS[number % len(TOOLS)]["name"], "arguments": arguments}
+            calls = [{"id": id_, "type": "function", "function": function}]
+            history.append(message("assistant", text_of(answer), tool_calls=calls))
+            history.append(message("tool", result, tool_call_id=id_))
             if number % 3 == 0:
-                timed(http, "You give short titles.", [], [f"Give this a title: {result}"])
+                request = message("user", f"Give this a title: {result}")
+                ask([message("system", "You give short titles."), request], is_title=True)
             if number % 10 == 5:
-                timed(http, SYSTEM, TOOLS, [*history, "Suggest what I might ask next."], known=known)
+                ask([*history, message("user", "Suggest what I might ask next.")])
+    print(f"waited {waited:.1f} s, reused {reused} of {reusable}, prompts of {sizes}", flush=True)
     return waited, reused / reusable, sizes
 
 
@@ -117,7 +141,8 @@ def under_a_schema(results, name, server):
     return [name, *times.values()]
 
 
-def run(results, work):
+def back_ends(work):
+    """The GGUF file, and our server's options for each back end."""
     os.environ["SESSIONSTORE_CACHE"] = str(work / "cache")
     folder = shutil.copytree(hub.locate(SMALL), work / "model")
     for name, change in (
@@ -125,23 +150,16 @@ def run(results, work):
         ("tokenizer_config.json", {"chat_template": TOOLS_TEMPLATE}),
     ):
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
-    gguf, threads = convert(folder, work / "model.gguf"), os.cpu_count()
-    back_ends = {
+    gguf = convert(folder, work / "model.gguf")
+    return gguf, {
         "the bundled engine": ["-m", folder, "--kv-type", "float16"],
-        "llama.cpp behind sessionstore": ["-m", gguf, "--context", CONTEXT, "--threads", threads],
+        "llama.cpp behind sessionstore": ["-m", gguf, "--context", CONTEXT, "--threads", THREADS],
     }
 
-    @contextlib.contextmanager
-    def ours(store, options):
-        with Server("--store", store, *options) as server:
-            yield server.http
 
-    def bare():
-        """With its default slots, and its default cache of prompts in memory."""
-        return llama_server(gguf, work, "-c", CONTEXT, "-t", threads, "--cache-ram", 8192)
-
+def schemas(results, work):
     rows = []
-    for name, options in back_ends.items():
+    for name, options in back_ends(work)[1].items():
         with Server("--store", work / "store", *options) as server:
             rows.append(under_a_schema(results, name, server))
     results.table(
@@ -151,29 +169,40 @@ def run(results, work):
         ["back end", "a free token", "a token under the schema"],
         rows,
     )
-    shutil.rmtree(work / "store")
-    rows = []
-    for dialect, ask in DIALECTS.items():
-        runs = {"a bare llama-server": play(ask, bare)}
-        for name, options in back_ends.items():
-            runs[name] = play(ask, lambda options=options: ours(work / "store", options))
-            shutil.rmtree(work / "store")
-            results.at_least(
-                f"an agent, {dialect}, {name}: tokens reused of those that could be",
-                100 * runs[name][1],
-                98,
-                "%",
-            )
-        rows.append([dialect, *(f"{waited:.0f} s, {share:.1%}" for waited, share, _ in runs.values())])
-    sizes = runs["the bundled engine"][2]
+
+
+def run(results, work):
+    gguf, options = back_ends(work)
+    steps = [(STEPS, 96, 7500), (STEPS * REPLY_TOKENS, 1, 7500)]
+    flash = quicker_flash(gguf, work, kept=[prefill_of(6000), *steps], lost=[*[prefill_of(6000)] * 3, *steps])
+    options["llama.cpp behind sessionstore"] += ["--llama-args", f"-fa {flash['kept']}"]
+
+    @contextlib.contextmanager
+    def ours(name):
+        with Server("--store", work / name, *options[name]) as server:
+            yield server.http
+
+    def bare(workload, *flags):
+        return llama_server(gguf, work, "-t", THREADS, "-fa", flash[workload], *flags)
+
+    runs = {name: play(lambda name=name: ours(name)) for name in options}
+    for name, (_, share, _) in runs.items():
+        results.at_least(f"an agent, {name}: tokens reused of those that could be", 100 * share, 98, "%")
+    by_hand = play(lambda: bare("kept", "-np", 2, "-c", 2 * CONTEXT), by_hand=True)
+    runs["a bare llama-server, its slot saved and restored by hand"] = by_hand
+    runs["a bare llama-server"] = play(lambda: bare("lost", "-c", CONTEXT, "--cache-ram", 8192))
+    settings, sizes = ["", flash["kept"], flash["kept"], flash["lost"]], runs["the bundled engine"][2]
     results.table(
         "An agent's run",
-        f"SmolLM2-135M at 16 bits, with a template that knows tools. The {STEPS} steps' prompts grow from "
-        f"{sizes[0]:,} to {sizes[-1]:,} tokens. Each adds the model's own reply of up to {REPLY_TOKENS} tokens, "
-        "a scripted call and its result. Ten side requests ask for a title, and three branch off the conversation. "
-        "The server is killed twice. A cell has the total wait for all answers in one run, without the server's "
-        "starts, and the share reused of the tokens that the step before had as its prompt and reply. "
-        "The bare server has its default cache in memory.",
-        ["dialect", *runs],
-        rows,
+        f"SmolLM2-135M at 16 bits, through chat completions. The {STEPS} steps' prompts grow from {sizes[0]:,} to "
+        f"{sizes[-1]:,} tokens. Each adds the model's reply of up to {REPLY_TOKENS} tokens, a scripted call and its "
+        "result. Ten side requests ask for a title, and three branch off. The server is killed twice. The wait is for "
+        "all answers, saves and restores in one run, without the server's starts. The reusable tokens are the prompt "
+        "and the reply of the step before. By hand, titles have a second slot, and the first is saved, unsynced, after "
+        "each step. The last server has only its default cache in memory.",
+        ["server", "flash attention", "total wait", "reused"],
+        [
+            [name, setting, f"{waited:.0f} s", f"{share:.2%}"]
+            for setting, (name, (waited, share, _)) in zip(settings, runs.items(), strict=True)
+        ],
     )

@@ -1,18 +1,33 @@
-"""The bundled engine beside llama.cpp: same checkpoint, threads and prompt."""
+"""The bundled engine's first token, with and without the store, and its decoding of several conversations."""
 
-import llama_cpp
+import contextlib
+import functools
+import threading
+import time
+from unittest import mock
 
-from benchmarks.keepers import load_slot, save_slot
-from benchmarks.measure import HISTORY, LARGER, MIB, NEW, SMALL, Spread, in_process, in_turn, seconds
+from benchmarks.measure import (
+    HISTORY,
+    LARGER,
+    MIB,
+    NEW,
+    SMALL,
+    Spread,
+    drop_from_page_cache,
+    in_process,
+    in_turn,
+    label_of,
+    seconds,
+)
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import KvCache
 from sessionstore.engine.models.batch import Chunk
-from tests.support.gguf_file import convert
-from tests.support.models import prompt_ids, prose
+from sessionstore.store.files import disk
+from tests.support.models import prose
 
 LENGTHS = (256, 1024, HISTORY, 4096, 8100)
-STEPS = 16
+STEPS, DISK_BYTES_A_SECOND = 8, 125e6
 PEAK = """
 from sessionstore import Store
 from sessionstore.engine import Engine
@@ -20,165 +35,103 @@ Engine.load(sys.argv[1], store=Store(sys.argv[2])).generate(range(100, 2180), ma
 """
 
 
-def first_token(engine, prompt, stored):
+def slow_disk():
+    """All reads of the store wait in one queue, as they do for one card."""
+    queue, read, free_at = threading.Lock(), disk.read, 0
+
+    def held_back(descriptor, buffers, offset):
+        nonlocal free_at
+        with queue:
+            done_at = free_at = (
+                max(free_at, time.perf_counter()) + sum(map(len, buffers)) / DISK_BYTES_A_SECOND
+            )
+        end = read(descriptor, buffers, offset)
+        time.sleep(max(0, done_at - time.perf_counter()))
+        return end
+
+    return mock.patch.object(disk, "read", held_back)
+
+
+def first_token(engine, prompt, stored, *, is_slow=False):
     """As after a restart: nothing in memory, and exactly `stored` tokens in the store."""
     engine.slots.clear()
     engine.store.discard(engine.geometry, prompt, start=stored)
-    result = engine.generate(prompt, max_tokens=1)
+    if is_slow:
+        drop_from_page_cache(engine.store.path)
+    with slow_disk() if is_slow else contextlib.nullcontext():
+        result = engine.generate(prompt, max_tokens=1)
     assert result.cached_tokens == stored
     return result.first_token_seconds
 
 
-def by_history(results, engine, ids, label):
-    cold_engine, rows, figures = Engine.load(engine.model.name), [], []
-
-    def cold(prompt):
-        cold_engine.slots.clear()
-        return cold_engine.generate(prompt, max_tokens=1).first_token_seconds
-
+def by_history(name, kv_type, store, ids):
+    """For each length, the first token without a store, from the page cache and from the slow disk."""
+    engine, bare = (Engine.load(name, store=each, kv_type=kv_type) for each in (store, None))
+    bare.generate(ids[-8:], max_tokens=1)  # This reads the weights in.
+    found, computing = {}, 0
     for length in LENGTHS:
-        prompt = ids[: length + NEW]
-        without = Spread.of([cold(prompt) for _ in range(1 if length > HISTORY else 3)])
-        engine.store.save(engine.geometry, prompt, cold_engine.slots.in_use[0].state)
-        restored = Spread.of([first_token(engine, prompt, length) for _ in range(7)])
-        rows.append([label, f"{length:,}", without, restored, f"{without / restored:.0f}×"])
-        figures.append(
-            {
-                "tokens": length,
-                "computed": without,
-                "restored": restored,
-                "bytes": length * engine.geometry.bytes_per_token,
-            }
-        )
-        if bound := {HISTORY: 25, 8100: 100}.get(length):
-            results.at_least(
-                f"{label}: first token with {length:,} stored against a full prefill",
-                without / restored,
-                bound,
-            )
-    results.figures.setdefault("first token", {})[label] = figures
-    return rows
+        computing += bare.generate(ids[: length + NEW], max_tokens=1).first_token_seconds
+        found[length] = [Spread.of([computing])]
+    store.save(engine.geometry, ids[: LENGTHS[-1]], bare.slots.in_use[0].state)
+    for length in reversed(LENGTHS):  # Each discards what lies beyond it.
+        restore = functools.partial(first_token, engine, ids[: length + NEW], length)
+        found[length].append(Spread.of([restore() for _ in range(7)]))
+        found[length].append(Spread.of([restore(is_slow=True) for _ in range(3 if length == 8100 else 1)]))
+    return engine.geometry.bytes_per_token, found
 
 
-def decode_seconds(engine, states, token):
-    """Of one step, for all the conversations together."""
-    return (
-        seconds(
-            lambda: [
-                engine.model.forward([Chunk([token], HISTORY + step, state) for state in states])
-                for step in range(STEPS)
-            ]
-        )
-        / STEPS
-    )
-
-
-def batching(results, engine, ids, label):
+def decoding_together(results, name, kv_type, store, ids):
+    engine = Engine.load(name, store=store, kv_type=kv_type)
+    engine.generate(ids[:256], max_tokens=0)
     states = [KvCache(engine.geometry, HISTORY + STEPS).state for _ in range(4)]
     for state in states:
-        assert engine.store.load(engine.geometry, ids[:HISTORY], into=state).length == HISTORY
-    found = in_turn(
-        7, {count: lambda count=count: decode_seconds(engine, states[:count], ids[0]) for count in (1, 4)}
-    )
-    results.at_least(
-        f"{label}: four conversations decoded together against one, {engine.model.kv_type} state",
-        4 * (found[1] / found[4]),
-        2,
-    )
-    return [label, engine.model.kv_type, *found.values()]
+        for plane, rows in engine.slots.in_use[0].state.items():
+            state[plane][:] = rows[[at % 256 for at in range(HISTORY + STEPS)]]
 
+    def step(count):
+        passes = [[Chunk(ids[:1], HISTORY + at, state) for state in states[:count]] for at in range(STEPS)]
+        return seconds(lambda: [engine.model.forward(chunks) for chunks in passes]) / STEPS
 
-def beside_llama(results, engine, ids, label, work):
-    threads, slot = engine.model.threads, work / "slot"
-    llama = llama_cpp.Llama(
-        str(convert(engine.model.name, work / "model.gguf")),
-        n_ctx=4096,
-        n_threads=threads,
-        n_threads_batch=threads,
-        flash_attn=True,
-        verbose=False,
-    )
-    question = prompt_ids(engine, [{"role": "user", "content": "Name three rivers in Italy."}])
-    ours = engine.generate(question, max_tokens=16).tokens
-    assert [token for _, token in zip(ours, llama.generate(question, temp=0), strict=False)] == ours, (
-        "the greedy replies differ"
-    )
-    state = KvCache(engine.geometry, HISTORY + STEPS).state
-
-    def our_prefill():
-        return seconds(
-            lambda: [
-                engine.model.forward([Chunk(ids[at : at + 256], at, state, at == 1792)])
-                for at in range(0, 2048, 256)
-            ]
-        )
-
-    def their_prefill():
-        llama.reset()
-        return seconds(llama.eval, ids[:2048])
-
-    def their_decode():
-        llama.n_tokens = HISTORY
-        return seconds(lambda: [llama.eval(ids[:1]) for _ in range(STEPS)]) / STEPS
-
-    prefill = in_turn(3, {"ours": our_prefill, "theirs": their_prefill})
-    llama.eval(ids[2048:HISTORY])
-    save_slot(llama, slot)
-    engine.generate(ids[: HISTORY + NEW], max_tokens=0)
-    resume = in_turn(
-        7,
-        {
-            "ours": lambda: first_token(engine, ids[: HISTORY + NEW], HISTORY),
-            "theirs": lambda: seconds(
-                lambda: (load_slot(llama, slot), llama.eval(ids[HISTORY : HISTORY + NEW]))
-            ),
-        },
-    )
-    decode = in_turn(7, {"ours": lambda: decode_seconds(engine, [state], ids[0]), "theirs": their_decode})
-    llama.close()
-    rows = []
-    for what, found, bound in [
-        ("prefill of 2,048 tokens", prefill, 1.0),
-        ("a decode step at 2K", decode, 1.0),
-        ("first token after a restore", resume, 1.25),
-    ]:
-        results.at_least(
-            f"{label}: {what}, speed against llama.cpp's", found["theirs"] / found["ours"], bound
-        )
-        rows.append([label, what, *found.values()])
-    return rows
+    found = in_turn(5, {count: functools.partial(step, count) for count in (1, 4)})
+    measure = f"{label_of(name)}: four conversations decoded together against one, {kv_type} state"
+    results.at_least(measure, 4 * (found[1] / found[4]), 2)
+    return [label_of(name), kv_type, *found.values()]
 
 
 def run(results, work):
-    history, llama, batches = [], [], []
-    for name in (SMALL, LARGER):
-        label = name.split("/")[1].removesuffix("-Instruct")
-        with Store(work / label) as store:
-            engine, halved = (Engine.load(name, store=store, kv_type=kind) for kind in ("float32", "float16"))
+    rows, batches, sizes, slowest = [], [], {}, {}
+    with Store(work / "store") as store:
+        for name, kv_type in ((SMALL, "float32"), (LARGER, "float32"), (LARGER, "int8")):
+            engine, label = Engine.load(name, store=store), label_of(name)
             ids = engine.tokenizer.encode(prose())
-            history += by_history(results, engine, ids, label)
-            llama += beside_llama(results, halved, ids, label, work)
-            batches += [batching(results, each, ids, label) for each in (halved, engine)]
+            sizes[kv_type], found = by_history(name, kv_type, store, ids)
+            slowest[kv_type] = found[8100][2]
+            rows += [
+                [label, kv_type, f"{length:,}", f"{length * sizes[kv_type] / 1e6:,.0f} MB", *times]
+                for length, times in found.items()
+            ]
+            if kv_type == "int8":
+                continue
+            for length, bound in ((HISTORY, 25), (8100, 100)):
+                measure = f"{label}: first token with {length:,} stored against a full prefill"
+                results.at_least(measure, found[length][0] / found[length][1], bound)
+            batches += [decoding_together(results, name, kind, store, ids) for kind in ("float16", "float32")]
             needed = engine.model.resident_bytes + 2096 * engine.geometry.bytes_per_token
-            results.at_most(
-                f"{label}: peak memory beyond 16-bit weights and state",
-                in_process(PEAK, name, work / "peak")[1] - needed / MIB,
-                400,
-                " MiB",
-            )
-    results.table(
-        "First token against history length",
-        "24 new tokens and float32 state, in a loaded engine whose memory holds nothing of the conversation. "
-        "The page cache is warm. Prefills above 2,056 tokens ran once.",
-        ["model", "stored tokens", "no store", "restored", "sooner"],
-        history,
+            beyond = in_process(PEAK, name, work / "peak")[1] - needed / MIB
+            results.at_most(f"{label}: peak memory beyond 16-bit weights and state", beyond, 400, " MiB")
+    results.at_most("int8 state against float32: bytes", sizes["int8"] / sizes["float32"], 0.3)
+    results.at_least(
+        "int8 state against float32: first token at 8K from a slow disk",
+        slowest["float32"] / slowest["int8"],
+        3,
     )
     results.table(
-        "The engine beside llama.cpp",
-        "Both have 16-bit weights, float16 state and the same threads, and give the same greedy reply. "
-        "llama.cpp has flash attention on, and restores 2,056 tokens from a slot file before its 24 new ones.",
-        ["model", "work", "sessionstore", "llama.cpp"],
-        llama,
+        "The first token after a restart",
+        "A turn has 24 new tokens. The model is loaded, and its memory holds nothing of the conversation. The time "
+        "without a store is of one prefill, taken as it passes each length. For the slow disk the state is dropped "
+        "from the page cache, and its reads wait in one queue that passes 125 MB a second.",
+        ["model", "state", "stored tokens", "size", "no store", "from the page cache", "from the slow disk"],
+        rows,
     )
     results.table(
         "Decoding together",

@@ -4,18 +4,16 @@ import itertools
 import os
 import random
 
-import llama_cpp
 import numpy as np
 import torch
 import transformers
 
 from benchmarks.adapters import FirstToken
-from benchmarks.measure import NEW, Spread, in_turn, random_ids, seconds
+from benchmarks.beside_llama import race
+from benchmarks.measure import NEW, Spread, in_turn, random_ids
 from sessionstore import Store
 from sessionstore.adapters.transformers import generate
 from sessionstore.engine import Engine
-from sessionstore.engine.memory import KvCache
-from sessionstore.engine.models.batch import Chunk
 from tests.support import tiny_gguf
 
 CONFIG = {
@@ -31,14 +29,14 @@ CONFIG = {
     "tie_word_embeddings": True,
 }
 GGUF_SHAPE = {"layers": 24, "hidden": 1024, "mlp": 3584, "heads": (8, 2), "head": 256, "linear": (16, 128)}
-LONG, STEPS, TURNS = 8192, 16, 100
+LONG, TURNS = 8192, 100
 PAST = random_ids(LONG)
 SEEDS = itertools.count(1)
 
 
 def gguf_in(folder):
     return tiny_gguf.qwen35(
-        folder / "model.gguf", **GGUF_SHAPE, vocabulary=CONFIG["vocab_size"], spread=0.02, dtype=np.float16
+        folder / "F16.gguf", **GGUF_SHAPE, vocabulary=CONFIG["vocab_size"], spread=0.02, dtype=np.float16
     )
 
 
@@ -101,46 +99,6 @@ def on_transformers(results, folder, store):
     )
 
 
-def beside_llama(results, folder, model):
-    engine = Engine.load(folder, kv_type="float16")
-    threads, state, last = engine.model.threads, KvCache(engine.geometry, 2048 + 7 * STEPS).state, []
-    llama = llama_cpp.Llama(
-        str(model), n_ctx=4096, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
-    )
-
-    def feed(count, *, logits):
-        start, before = (last[-1].stop, last[-1].after) if last else (0, {})
-        last[:] = [Chunk(PAST[start : start + count], start, state, logits, before)]
-        engine.model.forward(last)
-
-    def our_prefill():
-        last.clear()
-        return seconds(lambda: [feed(256, logits=number == 7) for number in range(8)])
-
-    def their_prefill():
-        llama.reset()
-        return seconds(llama.eval, PAST[:2048])
-
-    prefill = in_turn(3, {"ours": our_prefill, "theirs": their_prefill})
-    decode = in_turn(
-        7,
-        {
-            "ours": lambda: seconds(lambda: [feed(1, logits=True) for _ in range(STEPS)]) / STEPS,
-            "theirs": lambda: seconds(lambda: [llama.eval(PAST[:1]) for _ in range(STEPS)]) / STEPS,
-        },
-    )
-    llama.close()
-    found = {"prefill of 2,048 tokens": prefill, "a decode step at 2K": decode}
-    for what, times in found.items():
-        results.at_least(f"hybrid: {what}, speed against llama.cpp's", times["theirs"] / times["ours"], 1.0)
-    results.table(
-        "A hybrid model: the engine beside llama.cpp",
-        "Both have 16-bit weights, float16 rows and the same threads. llama.cpp has flash attention on.",
-        ["work", "sessionstore", "llama.cpp"],
-        [[what, *times.values()] for what, times in found.items()],
-    )
-
-
 def long_chat(results, folder, store):
     engine, choose, ids, turns = Engine.load(folder, store=store), random.Random(0), [], []
     for number in range(TURNS):
@@ -176,12 +134,23 @@ def long_chat(results, folder, store):
     )
 
 
-def run(results, work):
+def checkpoint_in(work):
     os.environ["SESSIONSTORE_CACHE"] = str(work / "cache")
     torch.manual_seed(0)
-    folder = work / "model"
     config = transformers.AutoConfig.for_model("qwen3_5_text", **CONFIG)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+        work / "model"
+    )
+    return work / "model"
+
+
+def beside_llama(results, work):
+    engine = Engine.load(checkpoint_in(work), kv_type="float16")
+    race(results, "Qwen3.5-0.8B's shape, 16 bits", engine, [gguf_in(work)], PAST, (1.0, 1.0))
+
+
+def run(results, work):
+    folder = checkpoint_in(work)
     with Store(work / "store") as store:
         rows = [
             on_engine(results, folder, store),
@@ -197,6 +166,5 @@ def run(results, work):
         ["back end", "cold, no store", "cold, taking checkpoints", "after a restart"],
         rows,
     )
-    beside_llama(results, folder, gguf_in(work))
     with Store(work / "chat") as store:
         long_chat(results, folder, store)

@@ -2,8 +2,10 @@
 
 import os
 
+from benchmarks.adapters import uncached_seconds
 from benchmarks.hybrid import LONG, PAST, gguf_in, measured, next_turn
-from benchmarks.measure import Spread, seconds
+from benchmarks.llama_peer import server_flags
+from benchmarks.measure import Spread
 from benchmarks.serving import first_piece_seconds
 from sessionstore import Store
 from tests.support.llama_server import llama_server
@@ -14,18 +16,13 @@ CONTEXT = LONG + 256
 
 def run(results, work):
     os.environ["SESSIONSTORE_CACHE"] = str(work / "cache")
-    model, flags, own_seconds = gguf_in(work), f"-np 1 -fa on -t {os.cpu_count()}", []
+    model, own_seconds = gguf_in(work), []
+    cold_flags, flags, settings = server_flags(model, work, LONG)
     with (
         Store(work / "store") as store,
-        llama_server(model, work, *flags.split(), "-c", CONTEXT) as bare,
+        llama_server(model, work, *cold_flags.split(), "-c", CONTEXT) as bare,
         Server("--store", store.path, "-m", model, "--context", CONTEXT, "--llama-args", flags) as server,
     ):
-
-        def without_store():
-            bare.post("/slots/0?action=erase").raise_for_status()
-            return seconds(
-                lambda: bare.post("/completion", json={"prompt": PAST, "n_predict": 1}).raise_for_status()
-            )
 
         def first_token(prompt, cached):
             server.restart()
@@ -36,18 +33,18 @@ def run(results, work):
                 own_seconds.append(timings["prompt_ms"] / 1000)
             return taken
 
-        def with_store():
-            store.prune(max_bytes=0)
-            return first_token(PAST, 0)
-
         row = measured(
-            results, "llama.cpp", without_store, with_store, lambda: first_token(next_turn(), LONG), 3
+            results,
+            "llama.cpp",
+            lambda: uncached_seconds(bare, PAST),
+            lambda: first_token(PAST, 0),
+            lambda: first_token(next_turn(), LONG),
+            cold_rounds=1,
         )
     results.table(
         "A hybrid model on llama.cpp: the first token at 8K",
-        "The model and the prompts are the same as above, and each cold run ran three times. Without a store it is a "
-        "bare llama-server with its own batch sizes. The last column is the part of the time after a restart that "
-        "llama-server reports for computing the 24 new tokens.",
+        "The model and the prompts are the same, and each cold run ran once. Without a store it is a bare llama-server "
+        f"with its own batch sizes. {settings} The last column is what llama-server reports for the 24 new tokens.",
         ["back end", "cold, no store", "cold, taking checkpoints", "after a restart", "of which computing"],
         [[*row, Spread.of(own_seconds)]],
     )

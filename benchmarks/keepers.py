@@ -1,7 +1,6 @@
 """The ways to keep state in files: ours and the peers'. Each has save() and load(), and a folder of its own."""
 
 import contextlib
-import ctypes
 import io
 import os
 import shutil
@@ -10,9 +9,8 @@ import llama_cpp
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.llama_peer import load_llama, load_slot, save_slot, write_random_slot
 from sessionstore import UNLIMITED, Store
-from sessionstore.adapters.llamacpp import slotfile
-from sessionstore.adapters.llamacpp.wordlist import Wordlist
 
 
 class Keeper:
@@ -84,35 +82,10 @@ class SyncedSnapshot(Snapshot):
             os.fsync(file.fileno())
 
 
-def save_slot(llama, path):
-    ids = (llama_cpp.llama_token * llama.n_tokens)(*llama.input_ids[: llama.n_tokens])
-    assert llama_cpp.llama_state_seq_save_file(llama.ctx, os.fsencode(path), 0, ids, len(ids))
-
-
-def load_slot(llama, path):
-    ids, count = (llama_cpp.llama_token * llama.n_ctx())(), ctypes.c_size_t()
-    assert llama_cpp.llama_state_seq_load_file(
-        llama.ctx, os.fsencode(path), 0, ids, len(ids), ctypes.byref(count)
-    )
-    llama.n_tokens = count.value
-    llama.input_ids[: count.value] = np.ctypeslib.as_array(ids)[: count.value]
-
-
 def filled_llama(model, ids, path):
-    """A context with float32 state for these ids. It is restored, not computed: only its size matters."""
-    kinds = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-    llama = llama_cpp.Llama(str(model), n_ctx=len(ids), flash_attn=True, verbose=False, **kinds)
-    llama.eval(ids[:2])
-    save_slot(llama, path)
-    layout = slotfile.read(path.read_bytes()).layout
-    data = bytearray()
-
-    def allocate(size):
-        data.extend(b"\1" * size)
-        return data
-
-    slotfile.lay_out(allocate, layout, Wordlist(ids, layout.is_packed), 0)
-    path.write_bytes(data)
+    """A context with float32 state for these ids."""
+    llama = load_llama(model, len(ids), type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32)
+    write_random_slot(llama, ids, path)
     load_slot(llama, path)
     path.unlink()
     return llama

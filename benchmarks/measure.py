@@ -13,7 +13,7 @@ import numpy as np
 
 from sessionstore import Geometry
 
-SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL, LARGER, LARGEST = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GEOMETRIES = {
     "SmolLM2-135M": Geometry.gqa("smol", layers=30, kv_heads=3, head_dim=64),
     "Qwen3-VL-2B": Geometry.gqa("qwen", layers=28, kv_heads=8, head_dim=128),
@@ -47,6 +47,7 @@ class Results:
     def table(self, title, method, columns, rows):
         """A Spread is in seconds, and is shown in milliseconds."""
         self.tables.append({"title": title, "method": method, "columns": columns, "rows": rows})
+        print(title, *rows, sep="\n  ", flush=True)
 
     def at_most(self, measure, value, bound, unit="×"):
         self._target(measure, value, f"at most {bound}{unit}", unit, value <= bound)
@@ -59,6 +60,10 @@ class Results:
             {"measure": measure, "value": value, "unit": unit, "target": target, "met": bool(met)}
         )
         print(f"{'met   ' if met else 'MISSED'} {measure}: {value:.2f}{unit}, {target}", flush=True)
+
+
+def label_of(model):
+    return model.split("/")[1].removesuffix("-Instruct")
 
 
 def seconds(work, *arguments, **options):
@@ -95,8 +100,10 @@ def folder_bytes(folder):
     return sum(path.stat().st_blocks * 512 for path in files_in(folder))
 
 
-def drop_from_page_cache(paths):
-    for path in paths:
+def drop_from_page_cache(folder):
+    for path in files_in(folder):
+        if path.name.startswith(("catalogue", "cache.db")):
+            continue  # Closing one of SQLite's files would release this process's locks on it.
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -58,7 +58,7 @@ def q4_k_m(work):
     """llama.cpp's own tools make it, unless $SMOLLM3_GGUF names one that they have made."""
     if made := os.environ.get("SMOLLM3_GGUF"):
         return Path(made)
-    from benchmarks.quantised import quantise
+    from benchmarks.llama_peer import quantise
 
     shutil.unpack_archive(
         next(Path(shutil.which("llama-server")).parent.glob("llama_cpp_python-*.tar.gz")), work

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.measure import HISTORY, LARGER, SMALL, in_process, in_turn
+from benchmarks.measure import HISTORY, LARGER, SMALL, in_process, in_turn, label_of
 from sessionstore import Store
 from sessionstore.engine import Chat, Engine
 from tests.support.models import prose
@@ -51,7 +51,7 @@ def whole_command(engine, text):
 def run(results, work):
     rows = []
     for name in (SMALL, LARGER):
-        label = name.split("/")[1].removesuffix("-Instruct")
+        label = label_of(name)
         with Store(work / label) as store:
             engine = Engine.load(name, store=store)
             text = engine.tokenizer.decode(engine.tokenizer.encode(prose())[: HISTORY - 24])

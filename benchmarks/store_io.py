@@ -10,7 +10,6 @@ from benchmarks.measure import (
     MIB,
     Spread,
     drop_from_page_cache,
-    files_in,
     random_ids,
     random_state,
     seconds,
@@ -39,9 +38,7 @@ def one_round(keeper):
     os.sync()
     keeper.load()
     found["warm load"] = seconds(keeper.load)
-    drop_from_page_cache(
-        path for path in files_in(keeper.folder) if not path.name.startswith(("catalogue", "cache.db"))
-    )
+    drop_from_page_cache(keeper.folder)
     found["cold load"] = seconds(keeper.load)
     found["turn"] = found["save"]
     if isinstance(keeper, keepers.Ours):
