@@ -14,7 +14,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import report
 from benchmarks.measure import Results
+from benchmarks.report import RESULTS
 
 # Each is a module with a `run`, or a module and another function.
 SUITES = {
@@ -41,8 +43,6 @@ SUITES = {
     "growth": "growth",
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch")
-DOCS = Path(__file__).parents[1] / "docs"
-RESULTS = DOCS / "benchmarks" / "results.json"
 
 
 def machine(folder):
@@ -58,13 +58,11 @@ def machine(folder):
     )
     installed = {each.name.replace("_", "-"): each.version for each in distributions()}
     packages = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    peer = " llama.cpp is the one that llama-cpp-python ships, compiled for this CPU."
     return (
         f"Measured on {os.cpu_count()} cores of {cpu.get('model name', platform.machine())} ({vectors})"
         f"{' in a virtual machine' if 'hypervisor' in cpu.get('flags', '') else ''}, with "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB and "
         f"{disk.fstype}. Python {platform.python_version()}, {packages}."
-        f"{peer if 'llama-cpp-python' in installed else ''}"
     )
 
 
@@ -77,6 +75,7 @@ def run_suite(name, parent):
     known = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {name: found}
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
     RESULTS.write_text(json.dumps({name: known[name] for name in SUITES if name in known}, indent=1) + "\n")
+    report.write()
 
 
 def main():
@@ -88,11 +87,9 @@ def main():
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     if len(options.suites) == 1:
-        run_suite(options.suites[0], options.dir)
-        return
-    for name in (
-        options.suites or SUITES
-    ):  # each in its own process, so that none inherits another's memory or threads
+        return run_suite(options.suites[0], options.dir)
+    # Each has its own process, so that none inherits another's memory or threads.
+    for name in options.suites or SUITES:
         subprocess.run([sys.executable, "-m", "benchmarks", name, "--dir", options.dir], check=True)
 
 

@@ -3,7 +3,7 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measure import HISTORY, SMALL, in_turn, seconds
+from benchmarks.measure import HISTORY, SMALL, compared, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import capacity_for
@@ -38,7 +38,7 @@ def token_seconds(store, kv_type):
         def at_once(count):
             return seconds(lambda: list(pool.map(ask, itertools.islice(keys, count)))) / (count * REPLY)
 
-        return in_turn(5, {count: lambda count=count: at_once(count) for count in (1, 4)})
+        return compared(5, at_once, (1, 4))
 
 
 def run(results, work):

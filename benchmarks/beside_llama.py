@@ -1,10 +1,8 @@
 """The bundled engine's speed beside llama.cpp's: same checkpoint, threads and prompt."""
 
-import functools
-
 from benchmarks.engine_speed import STEPS, first_token
 from benchmarks.llama_peer import FLASH, load_llama, load_slot, quantise, save_slot
-from benchmarks.measure import HISTORY, LARGER, LARGEST, NEW, SMALL, Spread, in_turn, label_of, seconds
+from benchmarks.measure import HISTORY, LARGER, LARGEST, NEW, SMALL, Spread, compared, label_of, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.engine.memory import KvCache
@@ -75,10 +73,10 @@ def race(results, label, engine, ggufs, ids, bounds):
         each.eval(ids[2048:HISTORY])
     for who, llama in llamas.items():
         save_slot(llama, slot(who))
-    found[DECODE] = in_turn(5, {who: functools.partial(decode, who) for who in everyone})
+    found[DECODE] = compared(5, decode, everyone)
     if engine.store:
         everyone["ours"].save(engine.store, ids[:HISTORY])
-        found[RESUME] = in_turn(5, {who: functools.partial(resume, who) for who in everyone})
+        found[RESUME] = compared(5, resume, everyone)
     for llama in llamas.values():
         llama.close()
     rows = []

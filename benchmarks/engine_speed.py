@@ -13,9 +13,9 @@ from benchmarks.measure import (
     NEW,
     SMALL,
     Spread,
+    compared,
     drop_from_page_cache,
     in_process,
-    in_turn,
     label_of,
     seconds,
 )
@@ -92,7 +92,7 @@ def decoding_together(results, name, kv_type, store, ids):
         passes = [[Chunk(ids[:1], HISTORY + at, state) for state in states[:count]] for at in range(STEPS)]
         return seconds(lambda: [engine.model.forward(chunks) for chunks in passes]) / STEPS
 
-    found = in_turn(5, {count: functools.partial(step, count) for count in (1, 4)})
+    found = compared(5, step, (1, 4))
     measure = f"{label_of(name)}: four conversations decoded together against one, {kv_type} state"
     results.at_least(measure, 4 * (found[1] / found[4]), 2)
     return [label_of(name), kv_type, *found.values()]

@@ -10,8 +10,8 @@ from benchmarks.measure import (
     added_mib,
     bytes_written,
     command,
+    compared,
     folder_bytes,
-    in_turn,
     random_ids,
     random_state,
     seconds,
@@ -118,20 +118,18 @@ def streaming(results, work, name, kind):
         peaks.append(peak)
         return taken
 
-    def afresh(measure):
+    def afresh(label):
         copy.unlink(missing_ok=True)
         shutil.rmtree(target, ignore_errors=True)
         os.sync()
-        return measure()
+        return measures[label]()
 
     measures = {
         "copy and sync": lambda: seconds(copy_and_sync),
         "import": lambda: timed("import", source, "--store", target),
         "export": lambda: timed("export", "s", copy, "--format", kind, "--store", work / name),
     }
-    found = in_turn(
-        3, {label: lambda measure=measure: afresh(measure) for label, measure in measures.items()}
-    )
+    found = compared(3, afresh, measures)
     return [kind, f"{source.stat().st_size / 1e9:.1f} GB", *found.values(), max(peaks)]
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import erasing, scale
-from benchmarks.measure import in_turn, random_state, seconds
+from benchmarks.measure import compared, random_state, seconds
 from benchmarks.remote import connected, new_board, relayed
 from sessionstore import UNLIMITED, Geometry, Store
 from tests.support.remotes import BUCKET, Objects, seaweed
@@ -70,16 +70,13 @@ def long_chat(results, work, relay):
         sent[turns].append((taken, relay.bytes_sent - before))
         return taken
 
-    def compared(rounds, work):
-        return in_turn(rounds, {turns: lambda turns=turns: work(turns) for turns in LENGTHS}).values()
-
     measured = {
-        "the first sync": (*compared(ROUNDS, first_sync), 12),
+        "the first sync": (*compared(ROUNDS, first_sync, LENGTHS).values(), 12),
         "a new board's sync and fetch": (
-            *compared(ROUNDS, lambda n: _fetch(chats[n], work, prefixes[n])),
+            *compared(ROUNDS, lambda n: _fetch(chats[n], work, prefixes[n]), LENGTHS).values(),
             12,
         ),
-        "the sync of one more turn": (*compared(MORE_TURNS, one_more), 2),
+        "the sync of one more turn": (*compared(MORE_TURNS, one_more, LENGTHS).values(), 2),
     }
     (short_time, short_bytes), (long_time, long_bytes) = (
         map(statistics.mean, zip(*sent[n], strict=True)) for n in LENGTHS
@@ -115,9 +112,7 @@ def after_a_delete(results, work):
         connected(Store(scale.filled(work / "many", 10_000)), "many") as many,
     ):
         doomed = {store: itertools.count(500) for store in (some, many)}
-        found = in_turn(
-            15, {store: lambda store=store: delete_and_sync(store, doomed[store]) for store in doomed}
-        )
+        found = compared(15, lambda store: delete_and_sync(store, doomed[store]), doomed)
     results.at_most("the sync after a delete, at 10,000 sessions against 1,000", found[many] / found[some], 2)
     results.table(
         "A remote: the sync after a delete",

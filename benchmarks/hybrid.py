@@ -152,10 +152,7 @@ def beside_llama(results, work):
 def run(results, work):
     folder = checkpoint_in(work)
     with Store(work / "store") as store:
-        rows = [
-            on_engine(results, folder, store),
-            on_transformers(results, folder, store),
-        ]
+        rows = [on_engine(results, folder, store), on_transformers(results, folder, store)]
     results.table(
         "A hybrid model: the first token at 8K",
         "The weights are random, in Qwen3.5-0.8B's shape. Each cold run has 8,192 tokens and ran twice. "

@@ -84,6 +84,7 @@ class SyncedSnapshot(Snapshot):
 
 def filled_llama(model, ids, path):
     """A context with float32 state for these ids."""
+    # Flash attention stays on. Without it the values are transposed, and a slot file is slower to save and load.
     llama = load_llama(model, len(ids), type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32)
     write_random_slot(llama, ids, path)
     load_slot(llama, path)

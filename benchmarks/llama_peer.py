@@ -6,7 +6,7 @@ import os
 import llama_cpp
 import numpy as np
 
-from benchmarks.measure import NEW, in_turn, random_ids, seconds
+from benchmarks.measure import NEW, compared, random_ids, seconds
 from sessionstore.adapters.llamacpp import slotfile
 from sessionstore.adapters.llamacpp.wordlist import Wordlist
 
@@ -80,7 +80,7 @@ def quicker_flash(gguf, work, **workloads):
         for flash, llama in llamas.items():
             write_random_slot(llama, random_ids(depth), work / flash)
         rounds = 2 if tokens > 64 else 5
-        times[tokens, depth] = in_turn(rounds, {flash: lambda flash=flash: batch(flash) for flash in FLASH})
+        times[tokens, depth] = compared(rounds, batch, FLASH)
     for llama in llamas.values():
         llama.close()
     chosen = {}

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from benchmarks.measure import GEOMETRIES, in_turn, random_ids, random_state, seconds
+from benchmarks.measure import GEOMETRIES, compared, random_ids, random_state, seconds
 from sessionstore import Store
 
 
@@ -24,20 +24,10 @@ def run(results, work):
         for number in range(1, 201):
             turn("turns", 8192 * number // 200)
         turn("once", 8192), turn("short", 256)
-        loads = in_turn(
-            21,
-            {
-                name: lambda name=name: seconds(stores[name].load, geometry, ids[:8192], into=state)
-                for name in ("once", "turns")
-            },
+        loads = compared(
+            21, lambda name: seconds(stores[name].load, geometry, ids[:8192], into=state), ("once", "turns")
         )
-        turns = in_turn(
-            15,
-            {
-                name: lambda name=name: turn(name, messages[name][-1]["end"] + 40)
-                for name in ("short", "turns")
-            },
-        )
+        turns = compared(15, lambda name: turn(name, messages[name][-1]["end"] + 40), ("short", "turns"))
     results.at_most(
         "loading 8,192 tokens saved in 200 turns against saved at once", loads["turns"] / loads["once"], 1.5
     )

@@ -1,5 +1,6 @@
 """Timing, memory, and the form in which every suite gives its results."""
 
+import functools
 import os
 import random
 import statistics
@@ -41,8 +42,6 @@ class Spread:
 class Results:
     tables: list = field(default_factory=list)
     targets: list = field(default_factory=list)
-    figures: dict = field(default_factory=dict)
-    """For charts and calculations."""
 
     def table(self, title, method, columns, rows):
         """A Spread is in seconds, and is shown in milliseconds."""
@@ -79,6 +78,11 @@ def in_turn(rounds, contenders):
         for name, contender in contenders.items():
             times[name].append(contender())
     return {name: Spread.of(values) for name, values in times.items()}
+
+
+def compared(rounds, measure, contenders):
+    """Like `in_turn`, where one function measures each contender."""
+    return in_turn(rounds, {each: functools.partial(measure, each) for each in contenders})
 
 
 def random_ids(count, seed=0):

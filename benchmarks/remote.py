@@ -9,7 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from benchmarks import scale
-from benchmarks.measure import GEOMETRIES, LARGER, NEW, Spread, in_turn, random_ids, random_state, seconds
+from benchmarks.measure import (
+    GEOMETRIES,
+    LARGER,
+    NEW,
+    Spread,
+    compared,
+    in_turn,
+    random_ids,
+    random_state,
+    seconds,
+)
 from sessionstore import Store
 from sessionstore.engine import Engine
 from tests.support.models import prose
@@ -60,9 +70,7 @@ def turns(results, work):
     with relayed() as relay, Store(work / "alone") as alone, new_board(work, "turns") as shared:
         shared.remote.start()
         numbers = {store: itertools.count(1) for store in (alone, shared)}
-        found = in_turn(
-            TURNS, {store: lambda store=store: save(store, next(numbers[store])) for store in numbers}
-        )
+        found = compared(TURNS, lambda store: save(store, next(numbers[store])), numbers)
         held = shared.stats().bytes
     results.at_most("a turn's save with a remote against one without", found[shared] / found[alone], 1.05)
     results.at_most("bytes sent over 100 turns against the final state", relay.bytes_sent / held, 1.15)
@@ -129,7 +137,7 @@ def idle(results, work):
             stack.enter_context(connected(Store(scale.filled(work / str(count), count)), f"idle-{count}"))
             for count in (100, 10_000)
         )
-        found = in_turn(21, {store: lambda store=store: seconds(store.remote.sync) for store in (few, many)})
+        found = compared(21, lambda store: seconds(store.remote.sync), (few, many))
     results.at_most("a sync with nothing to do, at 10,000 sessions against 100", found[many] / found[few], 2)
     results.table(
         "A remote: a sync with nothing to do", "", ["100 sessions", "10,000 sessions"], [list(found.values())]

@@ -4,7 +4,7 @@ import functools
 import itertools
 from unittest import mock
 
-from benchmarks.measure import command, in_process, in_turn, random_ids, random_state, seconds
+from benchmarks.measure import command, compared, in_process, in_turn, random_ids, random_state, seconds
 from sessionstore import UNLIMITED, Geometry, Store
 from tests.support.models import prose, tiny_copy
 from tests.support.server import Server
@@ -44,20 +44,11 @@ def search(results, few, many):
     rows, slowest = [], 0
     with Store(few) as small, Store(many) as large:
         for query in ("ticket77", "the", "the value of a function is not", "nowhere"):
-            found = in_turn(
-                5,
-                {
-                    store: lambda store=store, query=query: seconds(store.search, query)
-                    for store in (small, large)
-                },
-            )
+            found = compared(5, lambda store, query=query: seconds(store.search, query), (small, large))
             rows.append([f"`{query}`", *found.values()])
             slowest = max(slowest, found[large].median)
         doomed = {store: iter(range(99, 0, -1)) for store in (small, large)}
-        found = in_turn(
-            5,
-            {store: lambda store=store: seconds(store.delete, str(next(doomed[store]))) for store in doomed},
-        )
+        found = compared(5, lambda store: seconds(store.delete, str(next(doomed[store]))), doomed)
     results.at_most("the slowest search at 100,000 sessions", slowest, 1, " s")
     results.table(
         "Search",
@@ -94,48 +85,23 @@ def run(results, work):
     results.at_most(
         "`ls` on 100 sessions against importing numpy and typer", listing["ls"] / listing["imports"], 2
     )
-    add_row(
-        "opening",
-        in_turn(
-            51,
-            {folder: lambda folder=folder: seconds(lambda: Store(folder).close()) for folder in (few, many)},
-        ),
-        2,
-    )
-    first_page = {
-        folder: lambda folder=folder: command("ls", "--limit", 50, "--store", folder)[0]
-        for folder in (few, many)
-    }
-    add_row("`ls --limit 50`", in_turn(9, first_page), 1.5)
+    add_row("opening", compared(51, lambda folder: seconds(lambda: Store(folder).close()), (few, many)), 2)
+    first_page = compared(9, lambda folder: command("ls", "--limit", 50, "--store", folder)[0], (few, many))
+    add_row("`ls --limit 50`", first_page, 1.5)
     model = tiny_copy("qwen3", work / "model")
     with Server("--store", few, "-m", model) as small, Server("--store", many, "-m", model) as large:
-        route = {
-            each: lambda each=each: seconds(each.call, "GET", "/v1/sessions?limit=50")
-            for each in (small, large)
-        }
-        add_row("the first page of `GET /v1/sessions`", in_turn(51, route), 1.5)
+        route = compared(51, lambda each: seconds(each.call, "GET", "/v1/sessions?limit=50"), (small, large))
+        add_row("the first page of `GET /v1/sessions`", route, 1.5)
     with Store(few) as small, Store(many) as large:
         add_row(
             "`match`",
-            in_turn(
-                301,
-                {
-                    store: lambda store=store: seconds(store.match, TINY, ids_of(next(known)))
-                    for store in (small, large)
-                },
-            ),
+            compared(301, lambda store: seconds(store.match, TINY, ids_of(next(known))), (small, large)),
             2,
         )
-        add_row(
-            "a small `save`",
-            in_turn(51, {store: lambda store=store: save(store) for store in (small, large)}),
-            2,
-        )
+        add_row("a small `save`", compared(51, save, (small, large)), 2)
         large.limits(max_bytes=large.stats().bytes)
         add_row(
-            "a small `save` that must evict, against one that need not",
-            in_turn(51, {store: lambda store=store: save(store) for store in (small, large)}),
-            3,
+            "a small `save` that must evict, against one that need not", compared(51, save, (small, large)), 3
         )
         assert sum(large.stats().evictions.values()) >= 50
     results.table(

@@ -95,10 +95,7 @@ def run(results, work):
             "--memory",
             4 * capacity_for(HISTORY + 40) * engine.geometry.bytes_per_token,
         )
-        with (
-            Server(*options) as server,
-            Server(*options, "--no-save") as unsaved,
-        ):
+        with Server(*options) as server, Server(*options, "--no-save") as unsaved:
             ours, theirs, others = (itertools.cycle(USERS) for _ in range(3))
             first = in_turn(
                 48,
@@ -129,7 +126,5 @@ def run(results, work):
         f"comes from disk. Resident memory was {resident[50]:.0f} MiB after 50 turns and "
         f"{resident[500]:.0f} MiB after 500.",
         ["measure", "time"],
-        [
-            *([f"first token: {name}", found] for name, found in first.items()),
-        ],
+        [[f"first token: {name}", found] for name, found in first.items()],
     )

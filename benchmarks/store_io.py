@@ -92,10 +92,6 @@ def run(results, work):
             ratios[name, length] = {step: ours[step] / plain[step] for step in STEPS if step != "turn"}
             ratios[name, length]["turn"] = min(times["turn"] / ours["turn"] for times in found.values())
             print(name, length, ratios[name, length], flush=True)
-            if (name, length) == ("SmolLM2-135M", 8192):
-                results.figures["turn"] = {
-                    kind.name: times["turn"] for kind, times in ({keepers.Ours: ours} | found).items()
-                }
         results.table(
             f"Save and load: {name}",
             METHOD if not results.tables else "",
