@@ -15,10 +15,15 @@ from pathlib import Path
 import psutil
 
 from benchmarks import report
-from benchmarks.measure import GEOMETRIES, Results
+from benchmarks.measure import Results
+from benchmarks.report import RESULTS
 
+# Each is a module with a `run`, or a module and another function.
 SUITES = {
     "engine": "engine_speed",
+    "llama": "beside_llama:at_16_bits",
+    "llama-quantised": "beside_llama:quantised",
+    "llama-hybrid": "hybrid:beside_llama",
     "quantised": "quantised",
     "startup": "startup",
     "store": "store_io",
@@ -32,13 +37,12 @@ SUITES = {
     "hybrid": "hybrid",
     "hybrid-server": "hybrid_server",
     "agents": "agents",
+    "schemas": "agents:schemas",
     "real-agent": "real_agent",
     "remote": "remote",
     "growth": "growth",
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch")
-DOCS = Path(__file__).parents[1] / "docs"
-RESULTS = DOCS / "benchmarks" / "results.json"
 
 
 def machine(folder):
@@ -54,28 +58,24 @@ def machine(folder):
     )
     installed = {each.name.replace("_", "-"): each.version for each in distributions()}
     packages = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    peer = " llama.cpp is the one that llama-cpp-python ships, compiled for this CPU."
     return (
         f"Measured on {os.cpu_count()} cores of {cpu.get('model name', platform.machine())} ({vectors})"
         f"{' in a virtual machine' if 'hypervisor' in cpu.get('flags', '') else ''}, with "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB and "
         f"{disk.fstype}. Python {platform.python_version()}, {packages}."
-        f"{peer if 'llama-cpp-python' in installed else ''}"
     )
 
 
 def run_suite(name, parent):
     with tempfile.TemporaryDirectory(dir=parent) as work:
         results = Results()
-        importlib.import_module(f"benchmarks.{SUITES[name]}").run(results, Path(work))
+        module, _, function = SUITES[name].partition(":")
+        getattr(importlib.import_module(f"benchmarks.{module}"), function or "run")(results, Path(work))
         found = {"machine": machine(Path(work).resolve()), **dataclasses.asdict(results)}
     known = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {name: found}
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
     RESULTS.write_text(json.dumps({name: known[name] for name in SUITES if name in known}, indent=1) + "\n")
-    suites = json.loads(RESULTS.read_text())
-    sizes = {label: geometry.bytes_per_token for label, geometry in GEOMETRIES.items()}
-    (DOCS / "benchmarks.md").write_text(report.page(suites, sizes))
-    report.charts(suites, RESULTS.parent)
+    report.write()
 
 
 def main():
@@ -88,9 +88,8 @@ def main():
         parser.error(f"there is no suite {unknown.pop()}")
     if len(options.suites) == 1:
         return run_suite(options.suites[0], options.dir)
-    for name in (
-        options.suites or SUITES
-    ):  # each in its own process, so that none inherits another's memory or threads
+    # Each has its own process, so that none inherits another's memory or threads.
+    for name in options.suites or SUITES:
         subprocess.run([sys.executable, "-m", "benchmarks", name, "--dir", options.dir], check=True)
 
 

@@ -10,7 +10,6 @@ from benchmarks.measure import (
     MIB,
     Spread,
     drop_from_page_cache,
-    files_in,
     random_ids,
     random_state,
     seconds,
@@ -39,9 +38,7 @@ def one_round(keeper):
     os.sync()
     keeper.load()
     found["warm load"] = seconds(keeper.load)
-    drop_from_page_cache(
-        path for path in files_in(keeper.folder) if not path.name.startswith(("catalogue", "cache.db"))
-    )
+    drop_from_page_cache(keeper.folder)
     found["cold load"] = seconds(keeper.load)
     found["turn"] = found["save"]
     if isinstance(keeper, keepers.Ours):
@@ -95,10 +92,6 @@ def run(results, work):
             ratios[name, length] = {step: ours[step] / plain[step] for step in STEPS if step != "turn"}
             ratios[name, length]["turn"] = min(times["turn"] / ours["turn"] for times in found.values())
             print(name, length, ratios[name, length], flush=True)
-            if (name, length) == ("SmolLM2-135M", 8192):
-                results.figures["turn"] = {
-                    kind.name: times["turn"] for kind, times in ({keepers.Ours: ours} | found).items()
-                }
         results.table(
             f"Save and load: {name}",
             METHOD if not results.tables else "",
