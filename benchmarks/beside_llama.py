@@ -5,8 +5,8 @@ from benchmarks.llama_peer import FLASH, load_llama, load_slot, quantise, save_s
 from benchmarks.measure import HISTORY, LARGER, LARGEST, NEW, SMALL, Spread, compared, label_of, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.engine.slots import KvCache
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.slots import KvCache
 from tests.support.gguf_file import convert
 from tests.support.models import prompt_ids, prose
 

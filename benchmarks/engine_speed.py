@@ -21,8 +21,8 @@ from benchmarks.measure import (
 )
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.engine.slots import KvCache
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.slots import KvCache
 from sessionstore.store.files import disk
 from tests.support.models import prose
 

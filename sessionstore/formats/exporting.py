@@ -15,7 +15,7 @@ from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Chunks, chunk_tokens, write_at
 from sessionstore.store import foreign, load, tokens
 from sessionstore.store.files import atomic
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Shapes, State, shapes_of
 from sessionstore.store.results import DEFAULT_USER, Progress
 
@@ -144,7 +144,10 @@ def _chunks(store: Store, session: Session, adjacent_pairs: bool, progress: Prog
     for start in range(0, total, step):
         stop = min(start + step, total)
         state = {name: rows[: stop - start] for name, rows in buffers.items()}
-        ids, into = tokens.pack(session.tokens[:stop]), Rows(session.geometry, list(state.values()), start)
+        ids, into = (
+            tokens.pack(session.tokens[:stop]),
+            PlaneRows(session.geometry, list(state.values()), start),
+        )
         with store.folder.doing("load from") as folder:
             hit = load.load(folder, session.geometry, ids, session.user, start, into, rows_only=True)
         if hit.length < stop:

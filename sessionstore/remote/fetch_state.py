@@ -22,7 +22,7 @@ from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.remote_state import MARK_EVERY, Fate, Match, Record
 from sessionstore.store.catalogue.segments import SHARED
 from sessionstore.store.files.folder import Folder
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry
 from sessionstore.store.results import TurnStart
 from sessionstore.store.save import SaveRequest
@@ -57,7 +57,7 @@ class _Batch:
 
     def __init__(self, folder: Folder, request: SaveRequest) -> None:
         self._folder, self._request = folder, request
-        self._parts: list[tuple[Record, Rows, int]] = []
+        self._parts: list[tuple[Record, PlaneRows, int]] = []
         self._bytes = 0
 
     def add(self, record: Record, data: bytes) -> bool:
@@ -89,20 +89,20 @@ class _Batch:
                 np.concatenate([part.plane_rows(plane, part.start, edge) for part, edge in cut])
                 for plane in range(len(rows.arrays))
             ]
-            rows = Rows(rows.geometry, arrays, parts[0][1].start)
+            rows = PlaneRows(rows.geometry, arrays, parts[0][1].start)
         return self._save(self._request, record, rows, stop)
 
     def _save_checkpoint(self, record: Record, data: bytes) -> bool:
         """A user's checkpoint needs a row of theirs before it, even where the shared rows go that far."""
         request, stop = self._request, record.stop
-        rows = Rows.allocate(request.geometry, stop - 1, stop)
+        rows = PlaneRows.allocate(request.geometry, stop - 1, stop)
         hit = load.load(
             self._folder, request.geometry, request.ids, request.user, rows.start, rows, rows_only=True
         )
         taken = {stop: unpack_checkpoint(data)}
         return hit.length >= stop and self._save(replace(request, checkpoints=taken), record, rows, stop)
 
-    def _save(self, request: SaveRequest, record: Record, rows: Rows, stop: int) -> bool:
+    def _save(self, request: SaveRequest, record: Record, rows: PlaneRows, stop: int) -> bool:
         """The delete of the conversation that computed them takes these rows too."""
         if record.owner == SHARED:
             with self._folder.catalogue.read() as db:  # Shared rows hang only from shared rows.

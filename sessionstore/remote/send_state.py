@@ -24,7 +24,7 @@ from sessionstore.store.catalogue.segments import Segment
 from sessionstore.store.files import reading
 from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Damage, Place
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry
 
 # An entry follows this many bytes, so that a store which is open only briefly still gets on.
@@ -192,7 +192,7 @@ def _read(folder: Folder, geometry: Geometry, prefix_hash: bytes, source: Segmen
     if isinstance(source, Checkpoint):
         place = Place(geometry, source.owner, source.position, prefix_hash)
         return pack_checkpoint(reading.read_checkpoint(folder.root, source.file, place))
-    rows = Rows.allocate(geometry, source.start, source.stop)
+    rows = PlaneRows.allocate(geometry, source.start, source.stop)
     reading.read_segment(folder.root, source.file, source.place(geometry, prefix_hash), rows, source.stop)
     return pack_rows(source.tokens, rows)
 

@@ -22,7 +22,7 @@ from sessionstore.store.catalogue import versions
 from sessionstore.store.catalogue.pieces import Kind, Piece
 from sessionstore.store.catalogue.remote_log import Settings
 from sessionstore.store.catalogue.remote_state import Record
-from sessionstore.store.files.rows import Rows, byte_view
+from sessionstore.store.files.rows import PlaneRows, byte_view
 from sessionstore.store.geometry import Geometry, State, numpy_dtype, shapes_of
 from sessionstore.store.transcript import Transcript, has_guessed_ends, without_positions
 
@@ -96,17 +96,17 @@ def place_of(record: Record, geometry: Geometry, prefix_hash: bytes) -> bytes:
     ).encode()
 
 
-def pack_rows(own_ids: bytes, rows: Rows) -> bytes:
+def pack_rows(own_ids: bytes, rows: PlaneRows) -> bytes:
     """The bytes of a segment, before they are sealed."""
     return b"".join([own_ids, *rows.chunks(rows.start, rows.start + tokens.count(own_ids))])
 
 
-def unpack_rows(data: bytes, geometry: Geometry, record: Record) -> tuple[bytes, Rows]:
+def unpack_rows(data: bytes, geometry: Geometry, record: Record) -> tuple[bytes, PlaneRows]:
     """The ids and the rows, which stay where they are in `data`."""
     count = record.stop - record.start
     shapes = {plane.name: (plane.dtype, (count, *plane.shape)) for plane in geometry.planes}
     arrays = _arrays(data, count * tokens.ID_BYTES, shapes)
-    return tokens.cut(data, 0, count), Rows(geometry, list(arrays.values()), record.start)
+    return tokens.cut(data, 0, count), PlaneRows(geometry, list(arrays.values()), record.start)
 
 
 def pack_checkpoint(arrays: State) -> bytes:

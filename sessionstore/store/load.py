@@ -12,7 +12,7 @@ from sessionstore.store.catalogue.segments import Segment
 from sessionstore.store.files import reading
 from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Damage, Place
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry, State, difference
 from sessionstore.store.prefix import Path
 from sessionstore.store.results import Hit, Reason, no_checkpoint
@@ -53,7 +53,7 @@ def load(
     ids: bytes,
     user: str,
     start: int,
-    into: Rows | None,
+    into: PlaneRows | None,
     *,
     rows_only: bool = False,
 ) -> Hit:
@@ -64,7 +64,7 @@ def load(
             diverged = attempt.reason is Reason.DIVERGED
             if geometry.checkpointed and not rows_only:
                 _end_at_checkpoint(db, attempt, user, ids)
-        rows = into or Rows.allocate(geometry, start, max(start, attempt.path.length))
+        rows = into or PlaneRows.allocate(geometry, start, max(start, attempt.path.length))
         _read_rows(folder, attempt, ids, rows)
         if attempt.candidates is not None:
             _read_checkpoint(folder, attempt, geometry, ids)
@@ -79,7 +79,7 @@ def load(
     return Hit(length, state, attempt.reason, attempt.detail, attempt.checkpoint, matched)
 
 
-def _look_up(db: Db, geometry: Geometry, ids: bytes, user: str, into: Rows | None) -> _Attempt:
+def _look_up(db: Db, geometry: Geometry, ids: bytes, user: str, into: PlaneRows | None) -> _Attempt:
     found = prefix.walk(db, geometries.find(db, geometry), user, ids)
     path = found.sound()
     if into and path.length > into.stop:
@@ -120,7 +120,7 @@ def _read_checkpoint(folder: Folder, attempt: _Attempt, geometry: Geometry, ids:
     attempt.path = prefix.EMPTY
 
 
-def _read_rows(folder: Folder, attempt: _Attempt, ids: bytes, rows: Rows) -> None:
+def _read_rows(folder: Folder, attempt: _Attempt, ids: bytes, rows: PlaneRows) -> None:
     if failures := _read(folder, attempt.path, ids, rows):
         with folder.catalogue.read() as db:
             attempt.bad_segments = [segment for segment, _ in failures if segments.is_current(db, segment)]
@@ -130,7 +130,7 @@ def _read_rows(folder: Folder, attempt: _Attempt, ids: bytes, rows: Rows) -> Non
         attempt.lose(what, first.path, damage, is_current=first in attempt.bad_segments)
 
 
-def _read(folder: Folder, path: Path, ids: bytes, rows: Rows) -> list[tuple[Segment, Damage]]:
+def _read(folder: Folder, path: Path, ids: bytes, rows: PlaneRows) -> list[tuple[Segment, Damage]]:
     """The segments that failed, in order. Segments fill disjoint rows, so any order of reads will do."""
     wanted = [pair for pair in zip(path.segments, path.stops(), strict=True) if pair[1] > rows.start]
     # From the request's own ids, so that a wrong catalogue cannot vouch for a file.
@@ -151,7 +151,7 @@ def _read(folder: Folder, path: Path, ids: bytes, rows: Rows) -> list[tuple[Segm
     return [failure for failure in folder.threads.each(read_one, range(len(wanted)), size=size) if failure]
 
 
-def _read_segment(folder: Folder, segment: Segment, place: Place, rows: Rows, stop: int) -> None:
+def _read_segment(folder: Folder, segment: Segment, place: Place, rows: PlaneRows, stop: int) -> None:
     """The checksum runs over the caller's arrays. So a file is called damaged only if it also fails by itself."""
     for is_last_try in (False, True):
         try:
@@ -159,7 +159,7 @@ def _read_segment(folder: Folder, segment: Segment, place: Place, rows: Rows, st
         except Damage:
             start = max(segment.start, rows.start)
             reading.read_segment(
-                folder.root, segment.file, place, Rows.allocate(rows.geometry, start, stop), stop
+                folder.root, segment.file, place, PlaneRows.allocate(rows.geometry, start, stop), stop
             )
             if is_last_try:
                 raise InvalidInput("the arrays in into were changed while they were being filled") from None

@@ -17,7 +17,7 @@ from sessionstore.store.catalogue.segments import SHARED, Segment
 from sessionstore.store.files import disk, layout, reading, reserve, writer
 from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Damage, File
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.results import Removed
 
 log = logging.getLogger(__name__)
@@ -155,7 +155,7 @@ def rewrite(folder: Folder, run: list[Segment], codec: str) -> File | None:
         geometry = geometries.get(db, first.geometry)
         ids = segments.ids_before(db, first) + b"".join(segment.tokens for segment in run)
 
-    rows = Rows.allocate(geometry, first.start, run[-1].stop)
+    rows = PlaneRows.allocate(geometry, first.start, run[-1].stop)
     for segment, prefix_hash in zip(run, tokens.prefix_hashes(ids, [s.start for s in run]), strict=True):
         try:
             reading.read_segment(

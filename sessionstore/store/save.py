@@ -19,7 +19,7 @@ from sessionstore.store.eviction import Protected
 from sessionstore.store.files import layout, reserve
 from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Draft, File, Place, Written
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry, State
 from sessionstore.store.prefix import Path
 from sessionstore.store.removal import Remover, Tally
@@ -42,7 +42,7 @@ class SaveRequest:
 
     geometry: Geometry
     ids: bytes
-    rows: Rows | None
+    rows: PlaneRows | None
     stop: int
     user: str
     owner: str

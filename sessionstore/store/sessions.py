@@ -14,7 +14,7 @@ from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.pool import Catalogue
 from sessionstore.store.files import layout
 from sessionstore.store.files.folder import Folder
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry
 from sessionstore.store.removal import Tally
 from sessionstore.store.results import SegmentInfo, Session, SessionSummary, TurnStart
@@ -164,7 +164,7 @@ def _copy_state(folder: Folder, user: str, name: str, new_user: str) -> None:
     turn = TurnStart(None, name, True, totals.erasures_begun, totals.clock)
     step = layout.segment_tokens(geometry)
     for start in range(0, tokens.count(ids), step):
-        rows = Rows.allocate(geometry, start, start + step)
+        rows = PlaneRows.allocate(geometry, start, start + step)
         stop = load.load(folder, geometry, ids, user, start, rows, rows_only=True).length
         if stop <= start:
             break

@@ -22,7 +22,7 @@ from sessionstore.store.catalogue.segments import SHARED
 from sessionstore.store.divergence import Divergence
 from sessionstore.store.files import disk
 from sessionstore.store.files.folder import Folder, explained, has_lost_catalogue
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry, State, checked_arrays, checked_checkpoint
 from sessionstore.store.maintenance import backup, compaction, rebuilding, recovery, verification
 from sessionstore.store.removal import Tally
@@ -205,7 +205,7 @@ class Store:
         taken = {} if checkpoints is None else _checkpoints(geometry, checkpoints, stop)
         if state is None and taken and not geometry.planes:
             state = {}
-        rows = None if state is None else Rows(geometry, checked_arrays(geometry, state, "state"), start)
+        rows = None if state is None else PlaneRows(geometry, checked_arrays(geometry, state, "state"), start)
         if rows and rows.stop < stop:
             raise InvalidInput(
                 f"state has {rows.stop - start:,} rows, but these tokens need {stop - start:,}"
@@ -302,7 +302,7 @@ class Store:
         """
         ids = _request(geometry, tokens, user)
         start = checks.integer(start, "start", high=token_ids.count(ids))
-        rows = None if into is None else Rows(geometry, checked_arrays(geometry, into, "into"), start)
+        rows = None if into is None else PlaneRows(geometry, checked_arrays(geometry, into, "into"), start)
         if rows:
             rows.require_fillable()
         if fetch:

@@ -210,7 +210,7 @@ def _has_guessed_ends(*values: Any) -> bool:
 
 def _hash_of_messages(*values: Any) -> bytes | None:
     with contextlib.suppress(ValueError, TypeError):
-        return transcript.Transcript(json.loads(b"[%b]" % values), 0).digest
+        return transcript.Transcript(json.loads(b"[" + values[0] + b"]"), 0).digest
     return None
 
 

@@ -17,7 +17,7 @@ from sessionstore.common import checks, tensorfile
 from sessionstore.common.tensorfile import DTYPES, LENGTH_BYTES
 from sessionstore.store import tokens
 from sessionstore.store.files import disk
-from sessionstore.store.files.rows import BATCH_BYTES, Rows, byte_view
+from sessionstore.store.files.rows import BATCH_BYTES, PlaneRows, byte_view
 from sessionstore.store.geometry import MAX_CHECKPOINT_BYTES, Geometry, Shapes, State, shapes_of
 
 SEGMENT_FORMAT = "sessionstore-payload-1"
@@ -125,7 +125,7 @@ def checkpoint_size(geometry: Geometry, owner: str, position: int, arrays: State
 
 
 def segment_drafts(
-    ids: bytes, owner: str, spans: Sequence[tuple[int, int]], rows: Rows, codec: str = RAW
+    ids: bytes, owner: str, spans: Sequence[tuple[int, int]], rows: PlaneRows, codec: str = RAW
 ) -> list[Draft]:
     """One for each ascending span of positions."""
     hashes, drafts = tokens.prefix_hashes(ids, [position for span in spans for position in span]), []

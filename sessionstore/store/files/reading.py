@@ -14,7 +14,7 @@ from sessionstore.common.tensorfile import LENGTH_BYTES
 from sessionstore.store import tokens
 from sessionstore.store.files import disk, layout
 from sessionstore.store.files.layout import Damage, File, Header, Place
-from sessionstore.store.files.rows import BATCH_BYTES, Rows, byte_view
+from sessionstore.store.files.rows import BATCH_BYTES, PlaneRows, byte_view
 from sessionstore.store.geometry import State, numpy_dtype
 
 Contents = TypeVar("Contents")
@@ -86,7 +86,7 @@ class _Stream:
         return self._scratch[self._waiting : self._waiting + size]
 
 
-def read_segment(root: Path, file: File, place: Place, rows: Rows | None = None, stop: int = 0) -> None:
+def read_segment(root: Path, file: File, place: Place, rows: PlaneRows | None = None, stop: int = 0) -> None:
     """Verify the whole file, and put those of its rows that lie in `rows.start`..`stop` into `rows`.
 
     Raises Damage, after which those rows hold anything.
@@ -138,7 +138,7 @@ def _from_file(root: Path, file: File, reader: Callable[[int], Contents]) -> Con
             is_last_try = True
 
 
-def _read_segment(descriptor: int, file: File, place: Place, rows: Rows | None, stop: int) -> None:
+def _read_segment(descriptor: int, file: File, place: Place, rows: PlaneRows | None, stop: int) -> None:
     if file.codec == layout.RAW:
         header_size, plane_sizes = file.size - layout.raw_body_size(place.geometry, file.rows), None
     else:
@@ -161,7 +161,7 @@ def _read_segment(descriptor: int, file: File, place: Place, rows: Rows | None, 
     stream.require_checksum(file.checksum)
 
 
-def _queue_raw(stream: _Stream, file: File, place: Place, rows: Rows, stop: int) -> None:
+def _queue_raw(stream: _Stream, file: File, place: Place, rows: PlaneRows, stop: int) -> None:
     start = max(place.start, rows.start)
     rows_before, rows_after = start - place.start, place.start + file.rows - stop
     first, last = start - rows.start, stop - rows.start
@@ -182,7 +182,7 @@ def _queue_raw(stream: _Stream, file: File, place: Place, rows: Rows, stop: int)
 
 
 def _read_compressed(
-    stream: _Stream, file: File, place: Place, rows: Rows, stop: int, plane_sizes: list[int]
+    stream: _Stream, file: File, place: Place, rows: PlaneRows, stop: int, plane_sizes: list[int]
 ) -> None:
     start = max(place.start, rows.start)
     if len(plane_sizes) != len(rows.arrays):

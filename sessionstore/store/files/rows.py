@@ -21,7 +21,7 @@ def byte_view(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-class Rows:
+class PlaneRows:
     def __init__(self, geometry: Geometry, arrays: Sequence[NDArray[Any]], start: int) -> None:
         self.geometry = geometry
         self.arrays = arrays
@@ -32,7 +32,7 @@ class Rows:
         self.are_contiguous = all(view is not None for view in self.views)
 
     @classmethod
-    def allocate(cls, geometry: Geometry, start: int, stop: int) -> "Rows":
+    def allocate(cls, geometry: Geometry, start: int, stop: int) -> "PlaneRows":
         return cls(geometry, list(geometry.allocate(stop - start).values()), start)
 
     def require_fillable(self) -> None:

@@ -19,7 +19,7 @@ from sessionstore.store.catalogue.segments import ROOT, SHARED
 from sessionstore.store.files import disk, layout, reading, writer
 from sessionstore.store.files.folder import Folder
 from sessionstore.store.files.layout import Damage, File, Place, Written
-from sessionstore.store.files.rows import Rows
+from sessionstore.store.files.rows import PlaneRows
 
 _PER_TRANSACTION = 256
 
@@ -159,7 +159,7 @@ def _attach(db: Db, written: Written, ids: bytes) -> int:
 
 
 def _attach_tail(folder: Folder, orphan: _Orphan, ids: bytes, start: int) -> None:
-    rows = Rows.allocate(orphan.place.geometry, start, orphan.stop)
+    rows = PlaneRows.allocate(orphan.place.geometry, start, orphan.stop)
     reading.read_segment(folder.root, orphan.file, orphan.place, rows, orphan.stop)
     with folder.writer.staging() as staging:
         (written,) = staging.write(
