@@ -1,7 +1,7 @@
 """The bundled engine as a back end for turns: a model, its slots and its scheduler."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.conversation.abilities import Abilities
@@ -14,11 +14,15 @@ from sessionstore.engine.generation import EngineGeneration
 from sessionstore.engine.model import Model
 from sessionstore.engine.scheduler import PREFILL_CHUNK, Scheduler
 from sessionstore.engine.slots import EngineSlot
+from sessionstore.engine.speculation.draft_model import DraftModel
+from sessionstore.engine.speculation.drafter import MOST_FROM_A_MODEL, Speculator
 from sessionstore.errors import Unsupported
 from sessionstore.runtime.pool import SlotPool
 from sessionstore.runtime.requests import Request
 from sessionstore.store import tokens
 from sessionstore.store.foreign import is_bound_to
+
+Draft = Literal["lookup", "off"] | Model
 
 _SERVED_SLOTS = 256
 _MAX_RUNNING = 8
@@ -39,6 +43,7 @@ class EngineBackend:
         *,
         serves: bool = False,
         limit: int | None = None,
+        draft: Draft = "lookup",
     ) -> None:
         """One that `serves` keeps many conversations within `limit` bytes, and makes their replies together."""
         self.model, self.store, self.caches = model, store, store is not None
@@ -49,16 +54,34 @@ class EngineBackend:
         )
         if serves:
             model.template  # noqa: B018 - A model that cannot chat is refused now, not at the first request.
+        small = draft if isinstance(draft, Model) else None
+        self.speculator = None
+        if draft != "off" and model.kernels.are_batch_invariant:
+            self.speculator = Speculator(small and DraftModel(small, model))
+        models = [model, small] if small else [model]
+        self._row_bytes = size = memory.row_bytes(*(each.geometry for each in models))
+        self.checkpoint_rows = memory.checkpoint_rows(size, model.family.recurrent_shapes)
+        if small:
+            self.checkpoint_rows += memory.checkpoint_rows(
+                size, small.family.recurrent_shapes, MOST_FROM_A_MODEL
+            )
+        weights_bytes = sum(each.resident_bytes for each in models)
         self.context, rows = memory.context_and_rows(
-            model.family, self.geometry, model.resident_bytes, context, serves=serves, limit=limit
+            model.family, size, self.checkpoint_rows, weights_bytes, context, serves=serves, limit=limit
         )
-        shapes = model.family.recurrent_shapes
-        self.checkpoint_rows = memory.checkpoint_rows(self.geometry, shapes)
-        slots = [EngineSlot(self.geometry, shapes) for _ in range(_SERVED_SLOTS if serves else 1)]
+        slots = [
+            EngineSlot(
+                self.geometry,
+                model.family.recurrent_shapes,
+                self.checkpoint_rows,
+                small and EngineSlot(small.geometry, small.family.recurrent_shapes),
+            )
+            for _ in range(_SERVED_SLOTS if serves else 1)
+        ]
         self.slots = SlotPool(
             slots, store, max_rows=rows, max_running=_MAX_RUNNING, max_running_a_user=_MAX_RUNNING_A_USER
         )
-        self.scheduler = Scheduler(model, _SERVED_PREFILL_CHUNK if serves else PREFILL_CHUNK)
+        self.scheduler = Scheduler(model, _SERVED_PREFILL_CHUNK if serves else PREFILL_CHUNK, self.speculator)
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -116,7 +139,7 @@ class EngineBackend:
 
     def health(self) -> dict[str, Any]:
         self.model.require_same_weights()
-        row_bytes, slots = memory.row_bytes(self.geometry), self.slots
+        row_bytes, slots = self._row_bytes, self.slots
         used = {
             "conversations": len(slots.in_use),
             "bytes": slots.rows * row_bytes,

@@ -12,7 +12,7 @@ from sessionstore.conversation.events import Delta, Event, Prefill
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Message
 from sessionstore.engine import binding
-from sessionstore.engine.backend import EngineBackend
+from sessionstore.engine.backend import Draft, EngineBackend
 from sessionstore.engine.model import Model
 from sessionstore.engine.text.tokenizer import Tokenizer
 from sessionstore.runtime import forking, turn
@@ -40,8 +40,10 @@ class Watcher:
 class Engine:
     """A model and, optionally, a store. Calls from several threads take turns."""
 
-    def __init__(self, model: Model, store: Store | None, context: int | None) -> None:
-        self.model, self.store, self.backend = model, store, EngineBackend(model, store, context)
+    def __init__(
+        self, model: Model, store: Store | None, context: int | None, draft: Draft = "lookup"
+    ) -> None:
+        self.model, self.store, self.backend = model, store, EngineBackend(model, store, context, draft=draft)
 
     @classmethod
     def load(
@@ -53,6 +55,7 @@ class Engine:
         weights: str = "original",
         kv_type: str = "float32",
         threads: int | None = None,
+        draft: str | os.PathLike[str] = "lookup",
     ) -> Self:
         """Load a model. Its first load also compiles the kernels and packs the weights.
 
@@ -63,12 +66,17 @@ class Engine:
             weights: "original", "int8" or "int4".
             kv_type: The type of the state: "float32", "float16" or "int8".
             threads: By default, one for each big core.
+            draft: Where guesses at a reply's tokens come from: "lookup" in the prompt and in the user's stored
+                conversations, "off", or also a smaller model with the same vocabulary. It changes only the speed.
 
         Raises:
             ModelError: The model cannot be found or read, or the engine does not run its kind.
         """
-        options = ModelOptions(os.fspath(model), kv_type=kv_type, threads=threads, weights=weights)
-        return cls(options.load_weights(store, keep_kernels=store is not None), store, context)
+        options = ModelOptions(
+            os.fspath(model), kv_type=kv_type, threads=threads, weights=weights, draft=os.fspath(draft)
+        )
+        loaded, drafts_from = options.load_weights(store, keep_kernels=store is not None)
+        return cls(loaded, store, context, drafts_from)
 
     @property
     def geometry(self) -> Geometry:

@@ -13,6 +13,8 @@ from sessionstore.engine.memory import capacity_for
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.scheduler import NotFinite, Sequence
 from sessionstore.engine.slots import EngineSlot
+from sessionstore.engine.speculation.draft_model import DraftState
+from sessionstore.engine.speculation.drafter import Drafter
 from sessionstore.engine.text.reply_reader import ReplyReader
 from sessionstore.runtime import checkpoints
 from sessionstore.runtime.backend import Generation, SlotState
@@ -36,6 +38,8 @@ class EngineGeneration(Generation[EngineSlot]):
         self._backend, self._reader = backend, ReplyReader(model, request, prompt) if needs_text else None
         self._sequence = Sequence(model, request, prompt.ids, backend.context, self._reader)
         self.ids = self._sequence.ids
+        self._drafter = Drafter(model, self.ids, self._reader.forced if self._reader else list)
+        self._sequence.drafter = self._drafter if backend.speculator else None
         self._suspects_store = False
         self._saving: Future[None] | None = None
 
@@ -53,6 +57,8 @@ class EngineGeneration(Generation[EngineSlot]):
             self.reuse = reuse
             self.emit(Prefill(len(self.ids), reuse.tokens, reuse.tokens))
         self._go_on_from(slot, reuse)
+        if self.has_prefilled:
+            self._restore_draft_state(slot)
         while self._sequence.can_go_on or self._grow(slot):
             try:
                 self._decode(slot, save_early)
@@ -60,6 +66,7 @@ class EngineGeneration(Generation[EngineSlot]):
                 if not self._start_over(slot):
                     raise
         self._take_outcome()
+        self._save_draft_state(save_early)
         if self._suspects_store and self.finish_reason:
             self._discard_from(slot, 0)
 
@@ -82,14 +89,16 @@ class EngineGeneration(Generation[EngineSlot]):
     def _take_outcome(self) -> None:
         self.finish_reason, self.prompt_logits = self._sequence.finish_reason, self._sequence.prompt_logits
         self.completion_tokens = len(self.ids) - len(self.prompt.ids)
+        self.drafted_tokens, self.accepted_tokens = self._sequence.drafted, self._sequence.accepted
         self.stop_text = self._reader.stop_text if self._reader else None
 
     def _go_on_from(self, slot: EngineSlot, reuse: Reuse) -> None:
         self._restored = self._saved_to = reuse.tokens
-        self._stops = checkpoints.positions(
-            self.prompt.ids, self.prompt.landmarks, reuse.tokens, reuse.matched
-        )
-        self._sequence.place(slot, self._stops)
+        slot.stops = self._stops_after(reuse)
+        self._sequence.place(slot)
+
+    def _stops_after(self, reuse: Reuse) -> list[int]:
+        return checkpoints.positions(self.prompt.ids, self.prompt.landmarks, reuse.tokens, reuse.matched)
 
     def _decode(self, slot: EngineSlot, save_early: Callable[[SlotState], None]) -> None:
         try:
@@ -98,29 +107,55 @@ class EngineGeneration(Generation[EngineSlot]):
                     if not isinstance(item, Chunk):
                         self.emit(item)
                         continue
-                    if self._is_worth_saving(item):
+                    if self._is_worth_saving(item, slot):
                         rows = SlotState(
                             slot.state, 0, item.stop, {item.stop: item.after} if item.after else {}
                         )
                         self._saved_to, self._saving = item.stop, _prefill_saver.submit(save_early, rows)
                     if item.wants_logits:
                         self.note_first_token()
+                        self._read_for_drafts(slot)
                     else:
                         self.emit(Prefill(len(self.prompt.ids), self.reuse.tokens, item.stop))
         finally:
             if self._saving:  # The slot's memory may move, or pass to someone else, after this.
                 self._saving.result()
 
+    def _read_for_drafts(self, slot: EngineSlot) -> None:
+        """This comes after the first token, so that it never delays that."""
+        if self._sequence.drafter and not self._sequence.finish_reason:
+            if store := self._backend.store:
+                self._drafter.read_stored(store, self._backend.geometry, self.request.user)
+            self._restore_draft_state(slot)
+
+    def _restore_draft_state(self, slot: EngineSlot) -> None:
+        if slot.draft and self._sequence.drafter:
+            slot.draft.stops = self._stops_after(slot.draft.restore(self._backend.store, list(self.ids)))
+            self._drafter.model_state = DraftState(slot.draft)
+
+    def _save_draft_state(self, save_early: Callable[[SlotState], None]) -> None:
+        """Saved within the turn, it belongs to the turn's session, and goes when that is deleted."""
+        state, self._drafter.model_state = self._drafter.model_state, None
+        if state is None:
+            return
+        state.confirm(self.ids)
+        slot = state.slot
+        if state.has_failed:
+            discard_bad_rows(self._backend.store, slot.geometry, self.ids, 0, self.request.user)
+            slot.clear()
+        elif slot.ids:
+            save_early(SlotState(slot.state, 0, len(slot.ids), slot.checkpoints, slot.geometry))
+
     @property
     def _is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
-    def _is_worth_saving(self, chunk: Chunk) -> bool:
+    def _is_worth_saving(self, chunk: Chunk, slot: EngineSlot) -> bool:
         """Rows that end in no checkpoint would serve no retry. The last checkpoint is saved with the reply."""
         if chunk.wants_logits:
             return not chunk.after and self._backend.slots.is_awaited(self)
         if chunk.after:
-            return chunk.stop in self._stops[:-1]
+            return chunk.stop in slot.stops[:-1]
         return chunk.stop - self._saved_to >= _SAVE_EVERY and not self._is_saving
 
     def _grow(self, slot: EngineSlot) -> bool:
@@ -128,6 +163,8 @@ class EngineGeneration(Generation[EngineSlot]):
             return False
         if not self._backend.slots.grow(slot, self.rows_needed):
             return False
+        if self._drafter.model_state:  # Only the rows that a slot lists are moved.
+            self._drafter.model_state.confirm(self.ids)
         slot.reserve()
         return True
 
@@ -141,7 +178,7 @@ class EngineGeneration(Generation[EngineSlot]):
             first_bad = 0
         else:
             self._discard_from(slot, first_bad)
-        held = slot.rewind(first_bad)
+        held, self._drafter.model_state = slot.rewind(first_bad), None
         self.reuse = replace(
             self.reuse, tokens=held, matched=held, source=self.reuse.source if held else "none"
         )

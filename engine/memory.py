@@ -35,22 +35,25 @@ def available() -> int:
         return free
 
 
-def rows_that_fit(geometry: Geometry, weights_bytes: int) -> int:
-    return max(0, available() - weights_bytes - _WORKING_BYTES) // row_bytes(geometry)
+def rows_that_fit(size: int, weights_bytes: int) -> int:
+    return max(0, available() - weights_bytes - _WORKING_BYTES) // size
 
 
 def context_and_rows(
     family: Family,
-    geometry: Geometry,
+    size: int,
+    extra: int,
     weights_bytes: int,
     context: int | None,
     *,
     serves: bool,
     limit: int | None,
 ) -> tuple[int, int]:
-    """The tokens of one conversation, and the rows for all. Only a server keeps several, within `limit` bytes."""
-    extra, size = checkpoint_rows(geometry, family.recurrent_shapes), row_bytes(geometry)
-    fitting = rows_that_fit(geometry, weights_bytes) if context is None or serves else 0
+    """The tokens of one conversation, and the rows for all. Only a server keeps several, within `limit` bytes.
+
+    A row has `size` bytes, and each conversation takes `extra` rows more than it has tokens.
+    """
+    fitting = rows_that_fit(size, weights_bytes) if context is None or serves else 0
     if context is None:
         context = min(family.context, max(_SHORTEST_DEFAULT_CONTEXT, fitting - extra))
     context = checks.integer(context, "the context of this model", low=2, high=family.context)
@@ -68,14 +71,14 @@ def capacity_for(length: int) -> int:
     return length + max(_SPARE_ROWS, length // 8)
 
 
-def checkpoint_rows(geometry: Geometry, recurrent_shapes: Shapes) -> int:
-    """What a slot's checkpoints take of the pool's budget, counted in rows. A pass adds one to those it keeps."""
-    return -(-(_KEPT_CHECKPOINTS + 1) * size_of(recurrent_shapes) // row_bytes(geometry))
+def checkpoint_rows(size: int, recurrent_shapes: Shapes, passes: int = 1) -> int:
+    """What a slot's checkpoints take of the pool's budget, in rows of this size. Each pass adds one to those kept."""
+    return -(-(_KEPT_CHECKPOINTS + passes) * size_of(recurrent_shapes) // size)
 
 
-def row_bytes(geometry: Geometry) -> int:
+def row_bytes(*geometries: Geometry) -> int:
     """The unit of the pool's budget, which even a model without rows needs."""
-    return max(1, geometry.bytes_per_token)
+    return max(1, sum(geometry.bytes_per_token for geometry in geometries))
 
 
 def footprint_of(family: Family, bits: int | None) -> Footprint:

@@ -13,7 +13,7 @@ import xxhash
 from sessionstore.common import checks
 from sessionstore.engine.kernels import best_kernels
 from sessionstore.engine.kernels.compiled import CompiledKernels
-from sessionstore.engine.kernels.reference import Floats
+from sessionstore.engine.kernels.reference import Floats, Kernels
 from sessionstore.engine.kernels.workers import MAX_THREADS, default_threads
 from sessionstore.engine.models import family_of, require_unquantised
 from sessionstore.engine.models.batch import Chunk
@@ -57,8 +57,12 @@ class Model:
         threads: int | None,
         write_caches: bool,
         keep_kernels: bool,
+        beside: "Model | None" = None,
     ) -> None:
-        """`write_caches` keeps digests and packed weights for the next run, and `keep_kernels` the compiled code."""
+        """`write_caches` keeps digests and packed weights for the next run, and `keep_kernels` the compiled code.
+
+        A model `beside` another shares its threads, which would otherwise spin on the cores that it needs.
+        """
         for setting, value, known in (("weights", weights, [*WEIGHT_BITS]), ("kv_type", kv_type, KV_TYPES)):
             if value not in known:
                 raise InvalidInput(
@@ -73,14 +77,18 @@ class Model:
         )
         self.family = read_family(name)
         self.source = Safetensors(hub.locate(name), write_caches=write_caches)
-        self.kernels = best_kernels(self.threads, write_cache=keep_kernels)
+        self.kernels: Kernels = (
+            beside.kernels.for_another_model()
+            if beside
+            else best_kernels(self.threads, write_cache=keep_kernels)
+        )
         tensors = Weights(self.source, self.kernels, WEIGHT_BITS[weights])
         self._decoder = Decoder(self.family, tensors)
         self.resident_bytes = tensors.footprint.always_used
         """The weights that every token reads."""
         if isinstance(self.kernels, CompiledKernels):
             packing.pack(self.kernels, self.source)
-        self._one_pass_at_a_time = threading.Lock()
+        self._one_pass_at_a_time: threading.Lock = beside._one_pass_at_a_time if beside else threading.Lock()
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
         identity = f"weights={self.source.digest} settings={settings} kernels={self.kernels.version}"
         if tensors.bits:
@@ -129,6 +137,14 @@ class Model:
                 logits = self._decoder.forward(chunks)
                 if not self.source.was_touched():
                     return logits
+
+    def cut(self, chunk: Chunk, count: int) -> Chunk:
+        """What a pass over only the first tokens of this one would have left."""
+        if count == len(chunk.tokens):
+            return chunk
+        with self._one_pass_at_a_time:
+            after = {name: replay(count) for name, replay in chunk.replays.items()}
+        return Chunk(chunk.tokens[:count], chunk.start, chunk.state, after=after)
 
     def require_same_weights(self) -> None:
         """Raises ModelError if they were overwritten. It does not wait for a pass, which checks them itself."""

@@ -1,8 +1,11 @@
-"""The one generation loop. Each pass of the model has every reply's next token, and a piece of one prefill."""
+"""The one generation loop. Each pass has every reply's next token and drafts, and a piece of one prefill."""
 
+import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Generator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from sessionstore.engine.model import Model
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.sampling import Sampler, logprob_of
 from sessionstore.engine.slots import EngineSlot
+from sessionstore.engine.speculation.drafter import Drafter, Speculator
 from sessionstore.engine.text.reply_reader import ReplyReader
 from sessionstore.errors import ModelError
 from sessionstore.runtime.requests import Finish, Request
@@ -34,19 +38,21 @@ class Sequence:
         self, model: Model, request: Request, prompt: list[int], context: int, reader: ReplyReader | None
     ) -> None:
         """A model without a tokenizer has no `reader`."""
-        self.request, self.ids, self._reader = request, list(prompt), reader
+        self.request, self.ids, self._reader, self._model = request, list(prompt), reader, model
         self.outbox: deque[Event | Chunk | Exception] = deque()
         """A chunk in it is a piece of the prompt that has been computed."""
         self.prompt_logits: Floats | None = None
         self.finish_reason: Finish | None = None
+        self.drafter: Drafter | None = None
+        self.drafted = self.accepted = 0
         most, self._prompt_tokens = request.sampling.max_tokens, len(prompt)
         self._longest = context if most is None else min(context, len(prompt) + most)
         self._sampler, self._end_tokens = Sampler(request.sampling, prompt), model.end_tokens
         self._bytes_of = None if request.logprobs is None else model.vocabulary.bytes_of
 
-    def place(self, slot: EngineSlot, stops: list[int]) -> None:
-        """Go on from what this slot holds, with a checkpoint at each of the stops."""
-        self._slot, self._stops = slot, stops
+    def place(self, slot: EngineSlot) -> None:
+        """Go on from what this slot holds."""
+        self._slot = slot
 
     @property
     def can_go_on(self) -> bool:
@@ -60,23 +66,44 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.ids) - len(self._slot.ids)
 
-    def next_chunk(self, most: int) -> Chunk:
-        start = len(self._slot.ids)
-        stop = min(len(self.ids), start + most, *(at for at in self._stops if at > start))
-        return self._slot.chunk(self.ids[start:stop], wants_logits=stop == len(self.ids))
+    @property
+    def room_for_drafts(self) -> int:
+        return min(self._slot.capacity, self._longest - 1) - len(self.ids)
 
-    def advance(self, chunk: Chunk, logits: Floats | None) -> None:
-        """Take the outcome of a pass over `chunk`, and sample the next token if the pass has reached it."""
-        self._slot.advance(chunk, marks=chunk.stop in self._stops)
-        if logits is None:
+    def next_chunk(self, most: int) -> Chunk:
+        return self._slot.next_chunk(self.ids, most)
+
+    def advance(self, chunk: Chunk, logits: Floats) -> None:
+        """Take the outcome of a pass over `chunk`, and sample the next tokens if the pass has reached them."""
+        if chunk.drafts:
+            return self._verify(chunk, logits)
+        self._slot.advance(chunk)
+        if not chunk.wants_logits:
             if chunk.stop < self._prompt_tokens:
                 self.outbox.append(chunk)
             return
         if not np.isfinite(logits.max()):
             raise NotFinite
+        self._sample(logits[0])
         if self.prompt_logits is None:
-            self.prompt_logits = logits.copy()
+            self.prompt_logits = logits[0].copy()
             self.outbox.append(chunk)
+
+    def _verify(self, chunk: Chunk, logits: Floats) -> None:
+        """Each row is sampled as if it had come alone. It counts only while the drafts before it were the samples."""
+        self.drafted += chunk.drafts
+        if not np.isfinite(logits.max()):
+            # A wrong draft that overflows spoils the rows before it too. So the pass is run again, without drafts.
+            self.drafter = None
+            return
+        for count, row in enumerate(logits, start=1):
+            self._sample(row)
+            if self.finish_reason or count == len(logits) or self.ids[-1] != chunk.tokens[count]:
+                break
+        self.accepted += count - 1
+        self._slot.advance(self._model.cut(chunk, count))
+
+    def _sample(self, logits: Floats) -> None:
         if len(self.ids) >= self._longest:
             return self.end("length")
         reader = self._reader
@@ -104,8 +131,8 @@ class Sequence:
 class Scheduler:
     """It has no thread of its own. Of the threads that wait for a reply, one at a time steps for them all."""
 
-    def __init__(self, model: Model, prefill_chunk: int) -> None:
-        self._model = model
+    def __init__(self, model: Model, prefill_chunk: int, speculator: Speculator | None) -> None:
+        self._model, self._speculator = model, speculator
         self._prefill_chunk = prefill_chunk
         self._running: list[Sequence] = []
         self._in_step: list[Sequence] | None = None
@@ -143,10 +170,12 @@ class Scheduler:
             self._in_step = list(batch)
         errors: dict[Sequence, Exception] = {}
         try:
-            logits = iter(self._model.forward(list(batch.values())) if batch else ())
-            for sequence, chunk in batch.items():
+            batch |= self._with_drafts(batch)
+            for (sequence, chunk), logits in zip(
+                batch.items(), self._run_pass(list(batch.values())), strict=True
+            ):
                 try:
-                    sequence.advance(chunk, next(logits) if chunk.wants_logits else None)
+                    sequence.advance(chunk, logits)
                 except Exception as error:  # One reply's trouble is not the others'.
                     errors[sequence] = error
         except Exception as error:
@@ -169,3 +198,35 @@ class Scheduler:
             # Users take turns to prefill.
             self._running.sort(key=lambda sequence: sequence.request.user == prefilling.request.user)
         return batch
+
+    def _with_drafts(self, batch: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
+        """The chunks of those replies for which drafts pay."""
+        drafters = {
+            sequence: drafter
+            for sequence in batch
+            if (drafter := sequence.drafter)
+            and sequence.prompt_logits is not None
+            and sequence.uncomputed == 1
+        }
+        if not self._speculator or not drafters:
+            return {}
+        for sequence, drafter in drafters.items():
+            drafter.look_up(sequence.room_for_drafts)
+        chosen = self._speculator.drafts(
+            list(drafters.values()), sum(len(chunk.tokens) for chunk in batch.values())
+        )
+        return {
+            sequence: replace(batch[sequence], tokens=[*batch[sequence].tokens, *drafts], drafts=len(drafts))
+            for sequence, drafts in zip(drafters, chosen, strict=True)
+        }
+
+    def _run_pass(self, chunks: list[Chunk]) -> list[Floats]:
+        """Each chunk's rows of logits."""
+        if not chunks:
+            return []
+        began = time.perf_counter()
+        logits = self._model.forward(chunks)
+        if self._speculator and len(logits) == sum(len(chunk.tokens) for chunk in chunks):
+            self._speculator.gate.note_pass(len(chunks), len(logits), time.perf_counter() - began)
+        edges = itertools.accumulate((chunk.logit_rows for chunk in chunks), initial=0)
+        return [logits[first:last] for first, last in itertools.pairwise(edges)]

@@ -7,7 +7,6 @@ import mmap
 import numpy as np
 
 from sessionstore import Hit, Store, StoreError
-from sessionstore.engine.memory import checkpoint_rows
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.runtime.misses import Reuse
 from sessionstore.runtime.slots import Slot
@@ -46,12 +45,22 @@ class KvCache:
 
 
 class EngineSlot(Slot):
-    def __init__(self, geometry: Geometry, recurrent_shapes: Shapes) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        recurrent_shapes: Shapes,
+        spare_rows: int = 0,
+        draft: "EngineSlot | None" = None,
+    ) -> None:
+        """Of the rows that the pool grants, `spare_rows` stand for its checkpoints."""
         super().__init__(geometry)
         self.checkpoints: dict[int, State] = {}
-        """The recurrent layers' state at the end of `ids`, and at the last marked position before that."""
-        self._marked = 0
-        self._shapes, self._checkpoint_rows = recurrent_shapes, checkpoint_rows(geometry, recurrent_shapes)
+        """The recurrent layers' state at the end of `ids`, and at the last stop before that."""
+        self.stops: list[int] = []
+        """Where the prefill takes checkpoints."""
+        self.draft = draft
+        """A draft model's state, for the same tokens or fewer."""
+        self._marked, self._shapes, self._spare_rows = 0, recurrent_shapes, spare_rows
         self._cache: KvCache | None = None
 
     @property
@@ -61,7 +70,7 @@ class EngineSlot(Slot):
     @property
     def capacity(self) -> int:
         """How many tokens the rows that the pool has granted can hold."""
-        return self.rows - self._checkpoint_rows
+        return self.rows - self._spare_rows
 
     def reserve(self) -> None:
         """Take the memory for all the rows that the pool has granted."""
@@ -70,19 +79,24 @@ class EngineSlot(Slot):
             if self._cache:
                 self._cache.move_to(larger, len(self.ids))
             self._cache = larger
+        if self.draft:
+            self.draft.user, self.draft.rows = self.user, self.capacity
+            self.draft.reserve()
 
     def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
         self.reserve()
         return super().restore(store, prompt)
 
-    def chunk(self, tokens: list[int], *, wants_logits: bool) -> Chunk:
+    def next_chunk(self, ids: list[int], most: int) -> Chunk:
+        """The next of `ids` that it lacks, up to a stop."""
         start = len(self.ids)
-        return Chunk(tokens, start, self.state, wants_logits, self.checkpoints.get(start, {}))
+        stop = min(len(ids), start + most, *(at for at in self.stops if at > start))
+        return Chunk(ids[start:stop], start, self.state, stop == len(ids), self.checkpoints.get(start, {}))
 
-    def advance(self, chunk: Chunk, *, marks: bool) -> None:
-        """Take the outcome of a pass. With `marks`, the state at its end outlasts later passes."""
+    def advance(self, chunk: Chunk) -> None:
+        """Take the outcome of a pass."""
         self.ids += chunk.tokens
-        if marks:
+        if chunk.stop in self.stops:
             self._marked = chunk.stop
         if chunk.after:
             kept = {at: arrays for at, arrays in self.checkpoints.items() if at == self._marked}
@@ -90,8 +104,12 @@ class EngineSlot(Slot):
 
     def clear(self) -> None:
         self.ids, self.checkpoints, self._cache = [], {}, None
+        if self.draft:
+            self.draft.clear()
 
     def rewind(self, length: int) -> int:
+        if self.draft:
+            self.draft.rewind(min(length, len(self.draft.ids)))
         if self._shapes:
             length = self._marked = max((at for at in self.checkpoints if at <= length), default=0)
             self.checkpoints = {length: self.checkpoints[length]} if length else {}

@@ -68,6 +68,7 @@ def _codes_and_scales(rows: Rows) -> tuple[Stored, Stored]:
 
 class CompiledKernels(Kernels):
     version = "numba-1"
+    are_batch_invariant = True
 
     def __init__(self, workers: WorkerPool) -> None:
         self._workers, self._run, self._threads = workers, workers.run, workers.threads
@@ -75,6 +76,9 @@ class CompiledKernels(Kernels):
         workers.need_scratch(4 * PANEL * max(BLOCK, ROW_GROUP))  # The quantising kernels take no more.
         self.matrices: dict[str, Matrix] = {}
         """Those to be packed: the quantised ones, and the others if every token reads them."""
+
+    def for_another_model(self) -> Kernels:
+        return CompiledKernels(self._workers)
 
     def linear(
         self, name: str, matrices: Sequence[Stored], *, bits: int | None = None, always_used: bool = True

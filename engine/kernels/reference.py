@@ -48,6 +48,12 @@ def top_k(scores: NDArray[np.floating], count: int) -> Positions:
 class Kernels:
     version = "numpy-1"
     """Part of a model's identity: it changes whenever any sum would."""
+    are_batch_invariant = False
+    """Whether a row's bits are the same whatever rows are beside it."""
+
+    def for_another_model(self) -> "Kernels":
+        """They run on the same threads, so the two models must take turns."""
+        return self
 
     def linear(
         self, name: str, matrices: Sequence[Stored], *, bits: int | None = None, always_used: bool = True

@@ -1,5 +1,6 @@
 """What one forward pass works on: runs of tokens from any number of conversations."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from sessionstore.engine.kernels.reference import NO_WINDOW, Floats, Kernels, Po
 from sessionstore.engine.models.rope import Rope
 from sessionstore.engine.models.state import quantised_names, rows_of
 from sessionstore.store.geometry import Shapes, State
+
+Step = Callable[[slice, Floats], tuple[Floats, Floats]]
+"""It takes some rows of a batch and a recurrent state, and gives their outputs and the next state."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,18 @@ class Chunk:
     """The recurrent layers' state at `start`. A pass leaves it as it is, so it can serve as a checkpoint."""
     after: State = field(default_factory=dict, repr=False)
     """The pass fills it with their state at `stop`."""
+    drafts: int = 0
+    """So many of the last tokens are guesses. The logits before each of them are needed too."""
+    replays: dict[str, Callable[[int], Floats]] = field(default_factory=dict, repr=False)
+    """A pass with drafts fills it. Each computes a recurrent layer's state after only so many of the tokens."""
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def logit_rows(self) -> int:
+        return 1 + self.drafts if self.wants_logits else 0
 
 
 class Batch:
@@ -88,8 +100,7 @@ class Batch:
         ]
         return self.as_kept(values, _joined(mixed))[..., : edges[1]]
 
-    def recur(self, name: str, step: Callable[[slice, Floats], tuple[Floats, Floats]]) -> Floats:
-        """`step` takes one chunk's rows and the state of this name, and gives their outputs and the next state."""
+    def recur(self, name: str, step: Step) -> Floats:
         outputs = []
         for chunk, own in self.chunks:
             before = (
@@ -97,7 +108,13 @@ class Batch:
             )
             output, chunk.after[name] = step(own, before)
             outputs.append(output)
+            if chunk.drafts:
+                chunk.replays[name] = functools.partial(_replayed, step, own.start, before)
         return _joined(outputs)
+
+
+def _replayed(step: Step, first: int, before: Floats, count: int) -> Floats:
+    return step(slice(first, first + count), before)[1]
 
 
 def _joined(parts: Sequence[Floats], axis: int = 0) -> Floats:

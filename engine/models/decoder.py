@@ -158,11 +158,13 @@ class Decoder:
             raise ModelError(f"the model has tensor {unread[0]}, which its config.json does not account for")
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        """Add the chunks' rows to their states. Returns a row of logits for each chunk that wants one."""
+        """Add the chunks' rows to their states. Returns the rows of logits that they want, in order."""
         batch = Batch(chunks, self._kernels, self._recurrent_shapes)
         x = widen(self._embeddings[[token for chunk in chunks for token in chunk.tokens]])
         x *= np.float32(self.family.embedding_scale)
-        wanted = [rows.stop - 1 for chunk, rows in batch.chunks if chunk.wants_logits]
+        wanted = [
+            row for chunk, rows in batch.chunks for row in range(rows.stop - chunk.logit_rows, rows.stop)
+        ]
         for layer in self._layers:
             x += layer.attention(layer.attention_norm(x), batch)
             if layer is self._layers[-1]:

@@ -126,6 +126,10 @@ class Constraint:
             np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, np.float32("-inf")
         )
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._matcher.compute_ff_tokens()
+
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._require_no_error()

@@ -72,6 +72,9 @@ class ReplyReader:
             logits[self._banned] = -np.inf
         return self._constraint.masked(logits) if self._constraint else logits
 
+    def forced(self) -> list[int]:
+        return self._constraint.forced() if self._constraint else []
+
     def push(self, token: int) -> list[Delta]:
         if self._constraint:
             self._constraint.advance(token)

@@ -74,6 +74,11 @@ class Tokenizer:
             key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)
         }
 
+    def has_same_ids_as(self, other: "Tokenizer") -> bool:
+        """Added tokens may differ, as they do between a base model and its tuned kin."""
+        ours, theirs = (each._tokenizer.get_vocab(with_added_tokens=False) for each in (self, other))
+        return bool(ours == theirs)
+
     @property
     def size(self) -> int:
         return int(self._tokenizer.get_vocab_size())

@@ -73,6 +73,7 @@ def chat(
     ] = None,
     weights: options.Weights = None,
     kv_type: options.KvType = None,
+    draft: options.Draft = None,
     threads: Threads = None,
     llama_server: LlamaServer = None,
     slot_dir: SlotDir = None,
@@ -103,7 +104,9 @@ def chat(
         message = text_input.piped_document(is_asked_for=True)
     elif from_stdin or message is not None:
         message = "\n\n".join(filter(None, (text_input.piped_document(is_asked_for=from_stdin), message)))
-    choice = ModelOptions(model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights)
+    choice = ModelOptions(
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft
+    )
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None
         if opened:

@@ -115,8 +115,8 @@ def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
         tokens = {
             state: max(
                 0,
-                memory.rows_that_fit(geometry, size.always_used)
-                - memory.checkpoint_rows(geometry, family.recurrent_shapes),
+                memory.rows_that_fit(memory.row_bytes(geometry), size.always_used)
+                - memory.checkpoint_rows(memory.row_bytes(geometry), family.recurrent_shapes),
             )
             for state, geometry in geometries.items()
         }
@@ -152,7 +152,9 @@ def _of_gguf(choice: ModelOptions, store: str | None, context: int | None) -> Fa
         probed.geometry, probed.checkpoint_shapes, context or served["meta"]["n_ctx_train"], store
     )
     facts["size of free memory"] = memory.available()
-    facts["tokens that fit in memory"] = memory.rows_that_fit(probed.geometry, served["meta"]["size"])
+    facts["tokens that fit in memory"] = memory.rows_that_fit(
+        memory.row_bytes(probed.geometry), served["meta"]["size"]
+    )
     if probed.geometry.checkpointed:
         facts["note"] = (
             "the checkpoint is that of a short prompt; a sliding window's grows until the window is full"

@@ -132,6 +132,13 @@ KvType = Annotated[
         help="float32 by default; float16 halves the state, and int8 nearly quarters it.",
     ),
 ]
+Draft = Annotated[
+    str | None,
+    typer.Option(
+        metavar="lookup|off|MODEL",
+        help="Where guesses that speed a reply up come from: by default earlier text, or also a smaller model.",
+    ),
+]
 Weights = Annotated[
     WeightType | None,
     typer.Option(case_sensitive=False, help="Quantise the model's weights, to save memory and time."),

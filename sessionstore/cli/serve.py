@@ -39,6 +39,7 @@ def serve(
     context: Context = None,
     weights: options.Weights = None,
     kv_type: KvType = None,
+    draft: options.Draft = None,
     threads: Threads = None,
     llama_server: LlamaServer = None,
     slot_dir: SlotDir = None,
@@ -62,7 +63,7 @@ def serve(
     from sessionstore.server.app import create_app
 
     choice = ModelOptions(
-        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft
     ).check()
     origins = list(map(checked_origin, cors_origin or ()))
     if memory is not None and choice.is_llama:

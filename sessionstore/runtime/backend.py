@@ -33,6 +33,8 @@ class SlotState(NamedTuple):
     start: int
     stop: int
     checkpoints: Mapping[int, State] = {}
+    geometry: Geometry | None = None
+    """That of a draft model, if the state is not the main one's."""
 
 
 class Generation(abc.ABC, Generic[OwnSlot]):
@@ -49,6 +51,7 @@ class Generation(abc.ABC, Generic[OwnSlot]):
         self.prefilled = 0
         """How many of the prompt's tokens have state, the reused ones included."""
         self.prompt_tokens, self.completion_tokens = len(prompt.ids), 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.first_token_seconds: float | None = None
         self.prompt_logits: NDArray[np.float32] | None = None
         self.timings: dict[str, Any] = {}
@@ -73,7 +76,8 @@ class Generation(abc.ABC, Generic[OwnSlot]):
     def run(self, slot: OwnSlot, save_early: Callable[[SlotState], None]) -> None:
         """Restore the slot, and generate until the reply ends, is cancelled, or needs more memory than is free.
 
-        `save_early` stores the rows of a long prefill, so that a retry can resume it. Any thread may call it.
+        `save_early` stores the rows of a long prefill, so that a retry can resume it, or those of a draft model. Any
+        thread may call it.
         """
 
     @abc.abstractmethod
@@ -113,6 +117,8 @@ class Generation(abc.ABC, Generic[OwnSlot]):
             first_token_seconds=self.first_token_seconds,
             warning=warning,
             dropped_messages=self.prompt.dropped_messages,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
 
 

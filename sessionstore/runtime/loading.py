@@ -1,6 +1,7 @@
 """Find a model, and start the back end that runs it. A back end is imported only when it is started."""
 
 import contextlib
+import functools
 import logging
 import os
 import shlex
@@ -12,11 +13,12 @@ from typing import TYPE_CHECKING, Self
 from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.adapters.llamacpp import flags
 from sessionstore.common import checks
-from sessionstore.errors import BadOptions
+from sessionstore.errors import BadOptions, ModelError
 from sessionstore.runtime import caches, ggufs
 from sessionstore.store.files import atomic
 
 if TYPE_CHECKING:
+    from sessionstore.engine.backend import Draft
     from sessionstore.engine.model import Model
     from sessionstore.runtime.backend import Backend
 
@@ -37,6 +39,7 @@ class ModelOptions:
     slot_dir: Path | None = None
     llama_args: str | None = None
     weights: str | None = None
+    draft: str | None = None
 
     @property
     def is_llama(self) -> bool:
@@ -86,6 +89,10 @@ class ModelOptions:
             raise BadOptions("--llama-args goes with a GGUF model or --llama-server")
         if self.is_llama and self.weights not in (None, "original"):
             raise BadOptions("--weights is for the bundled engine; a GGUF file is used as it was quantised")
+        if self.is_llama and self.draft is not None:
+            raise BadOptions(
+                "--draft is for the bundled engine; give llama.cpp's own flags for speculation with --llama-args"
+            )
         if self.llama_server == "":  # An unset shell variable must not start some other server.
             raise BadOptions("--llama-server is empty; give its URL")
         if self.llama_server and (self.context, self.kv_type, self.threads) != (None, None, None):
@@ -106,9 +113,8 @@ class ModelOptions:
         else:
             from sessionstore.engine.backend import EngineBackend
 
-            backend = EngineBackend(
-                self.load_weights(store), store, self.context, serves=serves, limit=memory
-            )
+            model, draft = self.load_weights(store)
+            backend = EngineBackend(model, store, self.context, serves=serves, limit=memory, draft=draft)
             cause = "--memory holds no more"
         if self.context and backend.context < self.context:
             notice = f"the context is {backend.context:,} tokens, not {self.context:,}: {cause}"
@@ -116,18 +122,28 @@ class ModelOptions:
         _note_model(backend)
         return backend
 
-    def load_weights(self, store: Store | None, *, keep_kernels: bool = True) -> "Model":
+    def load_weights(self, store: Store | None, *, keep_kernels: bool = True) -> tuple["Model", "Draft"]:
         """For the bundled engine. Compiled kernels hold nobody's text, so they can be kept without a store."""
         from sessionstore.engine.model import Model
 
-        return Model(
-            DEFAULT_MODEL if self.model is None else self.model,
-            weights="original" if self.weights is None else str(self.weights),
+        load = functools.partial(
+            Model,
             kv_type="float32" if self.kv_type is None else str(self.kv_type),
             threads=self.threads,
             write_caches=store is not None,
             keep_kernels=keep_kernels,
         )
+        word = "lookup" if self.draft is None else self.draft.strip().lower()
+        if word not in ("lookup", "off"):
+            _require_draft_model(self.draft or "")
+        model = load(
+            DEFAULT_MODEL if self.model is None else self.model,
+            weights="original" if self.weights is None else str(self.weights),
+        )
+        if word in ("lookup", "off"):
+            return model, "off" if word == "off" else "lookup"
+        # Only its speed and its guesses matter, and 4 bits spoil a small model's guesses.
+        return model, load(self.draft or "", weights="int8", beside=model)
 
     def _start_llama(self, store: Store | None) -> "Backend":
         from sessionstore.adapters.llamacpp.backend import LlamaBackend
@@ -151,6 +167,17 @@ class ModelOptions:
     def only_to_ask(self) -> Self:
         """For a llama-server that is only asked about its model. Its weights then stay on the disk."""
         return replace(self, context=256, llama_args="--no-warmup --no-repack")
+
+
+def _require_draft_model(name: str) -> None:
+    """A slip in it is told before the main model is loaded."""
+    from sessionstore.engine.model import read_family
+    from sessionstore.engine.sources import hub
+
+    try:
+        read_family(hub.canonical(name))
+    except (InvalidInput, ModelError) as error:
+        raise ModelError(f"the draft must be lookup, off, or a model that the engine runs: {error}") from None
 
 
 def _note_model(backend: "Backend") -> None:

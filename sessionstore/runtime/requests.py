@@ -178,6 +178,10 @@ class Result:
     """Why some of the state was not saved."""
     dropped_messages: int = 0
     """So many old messages were left out of the prompt, by truncation."""
+    drafted_tokens: int = 0
+    """Guesses at the reply's tokens that entered the model."""
+    accepted_tokens: int = 0
+    """Those of them that were right, each of which spared a pass."""
 
 
 @dataclass(frozen=True)
@@ -213,5 +217,7 @@ def cache_report(result: Result) -> dict[str, Any]:
         "cached_tokens": result.cached_tokens,
         "computed_tokens": result.computed_tokens,
         "dropped_messages": result.dropped_messages,
+        "drafted_tokens": result.drafted_tokens,
+        "accepted_tokens": result.accepted_tokens,
         "first_token_ms": None if seconds is None else round(1000 * seconds, 1),
     }

@@ -31,10 +31,10 @@ class TurnSaver:
         """Why some of the state was not saved."""
         return self._warning or self._generation.warning
 
-    def save_prefill(self, rows: SlotState) -> None:
+    def save_early(self, rows: SlotState) -> None:
         try:
             if self._request.save:
-                self._commit(self._generation.prompt.ids[: rows.stop], rows)
+                self._commit(self._generation.ids[: rows.stop], rows)
         except StoreError as error:  # The save at the end of the turn reports it.
             log.info("%s", error)
 
@@ -75,9 +75,9 @@ class TurnSaver:
         """It is on the disk when this returns."""
         if self._backend.store is None or self._start is None:
             return None
-        state, start, stop, checkpoints = rows or (None, 0, 0, None)
+        state, start, stop, checkpoints, of_draft = rows or (None, 0, 0, None, None)
         saved = self._backend.store.save(
-            self._generation.prompt.geometry,
+            of_draft or self._generation.prompt.geometry,
             ids,
             state,
             start=start,
@@ -88,7 +88,7 @@ class TurnSaver:
             checkpoints=checkpoints,
             **session,
         )
-        if rows:
+        if rows and not of_draft:
             self._warning, self.stored_tokens = saved.detail, saved.length
         return saved
 

@@ -36,7 +36,7 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
         with backend.slots.hold(generation, start.erasures if start else 0) as slot:
             held = slot.ids if slot else []
             if slot:
-                generation.run(slot, saver.save_prefill)
+                generation.run(slot, saver.save_early)
             if generation.finish_reason is None and request.cancel.is_set():
                 generation.finish("cancelled")
             if generation.reuse is not plain:

@@ -34,6 +34,8 @@ class Metrics:
         self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts.")
         self._cached_tokens = counter("cached_tokens", "Prompt tokens that needed no computing.")
         self._completion_tokens = counter("completion_tokens", "Tokens in replies.")
+        self._drafted_tokens = counter("drafted_tokens", "Guesses at replies' tokens that entered the model.")
+        self._accepted_tokens = counter("accepted_tokens", "Drafted tokens that were right.")
         self._save_failures = counter("incomplete_saves", "Replies whose state was not all saved.")
         self._first_token = prometheus.Histogram(
             "sessionstore_first_token_seconds",
@@ -57,6 +59,8 @@ class Metrics:
         self._prompt_tokens.inc(result.prompt_tokens)
         self._cached_tokens.inc(result.cached_tokens)
         self._completion_tokens.inc(reply.completion_tokens)
+        self._drafted_tokens.inc(result.drafted_tokens)
+        self._accepted_tokens.inc(result.accepted_tokens)
         self._save_failures.inc(bool(result.warning))
         if result.first_token_seconds is not None:
             self._first_token.observe(result.first_token_seconds)

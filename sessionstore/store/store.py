@@ -8,12 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from sessionstore.common import checks
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.remote.remote import Remote
-from sessionstore.store import erasure, eviction, load, prefix, removal, save, search, sessions, words
+from sessionstore.store import erasure, eviction, load, prefix, recent, removal, save, search, sessions, words
 from sessionstore.store import tokens as token_ids
 from sessionstore.store.catalogue import database, geometries, ledger, reports
 from sessionstore.store.catalogue import sessions as session_rows
@@ -568,6 +569,24 @@ class Store:
             ),
             earlier,
         )
+
+    def recent_tokens(
+        self, geometry: Geometry, *, user: str = DEFAULT_USER, limit: int = recent.DEFAULT_TOKENS
+    ) -> list[NDArray[np.int32]]:
+        """Read the ids of a user's latest conversations with a model, for an engine that drafts from them.
+
+        They come from sessions and from anonymous state, under any geometry with the same label. Shared state is left
+        out. Drop them when `erasures` changes.
+
+        Args:
+            limit: The most ids in all.
+
+        Returns:
+            Runs of ids, which may overlap. Those of state come first, and the latest first.
+        """
+        user, limit = _user_name(user), checks.integer(limit, "limit")
+        with self.folder.reading() as db:
+            return [np.frombuffer(ids, "<i4") for ids in recent.recent_ids(db, geometry.label, user, limit)]
 
     def erasures(self) -> int:
         """Count the deletes of all processes. An engine that holds state in memory watches this number."""

@@ -55,11 +55,11 @@ def prompt_ids(engine, messages):
 
 
 def count_fed(engine):
-    """A list that gets the number of tokens in each forward pass. No hit counter is trusted."""
+    """A list that gets the number of tokens in each forward pass, less its drafts. No hit counter is trusted."""
     fed, forward = [], engine.model.forward
 
     def counting(chunks):
-        fed.append(sum(len(chunk.tokens) for chunk in chunks))
+        fed.append(sum(len(chunk.tokens) - chunk.drafts for chunk in chunks))
         return forward(chunks)
 
     engine.model.forward = counting
@@ -72,9 +72,14 @@ def script_reply(engine, tokens):
 
     def scripted(chunks):
         logits = forward(chunks)
-        for row in logits:
-            if waiting:
-                row[waiting.pop(0)] = 1e4
+        rows = iter(logits)
+        for chunk in chunks:
+            drafts = [*chunk.tokens[len(chunk.tokens) - chunk.drafts :], None]
+            for row, draft in zip([next(rows) for _ in range(chunk.logit_rows)], drafts, strict=False):
+                if waiting:
+                    row[token := waiting.pop(0)] = 1e4
+                    if token != draft:
+                        break
         return logits
 
     engine.model.forward = scripted

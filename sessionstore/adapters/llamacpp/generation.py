@@ -188,6 +188,10 @@ class LlamaGeneration(Generation[LlamaSlot]):
         if timings := chunk.get("timings"):
             self.timings = self._with_earlier_requests(timings) if self._prefill_ms else timings
             self.completion_tokens = timings.get("predicted_n", self.completion_tokens)
+            self.drafted_tokens, self.accepted_tokens = (
+                timings.get("draft_n", 0),
+                timings.get("draft_n_accepted", 0),
+            )
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
         for choice in chunk["choices"]:

@@ -117,6 +117,21 @@ def roots_of(db: Db, owner: str) -> list[Segment]:
     )
 
 
+def latest_tails(db: Db, label: str, owner: str, among: int) -> list[int]:
+    """Those of the model with this label, the latest first. It looks at so many of each kind."""
+    of_kind = f"""SELECT * FROM (SELECT id, geometry, last_use FROM segments
+                  WHERE owner = ?2 AND one_off = {{}} AND {HAS_TAIL} ORDER BY last_use DESC LIMIT ?3)"""
+    sql = f"""SELECT id FROM ({of_kind.format(0)} UNION ALL {of_kind.format(1)})
+              WHERE geometry IN (SELECT id FROM geometries WHERE label = ?1) ORDER BY last_use DESC, id DESC"""
+    return [id_ for (id_,) in db.execute(sql, (label, owner, among))]
+
+
+def own_ids(db: Db, id_: int, owner: str) -> tuple[int, int, bytes] | None:
+    """Its parent, its start and its ids, if it is this owner's."""
+    sql = "SELECT parent, start, tokens FROM segments WHERE id = ? AND owner = ?"
+    return db.execute(sql, (id_, owner)).fetchone()
+
+
 def pending_trims(db: Db) -> list[Segment]:
     return _select(db, "file_rows > length")
 

@@ -157,6 +157,13 @@ def with_ids(db: Db, ids: list[int]) -> list[Row]:
     return [rows[id_] for id_ in ids if id_ in rows]
 
 
+def latest_lengths(db: Db, label: str, user: str, among: int) -> list[tuple[int, int]]:
+    """The id and the length of those with this model, among the user's latest."""
+    sql = """SELECT id, length FROM (SELECT * FROM sessions WHERE user = ?2 ORDER BY last_use DESC LIMIT ?3)
+             WHERE geometry IN (SELECT id FROM geometries WHERE label = ?1) ORDER BY last_use DESC"""
+    return list(db.execute(sql, (label, user, among)))
+
+
 def oldest_first(db: Db) -> list[Row]:
     return _select(db, "1 ORDER BY last_use", ())
 
