@@ -6,7 +6,7 @@ import tokenizers
 
 from sessionstore import InvalidInput, SessionConflict
 from sessionstore.conversation.messages import Message
-from sessionstore.engine import Chat, ContextFull, Engine
+from sessionstore.engine import Chat, ContextFull, Engine, Watcher
 from tests.support.models import count_fed, prompt_ids, script_reply, tiny_copy
 from tests.support.state import ids, said, save
 
@@ -77,6 +77,26 @@ def test_two_chats_on_one_session_do_not_overwrite_each_other(tiny, store):
     with pytest.raises(SessionConflict):
         second.say("Two", max_tokens=2)
     assert store.session("s").messages[0]["content"] == "One"
+
+
+def test_a_chat_goes_on_in_the_branch_that_its_turn_was_kept_as(tiny, store):
+    slow, other = (Chat(Engine.load(tiny, store=store), "s") for _ in range(2))
+    interruptions = [lambda: other.say("Meanwhile", max_tokens=2)]
+    watcher = Watcher(on_prefill=lambda done, total: interruptions and interruptions.pop()())
+    slow.say("One", max_tokens=2, watcher=watcher)
+    slow.say("Two", max_tokens=2)
+    asked = {
+        each.name: [m["content"] for m in store.session(each.name).messages[::2]] for each in store.sessions()
+    }
+    assert asked == {"s": ["Meanwhile"], slow.session: ["One", "Two"]}
+
+
+def test_quoting_a_reply_that_was_spelt_in_other_ids_loses_nothing(tiny, store):
+    engine = Engine.load(tiny, store=store)
+    first, _ = turn(tiny, store, "Hi", [engine.tokenizer.id_of(letter) for letter in "hello"])
+    quoted = prompt_ids(engine, [*store.session("s").messages, {"role": "user", "content": "More"}])
+    reuse = engine.generate(quoted, max_tokens=1).reuse
+    assert reuse.is_healthy and reuse.tokens == first.prompt_tokens
 
 
 def test_a_full_conversation_goes_on_as_a_new_session_and_the_old_one_stays(tiny, store):

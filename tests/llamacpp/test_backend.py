@@ -11,7 +11,9 @@ from sessionstore import StoreError
 from sessionstore.adapters.llamacpp import slotfile
 from sessionstore.adapters.llamacpp.backend import LlamaBackend
 from sessionstore.adapters.llamacpp.endpoint import Attached
-from sessionstore.runtime import caches
+from sessionstore.runtime import caches, turn
+from sessionstore.runtime.loading import ModelOptions
+from sessionstore.runtime.requests import Request, Sampling
 from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, report, run
 from tests.support.llama_server import llama_server
@@ -333,6 +335,18 @@ def test_nothing_is_stored_from_a_process_whose_model_file_was_overwritten(model
         overwrite(1)
         assert "has changed" in complete(server, IDS[:300])["cache"]["warning"]
         assert payloads(store.path) == before
+
+
+def test_our_own_server_is_asked_for_its_identity_once_a_turn(model, store, monkeypatch):
+    with contextlib.closing(ModelOptions(str(model), context=256).start(store)) as backend:
+        asked, call = [], backend.endpoint.call
+        monkeypatch.setattr(
+            backend.endpoint,
+            "call",
+            lambda path, *body, **more: asked.append(path) or call(path, *body, **more),
+        )
+        reply = turn.run(backend, Request(sampling=Sampling(max_tokens=2), prompt=IDS[:40]))
+    assert asked.count("/props") == 1 and reply.stored_tokens >= 40
 
 
 def test_the_files_sampling_defaults_apply_unless_the_request_has_its_own(tmp_path, store):
