@@ -24,6 +24,11 @@ SUITES = {
     "llama": "beside_llama:at_16_bits",
     "llama-quantised": "beside_llama:quantised",
     "llama-hybrid": "hybrid:beside_llama",
+    "llama-bench": "llama_bench",
+    "kernels": "kernel_shares",
+    "speculation": "speculation",
+    "speculation-3b": "speculation:capable",
+    "deep-restore": "engine_speed:deep_restore",
     "quantised": "quantised",
     "startup": "startup",
     "store": "store_io",
@@ -89,7 +94,9 @@ def main():
     if len(options.suites) == 1:
         return run_suite(options.suites[0], options.dir)
     # Each has its own process, so that none inherits another's memory or threads.
-    for name in options.suites or SUITES:
+    for name in options.suites or (
+        name for name in SUITES if name != "llama-bench" or "LLAMA_BENCH" in os.environ
+    ):
         subprocess.run([sys.executable, "-m", "benchmarks", name, "--dir", options.dir], check=True)
 
 

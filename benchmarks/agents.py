@@ -6,8 +6,8 @@ import os
 import shutil
 import time
 
-from benchmarks.llama_peer import THREADS, prefill_of, quicker_flash
-from benchmarks.measure import SMALL, in_turn
+from benchmarks.llama_peer import prefill_of, quicker_flash
+from benchmarks.measure import SMALL, THREADS, in_turn
 from sessionstore.engine.sources import hub
 from tests.support.gguf_file import convert
 from tests.support.llama_server import llama_server

@@ -1,5 +1,7 @@
 """The bundled engine's speed beside llama.cpp's: same checkpoint, threads and prompt."""
 
+import numpy as np
+
 from benchmarks.engine_speed import STEPS, first_token
 from benchmarks.llama_peer import FLASH, load_llama, load_slot, quantise, save_slot
 from benchmarks.measure import HISTORY, LARGER, LARGEST, NEW, SMALL, Spread, compared, label_of, seconds
@@ -23,14 +25,20 @@ RIVALS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
 class Ours:
     """The engine's model behind the calls of a `llama_cpp.Llama`."""
 
-    def __init__(self, engine):
-        self._model, self._state = engine.model, KvCache(engine.geometry, CONTEXT).state
+    def __init__(self, engine, context=CONTEXT):
+        self._model, self._state = engine.model, KvCache(engine.geometry, context).state
         for rows in self._state.values():
             rows.fill(0)  # llama.cpp also touches its cache when it loads.
         self.reset()
 
     def reset(self):
         self._last = Chunk([], 0, self._state)
+
+    def skip_to(self, tokens):
+        """Copies of the first rows stand in for a long prefill."""
+        for rows in self._state.values():
+            rows[:tokens] = rows[np.arange(tokens) % 256]
+        self._last = Chunk([], tokens, self._state)
 
     def eval(self, ids):
         for at in range(0, len(ids), 256):

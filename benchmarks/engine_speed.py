@@ -6,7 +6,10 @@ import threading
 import time
 from unittest import mock
 
+import numpy as np
+
 from benchmarks.measure import (
+    CAPABLE,
     HISTORY,
     LARGER,
     MIB,
@@ -16,7 +19,9 @@ from benchmarks.measure import (
     compared,
     drop_from_page_cache,
     in_process,
+    in_turn,
     label_of,
+    random_ids,
     seconds,
 )
 from sessionstore import Store
@@ -96,6 +101,51 @@ def decoding_together(results, name, kv_type, store, ids):
     measure = f"{label_of(name)}: four conversations decoded together against one, {kv_type} state"
     results.at_least(measure, 4 * (found[1] / found[4]), 2)
     return [label_of(name), kv_type, *found.values()]
+
+
+def deep_restore(results, work):
+    depth, rows = 32_768, []
+    with Store(work / "store") as store:
+        engine = Engine.load(CAPABLE, store=store, weights="int4", kv_type="float16", context=depth + 256)
+        ids, state = random_ids(depth + NEW), KvCache(engine.geometry, depth + NEW).state
+        noise = np.random.default_rng(0).normal(size=65_537).astype(np.float16)
+        (plain := work / "plain").mkdir()
+        with open(plain / "state", "wb") as file:
+            for plane in state.values():
+                plane[:] = np.resize(noise, plane.shape)
+                file.write(plane[:depth])
+        store.save(engine.geometry, ids[:depth], state)
+        new = [Chunk(ids[depth:], depth, state)]
+        engine.model.forward(new)  # This reads the weights in.
+
+        def cold(folder, measure):
+            drop_from_page_cache(folder)
+            return measure()
+
+        warm = {
+            "ours": lambda: first_token(engine, ids, depth),
+            "read": lambda: seconds(np.fromfile, plain / "state", np.uint8),
+            "computing": lambda: seconds(engine.model.forward, new),
+        }
+        dropped = warm | {
+            "ours": lambda: cold(store.path, warm["ours"]),
+            "read": lambda: cold(plain, warm["read"]),
+        }
+        for source, contenders in (("the disk", dropped), ("the page cache", warm)):
+            found = in_turn(3, contenders)
+            ratio = found["ours"].median / (found["read"].median + found["computing"].median)
+            results.at_most(
+                f"first token at 32K from {source}, against a plain read and computing", ratio, 1.15
+            )
+            rows.append([source, *found.values(), f"{ratio:.2f}×"])
+    results.table(
+        "The first token at 32K",
+        f"SmolLM3-3B with int4 weights, {depth:,} tokens of random float16 state "
+        f"({depth * engine.geometry.bytes_per_token / 1e9:.1f} GB) and {NEW} new ones. The plain read is of one file, "
+        "into new memory as ours is.",
+        ["from", "the first token", "a plain read", "computing the new tokens", "against their sum"],
+        rows,
+    )
 
 
 def run(results, work):

@@ -6,11 +6,11 @@ import os
 import llama_cpp
 import numpy as np
 
-from benchmarks.measure import NEW, compared, random_ids, seconds
+from benchmarks.measure import NEW, THREADS, compared, random_ids, seconds
 from sessionstore.adapters.llamacpp import slotfile
 from sessionstore.adapters.llamacpp.token_list import TokenList
 
-FLASH, THREADS = ("on", "off"), os.cpu_count()
+FLASH = ("on", "off")
 
 
 def load_llama(gguf, context, flash="on", **settings):

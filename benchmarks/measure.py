@@ -21,7 +21,8 @@ GEOMETRIES = {
     "GLM-5.2": Geometry.mla("glm", layers=78, kv_lora=512, qk_rope=64),
 }
 HISTORY, NEW = 2056, 24
-MIB = 2**20
+MIB, THREADS = 2**20, os.cpu_count()
+CAPABLE = "HuggingFaceTB/SmolLM3-3B"
 
 
 @dataclass(frozen=True)

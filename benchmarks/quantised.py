@@ -3,8 +3,8 @@
 import llama_cpp
 import numpy as np
 
-from benchmarks.llama_peer import THREADS, load_llama, quantise
-from benchmarks.measure import LARGEST, in_process
+from benchmarks.llama_peer import load_llama, quantise
+from benchmarks.measure import LARGEST, THREADS, in_process
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.engine.models.batch import Chunk

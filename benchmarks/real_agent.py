@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from benchmarks import clients
+from benchmarks.measure import CAPABLE
 from benchmarks.tasks import KINDS, SYSTEM, TASKS, TOOLS, Folder
 from sessionstore import Store
 from sessionstore.engine import Engine
@@ -25,7 +26,6 @@ from tests.support.llama_server import llama_server
 from tests.support.models import prompt_ids, prose
 from tests.support.server import Server, bearer, cached, text_of
 
-MODEL = "HuggingFaceTB/SmolLM3-3B"
 MOST_ROUNDS, KILL_EVERY = 4, 6
 TURNS, SHORT_CONTEXT = 60, 768
 # These are 26 hours apart, so their dates always differ.
@@ -33,7 +33,7 @@ WEST, EAST = "<-12>12", "<+14>-14"
 
 
 def against_transformers(results):
-    folder, engine = hub.locate(MODEL), Engine.load(MODEL)
+    folder, engine = hub.locate(CAPABLE), Engine.load(CAPABLE)
     messages = [
         {"role": "system", "content": "/no_think"},
         {"role": "user", "content": "Name three rivers in Italy."},
@@ -65,7 +65,7 @@ def q4_k_m(work):
     )
     converter, wide = next(work.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")), work / "wide.gguf"
     subprocess.run(
-        [sys.executable, converter, hub.locate(MODEL), "--outtype", "bf16", "--outfile", wide], check=True
+        [sys.executable, converter, hub.locate(CAPABLE), "--outtype", "bf16", "--outfile", wide], check=True
     )
     narrow = quantise(wide, "Q4_K_M")
     wide.unlink()
@@ -131,7 +131,7 @@ def work_through(agents, kill=lambda: None):
 
 
 def plain_loop(gguf, work):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(hub.locate(MODEL))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub.locate(CAPABLE))
     with llama_server(gguf, work, "-t", os.cpu_count(), "-np", 1) as http:
         client = functools.partial(
             clients.PlainLoop, post=functools.partial(post, http, None), tokenizer=tokenizer
@@ -205,7 +205,7 @@ def overnight_and_too_long(results, name, options, work):
 def run(results, work):
     gguf, threads = q4_k_m(work), os.cpu_count()
     back_ends = {
-        "the bundled engine": ["-m", MODEL, "--weights", "int4", "--kv-type", "float16", "--no-thinking"],
+        "the bundled engine": ["-m", CAPABLE, "--weights", "int4", "--kv-type", "float16", "--no-thinking"],
         "llama.cpp": ["-m", gguf, "--threads", threads, "--no-thinking"],
     }
     bare = plain_loop(gguf, work)

@@ -96,6 +96,10 @@ def short_and_long(columns, rows):
 SHOWN = {
     "The first token after a restart": at_8k,
     "The engine beside llama.cpp": as_ratios,
+    "The engine beside other CPU engines": table,
+    "The kernels' shares of the machine's peaks": table,
+    "Speculation": table,
+    "The first token at 32K": table,
     "What quantising costs in accuracy": table,
     "The adapters": table,
     "An agent's run": table,

@@ -92,11 +92,17 @@ def run(results, work):
     with Server("--store", few, "-m", model) as small, Server("--store", many, "-m", model) as large:
         route = compared(51, lambda each: seconds(each.call, "GET", "/v1/sessions?limit=50"), (small, large))
         add_row("the first page of `GET /v1/sessions`", route, 1.5)
-    with Store(few) as small, Store(many) as large:
+    with Store(few) as small, Store(some) as medium, Store(many) as large:
         add_row(
             "`match`",
             compared(301, lambda store: seconds(store.match, TINY, ids_of(next(known))), (small, large)),
             2,
+        )
+        drafts = compared(21, lambda store: seconds(store.recent_tokens, TINY), (medium, large))
+        results.at_most(
+            "reading ids to draft from, at 100,000 sessions against 10,000",
+            drafts[large] / drafts[medium],
+            1.5,
         )
         add_row("a small `save`", compared(51, save, (small, large)), 2)
         large.limits(max_bytes=large.stats().bytes)

@@ -10,8 +10,8 @@ import numpy as np
 
 from sessionstore.engine.kernels.layout import (
     BLOCK,
-    INPUT_BLOCK_BYTES,
     LANES,
+    MOST_INPUT_BYTES,
     PANEL,
     QUERY_BLOCK,
     QUERY_GROUP,
@@ -73,7 +73,7 @@ class CompiledKernels(Kernels):
     def __init__(self, workers: WorkerPool) -> None:
         self._workers, self._run, self._threads = workers, workers.run, workers.threads
         self._partials = np.empty(0, np.float32)
-        workers.need_scratch(4 * PANEL * max(BLOCK, ROW_GROUP))  # The quantising kernels take no more.
+        workers.need_scratch(4 * PANEL * (BLOCK + ROW_GROUP))  # The quantising kernels take no more.
         self.matrices: dict[str, Matrix] = {}
         """Those to be packed: the quantised ones, and the others if every token reads them."""
 
@@ -108,9 +108,11 @@ class CompiledKernels(Kernels):
         if matrix.packed is not None:
             out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
             if matrix.bits:
-                shape = *x.shape[1:-1], len(x), matrix.packed.shape[1] * INPUT_BLOCK_BYTES
-                inputs = self._by_row(Kernel.QUANTISE_INPUTS, np.empty(shape, np.uint8), x)
-                self._run(Kernel.INTEGER_LINEAR, tasks, (out, inputs, matrix.packed), 0, 0, 0.0)
+                shape = *x.shape[1:-1], len(x), matrix.packed.shape[1] * MOST_INPUT_BYTES
+                inputs = self._by_row(
+                    Kernel.QUANTISE_INPUTS, np.empty(shape, np.uint8), x, factor=matrix.bits
+                )
+                self._run(Kernel.INTEGER_LINEAR, tasks, (out, inputs, matrix.packed), 0, 0, matrix.bits)
             else:
                 self._run(Kernel.PACKED_LINEAR, tasks, (out, x, matrix.packed), 0, 0, 0.0)
             return out[..., :outputs] if outputs % PANEL else out

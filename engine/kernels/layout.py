@@ -22,8 +22,8 @@ SCALE_SEARCH = {8: (128.0, 0.75), 4: (9.0, 0.15)}
 SCALES_TRIED = 16
 LEAST_SCALE = 1e-30
 """A block with a smaller scale is all zeros, since the inverse could overflow."""
-INPUT_BLOCK_BYTES = BLOCK + 8
-"""A block of quantised inputs is its codes, its scale as float32, and minus the sum of its codes as int32."""
+MOST_INPUT_BYTES = 2 * BLOCK + 8
+"""Of a block of quantised inputs, whose layout depends on the CPU."""
 ROW_GROUP = 32
 """Rows of quantised inputs that lie together, block by block, and share one unpacking of the weights."""
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025

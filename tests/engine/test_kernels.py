@@ -73,7 +73,7 @@ def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
 )
 def test_a_quantised_product_uses_the_cpus_own_integer_instructions(cpu, instruction, bits):
     module = ir.Module()
-    integer_tile.define(module, dots.best_for(cpu), bits)
+    integer_tile.define(module, dots.best_for(cpu, bits))
     assert len(re.findall(instruction, assembly(binding.parse_assembly(str(module)), cpu))) >= 16
 
 

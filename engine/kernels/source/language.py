@@ -127,7 +127,7 @@ def write(builder: Builder, value: Value, address: Value, offset: Value | int = 
     builder.store(value, pointer(builder, address, value.type, offset), align=1)
 
 
-def filled(vector: Any, number: int) -> Value:
+def filled(vector: Any, number: float) -> Value:
     return vector([number] * vector.count)
 
 

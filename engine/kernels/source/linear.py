@@ -57,20 +57,23 @@ def plain_linear(job: Job) -> None:
 
 @compiled
 def integer_linear(job: Job) -> None:
-    """Quantised weights (heads × panels, blocks, bytes of a block), and x as `quantise.inputs` leaves it."""
+    """Weights of `factor` bits (heads × panels, blocks, bytes of a block), and x as `quantise.inputs` leaves it."""
     out, x, weights, sums = argument(job, 0), argument(job, 1), argument(job, 2), job.scratch
     per_head, (first, last) = weights.rows // out.heads, share(job, weights.rows)
-    at_once = max(ROW_GROUP, blocks(_INPUT_BYTES // x.width + 1, ROW_GROUP) * ROW_GROUP)
+    bits = int(job.factor)
+    row_bytes = weights.heads * integer_tile.input_bytes(bits)
+    at_once = max(ROW_GROUP, blocks(_INPUT_BYTES // row_bytes + 1, ROW_GROUP) * ROW_GROUP)
     for top in range(0, out.rows, at_once):
         for index in range(first, last):
             head, column = index // per_head, index % per_head * PANEL
             for group in range(top, min(top + at_once, out.rows), ROW_GROUP):
-                rows, inputs = min(ROW_GROUP, out.rows - group), x.data + (head * out.rows + group) * x.width
+                rows, inputs = (
+                    min(ROW_GROUP, out.rows - group),
+                    x.data + (head * out.rows + group) * row_bytes,
+                )
                 for offset in range(0, rows * panels.LINE, 4 * LANES):
                     store(sums + offset, splat(0.0))
-                integer_tile.add_products(
-                    weights.width, sums, inputs, rows, at(weights, index, 0), weights.heads
-                )
+                integer_tile.add_products(bits, sums, inputs, rows, at(weights, index, 0), weights.heads)
                 for row in range(rows):
                     for offset in range(0, panels.LINE, 4 * LANES):
                         target = at(out, group + row, head) + 4 * column + offset

@@ -5,7 +5,6 @@ from llvmlite import ir
 from sessionstore.engine.kernels.layout import (
     BLOCK,
     HADAMARD_GAIN,
-    INPUT_BLOCK_BYTES,
     LANES,
     LEAST_SCALE,
     PANEL,
@@ -13,7 +12,7 @@ from sessionstore.engine.kernels.layout import (
     SCALE_SEARCH,
     SCALES_TRIED,
 )
-from sessionstore.engine.kernels.source import panels
+from sessionstore.engine.kernels.source import dots, integer_tile, panels
 from sessionstore.engine.kernels.source.job import Job, argument, at, blocks, share
 from sessionstore.engine.kernels.source.language import (
     F32,
@@ -50,7 +49,6 @@ from sessionstore.engine.kernels.source.vectors import (
     splat,
     store,
     store_one,
-    total,
 )
 
 _SEARCH_8, _SEARCH_4 = SCALE_SEARCH[8], SCALE_SEARCH[4]
@@ -95,11 +93,6 @@ def _store_codes(builder: Builder, address: Value, codes: Value) -> None:
     write(builder, builder.trunc(builder.fptosi(codes, WORDS), ir.VectorType(I8, LANES)), address)
 
 
-@instruction(NOTHING, INT, VECTOR)
-def _store_whole(builder: Builder, address: Value, number: Value) -> None:
-    write(builder, builder.fptosi(builder.extract_element(number, I32(0)), I32), address)
-
-
 @instruction(VECTOR, INT, VECTOR)
 def _stored_as_float16(builder: Builder, address: Value, scale: Value) -> Value:
     half = builder.fptrunc(builder.extract_element(scale, I32(0)), ir.HalfType())
@@ -134,23 +127,23 @@ def rows(job: Job) -> None:
 
 @compiled
 def inputs(job: Job) -> None:
-    """out: (heads, rows, bytes of a row), in which each group of rows is laid out as [blocks][rows]."""
-    out, x = argument(job, 0), argument(job, 1)
+    """For weights of `factor` bits. out: [heads][groups of rows][blocks][rows], with no gaps."""
+    out, x, bits = argument(job, 0), argument(job, 1), int(job.factor)
+    size, count = integer_tile.input_bytes(bits), blocks(x.width, BLOCK)
     first, last = share(job, x.rows * x.heads)
     for index in range(first, last):
         head, row = index // x.rows, index % x.rows
         top = row - row % ROW_GROUP
-        target = out.data + (head * x.rows + top) * out.width + (row - top) * INPUT_BLOCK_BYTES
-        for block in range(blocks(x.width, BLOCK)):
+        target = out.data + ((head * x.rows + top) * count + row - top) * size
+        for block in range(count):
             low, high = _transformed(at(x, row, head), x.width, block)
             scale = _scale_for(low, high)
             inverse = _inverse(scale)
-            low, high = _codes(low, inverse, -127.0, 127.0), _codes(high, inverse, -127.0, 127.0)
-            _store_codes(target, low)
-            _store_codes(target + LANES, high)
-            store_one(target + BLOCK, scale)
-            _store_whole(target + BLOCK + 4, splat(0.0) - total(low + high))
-            target += min(ROW_GROUP, x.rows - top) * INPUT_BLOCK_BYTES
+            _store_codes(target, _codes(low, inverse, -127.0, 127.0))
+            _store_codes(target + LANES, _codes(high, inverse, -127.0, 127.0))
+            store_one(target + dots.SCALE, scale)
+            integer_tile.prepare_inputs(bits, target)
+            target += min(ROW_GROUP, x.rows - top) * size
 
 
 @instruction(VECTOR, VECTOR)
