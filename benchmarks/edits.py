@@ -36,7 +36,7 @@ _PATHS = {"scheme": "posix_prefix", "paths": sysconfig._INSTALL_SCHEMES["posix_h
 EDITS = {
     "a code edit": [
         f"Rename the parameter prefix to margin, and give the whole function back.\n\n{_code(textwrap.indent)}",
-        f"Rename maxc to brightest and minc to darkest, and give the whole function back.\n\n{_code(colorsys.rgb_to_hsv)}",
+        f"Rename maxc to high and minc to low, and give the whole function back.\n\n{_code(colorsys.rgb_to_hsv)}",
     ],
     "a JSON edit": [
         f"Set shipped to true for the doormat, and give the whole JSON back.\n\n{_json(_ORDERS)}",

@@ -99,11 +99,9 @@ def run(results, work):
             2,
         )
         drafts = compared(21, lambda store: seconds(store.recent_tokens, TINY), (medium, large))
-        results.at_most(
-            "reading ids to draft from, at 100,000 sessions against 10,000",
-            drafts[large] / drafts[medium],
-            1.5,
-        )
+        measure = "reading the ids to draft from, at 100,000 sessions"
+        results.at_most(f"{measure} against 10,000", drafts[large] / drafts[medium], 1.5)
+        results.at_most(measure, 1000 * drafts[large].median, 40, " ms")
         add_row("a small `save`", compared(51, save, (small, large)), 2)
         large.limits(max_bytes=large.stats().bytes)
         add_row(

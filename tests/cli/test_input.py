@@ -74,6 +74,7 @@ def test_an_option_that_would_have_no_effect_is_refused(refused, store, tmp_path
 
     serve = ("serve", "--port", 0, "-m", "m.gguf")
     assert "--llama-server is empty" in refused(*serve, "--llama-server", "", "--slot-dir", tmp_path)
+    assert "--llama-args" in refused(*serve, "--draft", "lookup")
     assert "threads" in refused(*serve, "--threads", 0, status=1)
     for option, value, flags in [("--context", 512, "-c 256"), ("--kv-type", "int8", "-np 2 -ctv f16")]:
         assert "the same thing" in refused(*serve, option, value, "--llama-args", flags)

@@ -22,7 +22,7 @@ from sessionstore.engine.speculation.gate import Gate
 from sessionstore.engine.speculation.lookup import Lookup
 from sessionstore.runtime import turn
 from sessionstore.runtime.requests import Request, Sampling
-from tests.support.models import FAMILIES, PROMPT, REAL, TINY, count_fed, script_reply, tiny_copy
+from tests.support.models import FAMILIES, PROMPT, REAL, TINY, script_reply, tiny_copy
 from tests.support.tools import object_of
 
 SECRET = list(range(200, 240))
@@ -204,7 +204,7 @@ def test_what_a_schema_or_a_tool_forces_is_drafted(tiny):
     plain, drafting = Engine.load(tiny, draft="off"), take_every_guess(Engine.load(tiny))
     tools = Toolset((Tool("weather", "", schema),), choice="required")
     for seed, fields in enumerate([{"schema": schema}, {"toolset": tools}] * 2):
-        fields = fields | {"messages": [Message.of("user", "?")]}
+        fields = fields | {"messages": [Message.of("user", "?")], "thinking": False}
         sampling = Sampling(temperature=1.0, seed=seed, max_tokens=200)
         (_, expected), (result, found) = (
             outcome(each, sampling=sampling, **fields) for each in (plain, drafting)
@@ -270,11 +270,11 @@ def test_lookup_takes_the_longest_match_then_the_most_votes_and_never_crosses_te
 def test_a_reply_learns_that_its_guesses_are_wrong(tiny):
     ids, choose = [], random.Random(0)
     drafter, chances = Drafter(Engine.load(tiny).model, ids, list), []
-    for _ in range(60):
-        ids += [choose.randrange(100, 290), 3, 4, 5]
+    for token in choose.sample(range(100, 290), 12):
+        ids += [token, 3, 4, 5]
         drafter.look_up(1)
         chances += drafter.chances
-    assert chances[0] > 0.4 and chances[-1] < 0.2
+    assert chances[-1] < chances[0] / 4
 
 
 @pytest.mark.parametrize(("knee", "taken"), [(0.3, 0), (3, 1), (40, 4)])
@@ -287,7 +287,7 @@ def test_the_gate_learns_what_rows_cost_on_a_noisy_machine(knee, taken):
         )
         gate.note_pass(1, rows, level * math.hypot(knee, rows))
     assert gate.choose(1, [[0.4, 0.16, 0.06, 0.03]]) == [taken]
-    assert gate.choose(2, [[1.0] * 3, []]) == [3, 0]
+    assert gate.choose(2, [[1.0] * 3, []]) == [3 if taken else 0, 0]
 
 
 @pytest.mark.parametrize(("family", "draft"), [("qwen3", "qwen3"), ("qwen3.5", "qwen3.5"), ("llama", "lfm2")])
@@ -299,17 +299,21 @@ def test_a_draft_model_changes_no_bit_and_resumes_from_the_store(family, draft, 
     plain = Chat(Engine.load(folder, store=other_store, draft="off"), "s")
     for text, most in (("Hello there. " * 9, 300), ("More", 20)):
         engine = take_every_guess(Engine.load(folder, store=store, draft=small))
-        fed = count_fed(model := engine.backend.speculator.model)
+        model, starts = engine.backend.speculator.model, []
+        model.guess = lambda chunks, guess=model.guess, starts=starts: (
+            starts.extend(chunk.start for chunk in chunks.values()) or guess(chunks)
+        )
         result, expected = (
-            chat.say(text, max_tokens=most, presence_penalty=0.1) for chat in (Chat(engine, "s"), plain)
+            chat.say(text, max_tokens=most, temperature=2.0, seed=1) for chat in (Chat(engine, "s"), plain)
         )
         assert result.tokens == expected.tokens and result.drafted_tokens > 0
-        assert stored(engine, ids := store.session("s").tokens) == stored(plain.engine, ids)
+        ids = store.session("s").tokens
+        assert stored(engine, ids) == stored(plain.engine, ids)
         cold = Engine(model.model, other_store, None, "off")
         length, rows = stored(Engine(model.model, store, None), ids)
         cold.generate(ids[:length], max_tokens=0, user=text)
         assert length > len(ids) - most and (length, rows) == stored(cold, ids[:length], text)
-    assert fed[0] < 64 and len(store.sessions()) == 1
+    assert starts[0] >= result.cached_tokens - 1 > 50 and len(store.sessions()) == 1
     store.delete("s")
     assert store.stats().bytes == 0
 

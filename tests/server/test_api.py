@@ -107,6 +107,17 @@ def test_bad_requests_are_refused_by_name_before_any_work(server, store):
     assert server.http.post("/v1/completions", content=marked).status_code == 200
 
 
+def test_answers_and_metrics_count_the_drafts_that_come_from_a_clients_earlier_request(server):
+    asked = {"temperature": 1, "seed": 1, "max_tokens": 60}
+    first = server.chat("Hello", **asked)
+    server.restart()
+    again = server.chat("Hello", **asked)
+    drafted, accepted = (again["cache"][f"{kind}_tokens"] for kind in ("drafted", "accepted"))
+    assert text_of(again) == text_of(first) and drafted >= accepted > 30 > first["cache"]["accepted_tokens"]
+    metrics = server.http.get("/metrics").text
+    assert f"drafted_tokens_total {drafted}.0" in metrics and f"accepted_tokens_total {accepted}.0" in metrics
+
+
 def test_the_cache_field_says_where_a_prefix_came_from_and_why_it_ends(server, store):
     history = [{"role": "user", "content": "a" * 100}, {"role": "assistant", "content": "b" * 100}]
     first = server.chat([*history, {"role": "user", "content": "one"}])
