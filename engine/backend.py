@@ -59,6 +59,7 @@ class EngineBackend:
         if draft != "off" and model.kernels.are_batch_invariant:
             self.speculator = Speculator(small and DraftModel(small, model))
         models = [model, small] if small else [model]
+        self.takes_checkpoints = any(each.geometry.checkpointed for each in models)
         self._row_bytes = size = memory.row_bytes(*(each.geometry for each in models))
         self.checkpoint_rows = memory.checkpoint_rows(size, model.family.recurrent_shapes)
         if small:

@@ -143,6 +143,9 @@ class Backend(Protocol):
     def takes_pictures(self) -> bool: ...
 
     @property
+    def takes_checkpoints(self) -> bool: ...
+
+    @property
     def slots(self) -> "SlotPool": ...
 
     @property

@@ -144,7 +144,7 @@ def _render(
     if request.session:  # The back end may be gone by the time of the save.
         prompt = replace(prompt, find_spans=prompt.spans.copy)
     # Shared state is computed once and for its end alone.
-    if prompt.geometry.checkpointed and not request.shared:
+    if backend.takes_checkpoints and not request.shared:
         bare = replace(request, toolset=Toolset(), schema=None, continues_reply=False)
         marks = checkpoints.landmarks(prompt, asked, lambda other: rendering.render(backend, bare, other))
         prompt = replace(prompt, landmarks=marks, find_spans=prompt.spans.copy)

@@ -54,6 +54,10 @@ class LlamaBackend:
         return self.probed.files is not None
 
     @property
+    def takes_checkpoints(self) -> bool:
+        return self.geometry.checkpointed
+
+    @property
     def takes_pictures(self) -> bool:
         return "vision" in self.probed.facts.modalities
 
