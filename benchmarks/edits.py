@@ -53,14 +53,31 @@ CHAT = [
     "How should I prepare for my first job interview?",
     "Tell me a short story about a lighthouse keeper.",
 ]
-ROUTINE = [
-    f"Write a Python script for the nightly job. It reads {file}.csv, adds up the column {number} for each {key}, "
-    f"and writes the totals to {file}_totals.json. Give only the code."
-    for file, number, key in [
+_ROUTINES = {
+    "Write a Python script that reads {}.csv, adds up the column {} for each {}, and saves the totals as JSON.": [
         ("sales", "amount", "region"),
         ("rainfall", "millimetres", "station"),
         ("timesheets", "hours", "employee"),
         ("shipments", "weight", "carrier"),
-        ("meters", "usage", "building"),
+    ],
+    "Write a systemd unit that runs /usr/local/bin/{} as the user {}, and starts it again if it fails.": [
+        ("backupd", "backup"),
+        ("weather-relay", "pi"),
+        ("doorbell", "home"),
+        ("photo-sync", "media"),
+    ],
+    "Write a Flask route that looks up a {} by its id in the SQLite table {}, and returns it as JSON or a 404.": [
+        ("book", "books"),
+        ("invoice", "invoices"),
+        ("recipe", "recipes"),
+        ("sensor", "sensors"),
+    ],
+}
+EARLIER_ROUTINES, NEW_ROUTINES = (
+    [
+        f"{text.format(*words)} Give only the code."
+        for text, inputs in _ROUTINES.items()
+        for words in inputs[part]
     ]
-]
+    for part in (slice(2), slice(2, None))
+)

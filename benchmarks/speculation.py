@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.edits import CHAT, EDITS, ROUTINE
+from benchmarks.edits import CHAT, EARLIER_ROUTINES, EDITS, NEW_ROUTINES
 from benchmarks.llama_peer import quantise
 from benchmarks.measure import CAPABLE, LARGEST, SMALL, THREADS, label_of
 from sessionstore import Store
@@ -110,7 +110,7 @@ class Table:
             "Speculation",
             "Greedy replies, in tokens a second from the first token to the end of the save, with int4 weights and "
             "float16 state. The requests are in `benchmarks/edits.py`. Each is a new user's, who has 131,072 stored "
-            "tokens of unrelated code. The routine writes a script for three new inputs, after two earlier ones and a "
+            "tokens of unrelated code. Each of three routines gets two new inputs, after two earlier ones and a "
             "restart. llama-server has Q4_0 and, for each kind of edit, the quickest of "
             f"{len(NGRAMS)} n-gram settings, with flash attention on or off.",
             ["model", "work", "against", "theirs", "with drafts", "ratio", "drafts accepted"],
@@ -161,14 +161,14 @@ def against_llama(table, work, ours):
 
 
 def routine(table, model, store):
-    for text in ROUTINE[:2]:
+    for text in EARLIER_ROUTINES:
         reply(Engine(model, store, CONTEXT), text, EDIT_TOKENS, "agent")
 
     def ask(user, text, most):
         return [reply(Engine(model, store, CONTEXT), text, most, user or next(NAMES))]
 
     table.add(
-        "an agent's routine", "the prompt alone", *race(ROUTINE[2:], EDIT_TOKENS, ask, "", "agent"), 1.3
+        "an agent's routine", "the prompt alone", *race(NEW_ROUTINES, EDIT_TOKENS, ask, "", "agent"), 1.3
     )
 
 
