@@ -57,7 +57,7 @@ class EngineBackend:
         small = draft if isinstance(draft, Model) else None
         self.speculator = None
         if draft != "off" and model.kernels.are_batch_invariant:
-            self.speculator = Speculator(small and DraftModel(small, model))
+            self.speculator = Speculator(DraftModel(small, model) if small else None)
         models = [model, small] if small else [model]
         self.takes_checkpoints = any(each.geometry.checkpointed for each in models)
         self._row_bytes = size = memory.row_bytes(*(each.geometry for each in models))
@@ -75,7 +75,7 @@ class EngineBackend:
                 self.geometry,
                 model.family.recurrent_shapes,
                 self.checkpoint_rows,
-                small and EngineSlot(small.geometry, small.family.recurrent_shapes),
+                EngineSlot(small.geometry, small.family.recurrent_shapes) if small else None,
             )
             for _ in range(_SERVED_SLOTS if serves else 1)
         ]

@@ -28,7 +28,8 @@ class Drafter:
         """How many drafts the next pass may take."""
         self.model_state: DraftState | None = None
         self._guessed_at, self._odds = len(ids), Odds()
-        self._lookup, self._is_erased = Lookup(), lambda: False
+        self._lookup = Lookup()
+        self._is_erased: Callable[[], bool] = lambda: False
         self.model_guesses: list[Guess] = []
         self._model_chance = _USUAL_MODEL_PRIOR
 

@@ -68,23 +68,21 @@ def _unpacking(builder: Builder, cpu: Dots, block: Value) -> Unpacked:
 
 def _kept(builder: Builder, cpu: Dots, unpacked: Unpacked, columns: range, spare: Value) -> Unpacked:
     """Unpack now, for all rows: into registers if they have room, and otherwise into `spare`."""
-    values, places = {}, {}
-    for column in columns:
-        for part in range(_OFFSETS + 1):
-            places[column, part] = 4 * cpu.lanes * len(places)
-            values[column, part] = unpacked(column, part)
-            if cpu.rows > 1:
-                write(builder, values[column, part], spare, places[column, part])
-    if cpu.rows > 1:
-        return lambda *key: read(builder, values[key].type, spare, places[key])
-    return lambda *key: values[key]
+    values = {(column, part): unpacked(column, part) for column in columns for part in range(_OFFSETS + 1)}
+    if cpu.rows == 1:
+        return lambda column, part: values[column, part]
+    places = {key: 4 * cpu.lanes * index for index, key in enumerate(values)}
+    for key, value in values.items():
+        write(builder, value, spare, places[key])
+    return lambda column, part: read(builder, values[column, part].type, spare, places[column, part])
 
 
 def _tile(
     builder: Builder, cpu: Dots, unpacked: Unpacked, columns: range, inputs: Value, sums: Value, rows: int
 ) -> None:
     floats, fma = ir.VectorType(F32, cpu.lanes), f"llvm.fma.v{cpu.lanes}f32"
-    blocks, so_far = [_nth(builder, inputs, row, cpu.input_bytes) for row in range(rows)], {}
+    blocks = [_nth(builder, inputs, row, cpu.input_bytes) for row in range(rows)]
+    so_far: dict[tuple[int, int], Value] = {}
     for row, block in enumerate(blocks):
         start = broadcast(builder, read(builder, I32, block, dots.START), cpu.lanes)
         so_far |= {(row, column): start for column in columns}
