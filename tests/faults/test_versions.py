@@ -98,7 +98,7 @@ def test_a_delete_gives_space_back_in_a_released_store_too(tmp_path):
         assert (root / "catalogue.db").stat().st_size < 450_000 and store.verify().ok
 
 
-@pytest.mark.parametrize("way", ["store", "export", "remote"])
+@pytest.mark.parametrize("way", ["store", "backup", "ruin", "repair", "export", "remote"])
 def test_the_ends_that_the_first_release_guessed_are_dropped_and_no_others(tmp_path, way):
     ours = Geometry("llama.cpp weights=1 probe=2", GEOMETRY.planes)
     kinds = {"guessed": (ours, {}), "found": (ours, {"llama_args": []})}
@@ -108,8 +108,20 @@ def test_the_ends_that_the_first_release_guessed_are_dropped_and_no_others(tmp_p
     with Store(tmp_path / "old") as store:
         for name, (geometry, metadata) in kinds.items():
             store.save(geometry, ids(9), None, session=name, messages=placed, metadata=metadata)
-    query(tmp_path / "old", f"PRAGMA user_version = {8 if way == 'store' else len(database.migrations())}")
-    with Store(tmp_path / "old") as store:
+        store.backup(tmp_path / "backup")
+    root = tmp_path / ("new" if way == "backup" else "old")
+    if way in ("store", "repair", "ruin"):
+        query(root, "PRAGMA user_version = 8")
+    if way == "repair":
+        query(root, "UPDATE sessions SET message_hash = zeroblob(24)")
+        with Store(root) as store:
+            assert len(store.verify(repair=True).problems) == 3
+    if way == "ruin":
+        with open(root / "catalogue.db", "r+b") as file:
+            file.write(b"\xff" * 100)
+    if way in ("backup", "ruin"):
+        Store.rebuild(root, backup=tmp_path / "backup" if way == "backup" else None)
+    with Store(root) as store:
         for number, (name, (geometry, metadata)) in enumerate(kinds.items()):
             if way == "export":
                 path = export_session(store, name, tmp_path / f"{number}.json").path
@@ -128,7 +140,7 @@ def test_the_ends_that_the_first_release_guessed_are_dropped_and_no_others(tmp_p
 
 
 def query(root, sql):
-    with contextlib.closing(sqlite3.connect(root / "catalogue.db")) as db:
+    with contextlib.closing(sqlite3.connect(root / "catalogue.db", isolation_level=None)) as db:
         return db.execute(sql).fetchall()
 
 

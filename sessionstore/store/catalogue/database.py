@@ -116,6 +116,11 @@ def migrations() -> tuple[Path, ...]:
     return tuple(sorted(Path(sessionstore.migrations.__file__).parent.glob("[0-9]*.sql")))
 
 
+def drop_guessed_ends(db: Db) -> None:
+    """Migration 9 again, for sessions that were copied from a backup or a ruin, which are never migrated."""
+    db.execute(migrations()[8].read_text(encoding="utf-8")).fetchall()
+
+
 def start_file(path: Path) -> Db:
     """A new catalogue that nobody else can see yet. `finish_file` makes it fit to publish."""
     disk.unlink(path)

@@ -34,8 +34,12 @@ from sessionstore.store.catalogue.replicas import Replica
 from sessionstore.store.catalogue.segments import SIZE_WITH_CHECKPOINTS
 from sessionstore.store.files import disk
 from sessionstore.store.geometry import Geometry, Plane
-from sessionstore.store.transcript import Transcript
+from sessionstore.store.transcript import Transcript, without_positions
 
+_HAS_GUESSED_ENDS = """
+SELECT has_guessed_ends(CAST(g.description AS BLOB), CAST(s.metadata AS BLOB))
+FROM sessions s JOIN geometries g ON g.id = s.geometry WHERE s.id = ?
+"""
 _USAGE = """SELECT owner, geometry, count(*), sum(length), sum(size) + coalesce(sum(held_bytes), 0),
                    coalesce(sum(held), 0), coalesce(sum(held_bytes), 0)
     FROM segments LEFT JOIN (SELECT segment, count(*) AS held, sum(size) AS held_bytes FROM checkpoints GROUP BY 1)
@@ -129,6 +133,8 @@ def keep_what_reads(db: Db, row: sessions.Row) -> None:
             "UPDATE sessions SET length = 0, token_hash = ? WHERE id = ?", (tokens.token_hash(b""), row.id)
         )
     kept = [(stop, message) for stop, body in _raw_messages(db, row.id) if (message := _message(body))]
+    if db.execute(_HAS_GUESSED_ENDS, (row.id,)).get:
+        kept = [(stop, without_positions(message)) for stop, message in kept]
     db.execute("DELETE FROM messages WHERE session = ?", (row.id,))
     db.executemany(
         "INSERT INTO messages VALUES (?, ?, ?, ?)",
@@ -200,6 +206,7 @@ def copy_sessions(
             elif new_ids[session]:
                 _insert(target, table, (new_ids[session], *rest))
     ledger.catch_up_clock(target)
+    database.drop_guessed_ends(target)
     return [id_ for id_ in new_ids.values() if id_], len(lost)
 
 
