@@ -123,10 +123,11 @@ def page(suites):
     )
     parts = [OPENING.format(machines=paragraph(machines))]
     for title, lay_out in SHOWN.items():
-        found = {name: each for name in suites for each in suites[name]["tables"] if each["title"] == title}
-        if first := next(iter(found.values()), None):
-            origin = ", ".join(f"`{name}` on {vectors_of(suites[name])}" for name in found)
-            body = lay_out(first["columns"], [row for each in found.values() for row in each["rows"]])
+        found = [(name, each) for name in suites for each in suites[name]["tables"] if each["title"] == title]
+        if found:
+            first = found[0][1]
+            origin = ", ".join(f"`{name}` on {vectors_of(suites[name])}" for name in dict(found))
+            body = lay_out(first["columns"], [row for _, each in found for row in each["rows"]])
             method = paragraph(f"{first['method']} ({origin}.)")
             parts.append(f"## {title}\n\n{method}\n\n{body}\n")
     goals = [(name, goal) for name, suite in suites.items() for goal in suite["targets"]]
