@@ -59,7 +59,7 @@ def compact(
     store: StoreDir = None,
     older_than: Annotated[
         float, options.age_option("Compress state that is unused this long: 1d by default, 0 for all.")
-    ] = 86400,
+    ] = "1d",  # type: ignore[assignment]  # The parser reads a default too.
     as_json: Json = False,
 ) -> None:
     """Merge small files and compress cold state. Safe while the store is in use."""

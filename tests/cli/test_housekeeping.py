@@ -100,6 +100,7 @@ def test_sizes_and_ages_are_read_as_people_type_them():
 
 
 def test_verify_compact_backup_and_stats(at, store, tmp_path):
+    assert report("compact", *at)["compressed_segments"] == 0
     assert report("compact", *at, "--older-than", 0)["compressed_segments"] > 0
     assert report("backup", tmp_path / "copy.db", *at)["sessions"] == 3
     flip(file_at(store, "long", -1))
