@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sessionstore import Reason
+from sessionstore import Geometry, Reason, StoreError
 from sessionstore.conversation.events import Delta, Emit, Prefill
 from sessionstore.conversation.prompts import Prompt
 from sessionstore.engine.memory import capacity_for
@@ -40,6 +40,7 @@ class EngineGeneration(Generation[EngineSlot]):
         self.ids = self._sequence.ids
         self._drafter = Drafter(model, self.ids, self._reader.forced if self._reader else list)
         self._sequence.drafter = self._drafter if backend.speculator else None
+        self._draft_slot: EngineSlot | None = None
         self._suspects_store = False
         self._saving: Future[None] | None = None
 
@@ -66,13 +67,18 @@ class EngineGeneration(Generation[EngineSlot]):
                 if not self._start_over(slot):
                     raise
         self._take_outcome()
-        self._save_draft_state(save_early)
+        self._settle_draft_state()
         if self._suspects_store and self.finish_reason:
             self._discard_from(slot, 0)
 
     @contextlib.contextmanager
     def rows(self, slot: EngineSlot) -> Iterator[SlotState]:
         yield SlotState(slot.state, 0, len(slot.ids), slot.checkpoints)
+
+    def draft_rows(self) -> tuple[Geometry, SlotState] | None:
+        if (slot := self._draft_slot) and slot.ids:
+            return slot.geometry, SlotState(slot.state, 0, len(slot.ids), slot.checkpoints)
+        return None
 
     def transcript(self) -> tuple[list[int], dict[str, Any]]:
         if self._reader is None or self._reader.has_calls:
@@ -129,22 +135,24 @@ class EngineGeneration(Generation[EngineSlot]):
             self._restore_draft_state(slot)
 
     def _restore_draft_state(self, slot: EngineSlot) -> None:
-        if slot.draft and self._sequence.drafter:
-            slot.draft.stops = self._stops_after(slot.draft.restore(self._backend.store, list(self.ids)))
-            self._drafter.model_state = DraftState(slot.draft)
-
-    def _save_draft_state(self, save_early: Callable[[SlotState], None]) -> None:
-        """Saved within the turn, it belongs to the turn's session, and goes when that is deleted."""
-        state, self._drafter.model_state = self._drafter.model_state, None
-        if state is None:
+        """Where nothing is stored for it, no load counts as a miss."""
+        if not slot.draft or not self._sequence.drafter:
             return
-        state.confirm(self.ids)
-        slot = state.slot
-        if state.has_failed:
-            discard_bad_rows(self._backend.store, slot.geometry, self.ids, 0, self.request.user)
-            slot.clear()
-        elif slot.ids:
-            save_early(SlotState(slot.state, 0, len(slot.ids), slot.checkpoints, slot.geometry))
+        ids, store = list(self.ids), None
+        with contextlib.suppress(StoreError):
+            if self._backend.store and self._backend.store.match(slot.draft.geometry, ids, user=slot.user):
+                store = self._backend.store
+        slot.draft.stops = self._stops_after(slot.draft.restore(store, ids))
+        self._drafter.model_state = DraftState(slot.draft)
+
+    def _settle_draft_state(self) -> None:
+        state, self._drafter.model_state, self._draft_slot = self._drafter.model_state, None, None
+        if state and state.has_failed:
+            discard_bad_rows(self._backend.store, state.slot.geometry, self.ids, 0, self.request.user)
+            state.slot.clear()
+        elif state:
+            state.confirm(self.ids)
+            self._draft_slot = state.slot
 
     @property
     def _is_saving(self) -> bool:

@@ -1,5 +1,6 @@
 """Guess with a smaller model that has the same vocabulary."""
 
+import logging
 import time
 
 import numpy as np
@@ -9,6 +10,9 @@ from sessionstore.engine.model import Model
 from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.slots import EngineSlot
 from sessionstore.engine.speculation.odds import Guess
+from sessionstore.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 _CATCH_UP = 64  # It reads so many tokens between two passes of the main model, so that streams keep flowing.
 _LEAST_PRIOR = 0.2
@@ -50,6 +54,7 @@ class DraftModel:
         if not is_same:
             raise InvalidInput(f"{model.name} cannot draft for {main.name}, which has another vocabulary")
         self.model, self._vocabulary = model, min(model.family.vocabulary, main.family.vocabulary)
+        self._is_lost = False
         self.seconds = 0.0
         """What a guess takes. It falls at once and rises slowly, since a pass is held up now and then."""
 
@@ -59,13 +64,21 @@ class DraftModel:
 
     def can_read(self, state: DraftState, ids: list[int]) -> bool:
         """Models with one tokenizer may still pad its vocabulary to different sizes."""
-        family = self.model.family
-        return not state.has_failed and max(ids[len(state.slot.ids) :]) < family.vocabulary
+        if self._is_lost or state.has_failed:
+            return False
+        return max(ids[len(state.slot.ids) :]) < self.model.family.vocabulary
 
     def guess(self, chunks: dict[DraftState, Chunk]) -> list[Guess | None]:
         """One pass for several replies. One that is still catching up gets no guess."""
         began = time.perf_counter()
-        logits = iter(self.model.forward(list(chunks.values()))[:, : self._vocabulary])
+        try:
+            logits = iter(self.model.forward(list(chunks.values()))[:, : self._vocabulary])
+        except ModelError as error:
+            log.warning("going on without the draft model: %s", error)
+            self._is_lost = True
+            for state in chunks:
+                state.confirm([])
+            return [None] * len(chunks)
         guesses: list[Guess | None] = []
         for state, chunk in chunks.items():
             guesses.append(None)

@@ -33,8 +33,6 @@ class SlotState(NamedTuple):
     start: int
     stop: int
     checkpoints: Mapping[int, State] = {}
-    geometry: Geometry | None = None
-    """That of a draft model, if the state is not the main one's."""
 
 
 class Generation(abc.ABC, Generic[OwnSlot]):
@@ -76,13 +74,16 @@ class Generation(abc.ABC, Generic[OwnSlot]):
     def run(self, slot: OwnSlot, save_early: Callable[[SlotState], None]) -> None:
         """Restore the slot, and generate until the reply ends, is cancelled, or needs more memory than is free.
 
-        `save_early` stores the rows of a long prefill, so that a retry can resume it, or those of a draft model. Any
-        thread may call it.
+        `save_early` stores the rows of a long prefill, so that a retry can resume it. Any thread may call it.
         """
 
     @abc.abstractmethod
     def rows(self, slot: OwnSlot) -> AbstractContextManager[SlotState | None]:
         """The slot's state, for the store. None if there is none that the ids describe."""
+
+    def draft_rows(self) -> tuple[Geometry, SlotState] | None:
+        """The state of a draft model, after a run."""
+        return None
 
     def transcript(self) -> tuple[list[int], dict[str, Any]]:
         """All ids up to the end of the reply, and the reply as a session stores it."""

@@ -43,13 +43,35 @@ class TurnSaver:
         has_rows = slot and self._start and self._request.save
         try:
             with self._generation.rows(slot) if has_rows else contextlib.nullcontext() as rows:
-                return self._save_with(rows, reuse)
+                history = self._save_with(rows, reuse)
+            if rows:
+                self._save_draft_state()
+            return history
         except (StoreError, OSError) as error:
             if isinstance(error, SessionConflict) and self._request.session:
                 raise
             log.warning("%s", error)
             self._warning = str(error)
         return self._save_with(None, reuse)
+
+    def _save_draft_state(self) -> None:
+        """It only saves time, so it comes after the turn's own state, and its failure is not the turn's."""
+        generation, store = self._generation, self._backend.store
+        if store and not self._warning and not self._request.shared and (draft := generation.draft_rows()):
+            geometry, rows = draft
+            try:
+                store.save(
+                    geometry,
+                    generation.ids,
+                    rows.state,
+                    stop=rows.stop,
+                    user=self._request.user,
+                    turn=self._start,
+                    checkpoints=rows.checkpoints,
+                    beside=generation.prompt.geometry,
+                )
+            except (StoreError, OSError) as error:
+                log.info("%s", error)
 
     def _save_with(self, rows: SlotState | None, reuse: Reuse) -> History | None:
         generation, request, remembered = (
@@ -75,9 +97,9 @@ class TurnSaver:
         """It is on the disk when this returns."""
         if self._backend.store is None or self._start is None:
             return None
-        state, start, stop, checkpoints, of_draft = rows or (None, 0, 0, None, None)
+        state, start, stop, checkpoints = rows or (None, 0, 0, None)
         saved = self._backend.store.save(
-            of_draft or self._generation.prompt.geometry,
+            self._generation.prompt.geometry,
             ids,
             state,
             start=start,
@@ -88,7 +110,7 @@ class TurnSaver:
             checkpoints=checkpoints,
             **session,
         )
-        if rows and not of_draft:
+        if rows:
             self._warning, self.stored_tokens = saved.detail, saved.length
         return saved
 

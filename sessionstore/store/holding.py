@@ -6,6 +6,7 @@ from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.ledger import Moment
 from sessionstore.store.catalogue.segments import SHARED
 from sessionstore.store.prefix import Path
+from sessionstore.store.results import TurnStart
 
 
 def record_end(
@@ -46,10 +47,9 @@ def record_end(
     if session.pinned and (held := prefix.through_checkpoint(db, path, user)) is not path:
         entries.note_former_branch(db, session.id, path.last_id)  # A pin holds what the session resumes from.
         path, stops = held, held.stops_by_segment()
-    if path.segments and (
-        (previous and not moves_entry) or (session.pinned and not pins_fit(db, user, path))
-    ):
-        entries.note_former_branch(db, session.id, path.last_id)
+    if (previous and not moves_entry) or (path.segments and session.pinned and not pins_fit(db, user, path)):
+        if path.segments:
+            entries.note_former_branch(db, session.id, path.last_id)
         return previous.id if previous else None
     if previous and previous.stop > stops.get(previous.segment, -1):
         entries.note_former_branch(db, session.id, previous.segment)
@@ -58,6 +58,13 @@ def record_end(
     if previous:
         entries.delete(db, previous)
     return None
+
+
+def record_draft(db: Db, path: Path, user: str, turn: TurnStart | None, now: Moment) -> None:
+    """A draft model's state has no entry, so that no pin holds it. As a former branch, it goes with its session."""
+    note_use(db, path, now)
+    if path.segments and turn and turn.places and sessions.find_by_id(db, user, turn.places[-1][0]):
+        entries.note_former_branch(db, turn.places[-1][0], path.last_id)
 
 
 def record_stored_state(db: Db, session: int) -> None:

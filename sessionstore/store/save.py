@@ -54,6 +54,8 @@ class SaveRequest:
     checkpoints: Mapping[int, State] = field(default_factory=dict)
     if_erasures: int | None = None
     """Refuse the save if anything was deleted since the store counted so many deletes."""
+    beside: Geometry | None = None
+    """The geometry whose state of these tokens comes first, if this is only a draft model's."""
 
 
 class _Span(NamedTuple):
@@ -94,7 +96,7 @@ def save(folder: Folder, request: SaveRequest) -> Saved:
     with folder.writer.staging() as staging:
         for attempts_left in reversed(range(_ATTEMPTS)):
             if unwritten := plan.unwritten(files):
-                _make_room_on_disk(folder, plan.path, plan.size(request))
+                _make_room_on_disk(folder, plan.path, plan.size(request), may_evict=not request.beside)
                 files.update(zip(unwritten, staging.write(_drafts(request, unwritten)), strict=True))
             with staging.commit() as (db, used):
                 # The tree may have changed meanwhile. The new plan uses as many of the files as it can.
@@ -143,7 +145,42 @@ def _plan(db: Db, request: SaveRequest, written_starts: list[int], earlier: _Pla
     whole = _Plan(
         totals.tree_version, path, session, spans, _new_checkpoints(db, request, path, reach), detail
     )
-    return _within_limits(db, request, whole, totals.max_daily_write_bytes) if whole.size(request) else whole
+    if not whole.size(request):
+        return whole
+    if not request.beside:
+        return _within_limits(db, request, whole, totals.max_daily_write_bytes)
+    if _would_go_with_its_words(db, request) and _has_room_to_spare(
+        db, request, whole, totals.max_daily_write_bytes
+    ):
+        return whole
+    return replace(whole, spans=[], checkpoints={}, detail="a draft model has no room here")
+
+
+def _main_path(db: Db, request: SaveRequest) -> Path:
+    assert request.beside
+    return prefix.walk(
+        db,
+        geometries.find(db, request.beside),
+        request.owner,
+        request.ids,
+    )
+
+
+def _would_go_with_its_words(db: Db, request: SaveRequest) -> bool:
+    """A delete finds a draft model's state only through the session that its turn has saved or found."""
+    turn = request.turn
+    if turn is None or (turn.name is None and turn.quotes is None):
+        return True
+    return bool(turn.places and sessions.find_by_id(db, request.user, turn.places[-1][0]))
+
+
+def _has_room_to_spare(db: Db, request: SaveRequest, whole: _Plan, budget: int | None) -> bool:
+    """A draft model's state must fit whole beside the main one's, and leaves it half of the day's budget."""
+    size, (written, is_spent) = whole.size(request), ledger.written_today(db)
+    if budget is not None and (is_spent or 2 * (written + size) > budget):
+        return False
+    size += sum(file.size for file in (*whole.path.segments, *whole.path.checkpoints(db)))
+    return eviction.room_for_save(db, request.owner, _main_path(db, request), size, pinned=True)[0] >= size
 
 
 def _session_to_move(db: Db, request: SaveRequest, name: str) -> sessions.Row | None:
@@ -260,14 +297,15 @@ def _fitting(request: SaveRequest, spans: list[_Span], room: int) -> list[_Span]
 # The files
 
 
-def _make_room_on_disk(folder: Folder, path: Path, size: int) -> None:
+def _make_room_on_disk(folder: Folder, path: Path, size: int, *, may_evict: bool) -> None:
     """The disk is a limit like any other. But nothing is evicted if even that would not make enough room."""
     with folder.catalogue.read() as db:
         totals = ledger.totals(db)
     growth = size if totals.max_bytes is None else min(size, totals.max_bytes - totals.bytes)
     while lacking := reserve.shortfall(folder.root, writing=size, growth=growth):
         with folder.catalogue.read() as db:
-            if eviction.held_bytes(db, None) - lacking < eviction.unevictable_bytes(db, None, path):
+            evictable = eviction.held_bytes(db, None) - eviction.unevictable_bytes(db, None, path)
+            if not may_evict or evictable < lacking:
                 raise reserve.no_room(size, lacking)
         reserve.release_if_full(folder.root)
         if not eviction.free_disk(folder, lacking, Protected(path.last_id, path.length)):
@@ -295,6 +333,8 @@ def _record(
 ) -> tuple[Saved, Protected]:
     """Put the files into the tree, and move the session or the anonymous entry to its end."""
     now, geometry = ledger.tick(db), geometries.register(db, request.geometry)
+    if request.beside and request.turn:  # It is then evicted before the main model's state.
+        now = now._replace(clock=request.turn.clock)
     path, one_off = plan.path, _is_one_off(db, request, now.clock)
     for span in plan.spans:
         written = files.get((span.start, span.stop))
@@ -318,7 +358,10 @@ def _record(
 
     if not one_off:
         holding.note_conversation(db, path)
-    if request.session is None:
+    if request.beside:
+        name = revision = entry = None
+        holding.record_draft(db, path, request.user, request.turn, now)
+    elif request.session is None:
         name, revision, entry = None, None, _record_unnamed(db, request, path, now)
     else:
         name = plan.session.name if plan.session else sessions.free_name(db, request.user, request.session)
@@ -344,12 +387,15 @@ def _record(
     detail = _LOST_RACE if plan.unwritten(files) else plan.detail
     is_whole = path.length >= request.stop and length >= max(request.checkpoints, default=0)
     saved = Saved(length, new_tokens, size, revision, "" if is_whole else detail, name)
-    return saved, Protected(path.last_id, path.length, entry)
+    kept = _main_path(db, request) if request.beside else path
+    return saved, Protected(kept.last_id, kept.length, entry)
 
 
 def _is_one_off(db: Db, request: SaveRequest, clock: int) -> bool:
     """A turn's own earlier saves do not make its prompt a conversation."""
     turn = request.turn
+    if request.beside:
+        return all(segment.one_off for segment in _main_path(db, request).segments[-1:])
     if request.session is not None or request.owner == SHARED or (turn and turn.continues):
         return False
     return not entries.extends_recent_prompt(

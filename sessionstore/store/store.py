@@ -172,6 +172,7 @@ class Store:
         shared: bool = False,
         turn: TurnStart | None = None,
         checkpoints: Mapping[int, Arrays] | None = None,
+        beside: Geometry | None = None,
     ) -> Saved:
         """Store the rows that are missing, and move a session to these tokens. All of it is on the disk on return.
 
@@ -190,6 +191,8 @@ class Store:
                 `if_revision`, the save makes a branch with a name of its own.
             checkpoints: For a checkpointed geometry, the arrays that hold the state after so many tokens, by
                 position.
+            beside: For a draft model's state, the main model's geometry, whose state of this turn is saved already.
+                It never evicts that, counts as no session, and goes when the turn's session is deleted.
 
         Returns:
             How far the tokens can now be resumed, and why not further if a limit was met.
@@ -215,6 +218,8 @@ class Store:
             raise InvalidInput(
                 "messages, metadata and if_revision belong to a session; name one with session="
             )
+        if beside is not None and (not isinstance(beside, Geometry) or session is not None or shared):
+            raise InvalidInput("beside takes a Geometry, and goes with neither session nor shared")
         request = save.SaveRequest(
             geometry,
             ids,
@@ -228,6 +233,7 @@ class Store:
             if_revision=_optional(if_revision, "if_revision"),
             turn=turn,
             checkpoints=taken,
+            beside=beside,
         )
         with self.folder.doing("save to") as folder:
             saved = save.save(folder, request)

@@ -23,6 +23,7 @@ from sessionstore.engine.speculation.lookup import Lookup
 from sessionstore.runtime import turn
 from sessionstore.runtime.requests import Request, Sampling
 from tests.support.models import FAMILIES, PROMPT, REAL, TINY, script_reply, tiny_copy
+from tests.support.state import flip
 from tests.support.tools import object_of
 
 SECRET = list(range(200, 240))
@@ -316,6 +317,62 @@ def test_a_draft_model_changes_no_bit_and_resumes_from_the_store(family, draft, 
     assert starts[0] >= result.cached_tokens - 1 > 50 and len(store.sessions()) == 1
     store.delete("s")
     assert store.stats().bytes == 0
+
+
+@pytest.fixture
+def pair(tmp_path, store, other_store):
+    """Engines with and without a draft model, on two stores."""
+    folder, small = (
+        tiny_copy(name, tmp_path / name, ends=False, max_position_embeddings=1024)
+        for name in ("qwen3", "llama")
+    )
+    return take_every_guess(Engine.load(folder, store=store, draft=small)), Engine.load(
+        folder, store=other_store, draft="off"
+    )
+
+
+def say(engine, text="More"):
+    return Chat(engine, "s").say(text, max_tokens=20, temperature=2.0, seed=1)
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("share", [0.5, 1.25, 2.2])
+@pytest.mark.parametrize("limit", ["max_bytes", "max_user_bytes"])
+def test_a_draft_model_takes_no_room_from_its_conversation(pair, limit, share, is_pinned):
+    size, kept = 180 * pair[0].geometry.bytes_per_token, []
+    for engine in pair:
+        say(engine, "hello there " * 20)
+        if is_pinned:
+            engine.store.pin("s")
+        engine.store.limits(**{limit: int(share * size)})
+        warnings = [say(engine).warning for _ in range(3)]
+        kept.append((warnings, engine.store.session("s").cached_tokens, engine.store.stats().pinned_bytes))
+        assert engine.store.verify().ok
+    assert kept[0] == kept[1]
+    assert pair[0].store.stats().tokens_written <= 2 * pair[1].store.stats().tokens_written
+
+
+def test_a_draft_model_counts_as_no_session_and_spares_the_write_budget(pair):
+    engine, prompts = pair[0], [[10 + number] * 50 for number in range(5)]
+    store, small = engine.store, engine.backend.speculator.model.model.geometry
+    store.limits(max_sessions=4)
+    for prompt in prompts[:4]:
+        engine.generate(prompt, max_tokens=20, temperature=2.0, seed=1)
+    assert [store.match(each, prompt) for prompt in prompts[:4] for each in (engine.geometry, small)] == [
+        50
+    ] * 8
+    assert store.stats().misses == 4
+    store.limits(max_daily_write_bytes=store.stats().bytes_written * 3 // 2)
+    assert not engine.generate(prompts[4], max_tokens=20, temperature=2.0, seed=1).warning
+    assert store.match(small, prompts[4]) == 0
+
+
+def test_a_draft_model_that_is_overwritten_costs_no_turn(pair, tmp_path):
+    assert say(pair[0]).tokens == say(pair[1]).tokens
+    for weights in (tmp_path / "llama").glob("*.safetensors"):
+        flip(weights, -1)
+    assert say(pair[0]).tokens == say(pair[1]).tokens and len(pair[0].store.session("s").messages) == 4
+    assert pair[0].backend.speculator.model._is_lost
 
 
 def test_a_real_draft_model_is_mostly_right():
