@@ -50,12 +50,14 @@ class Dots(abc.ABC):
     def zero_code(self) -> int:
         return 8 if self.bits == 4 else 0
 
+    def offset_of_weights(self, column: int, step: int) -> int:
+        return 2 * PANEL + 4 * (step * self.bits // 8 * PANEL + column)
+
     def weights(self, builder: Builder, block: Value, column: int, step: int) -> Value:
-        line, half = divmod(step, 8 // self.bits)
-        codes = read(builder, self.bytes, block, 2 * PANEL + 4 * (line * PANEL + column))
+        codes = read(builder, self.bytes, block, self.offset_of_weights(column, step))
         if self.bits == 8:
             return codes
-        return builder.and_(builder.lshr(codes, filled(self.bytes, 4 * half)), filled(self.bytes, 15))
+        return builder.and_(builder.lshr(codes, filled(self.bytes, 4 * (step % 2))), filled(self.bytes, 15))
 
     def inputs(self, builder: Builder, address: Value, step: int) -> Any:
         word = read(builder, I32, address, self._offset(step))

@@ -38,7 +38,7 @@ from sessionstore.engine.kernels.source.language import (
 from sessionstore.engine.kernels.source.vectors import ROUNDER
 from sessionstore.engine.kernels.target import Target
 
-_FETCH_AHEAD = 4096
+_BLOCKS_AHEAD = 4
 _SCALES, _OFFSETS = STEPS, STEPS + 1
 
 add_products = linked("integer_tile", 6)
@@ -57,7 +57,16 @@ def _nth(builder: Builder, address: Value, index: Value | int, step: int) -> Val
 
 
 def _unpacking(builder: Builder, cpu: Dots, block: Value) -> Unpacked:
+    """Each line that is read has its like fetched from a later block. All at once, those fetches would stall."""
+    fetched = set()
+
     def unpacked(column: int, part: int) -> Value:
+        line = (cpu.offset_of_weights(column, part) if part < STEPS else 0) // CACHE_LINE
+        if line not in fetched:
+            fetched.add(line)
+            prefetch(
+                builder, block, _BLOCKS_AHEAD * weight_block_bytes(cpu.bits) + line * CACHE_LINE, level=1
+            )
         if part < STEPS:
             return cpu.weights(builder, block, column, part)
         scales = widened(builder, BFLOAT16, block, 2 * column, cpu.lanes)
@@ -113,10 +122,9 @@ def define(module: ir.Module, cpu: Dots) -> ir.Function:
         with cgutils.for_range(builder, blocks) as each:
             block = _nth(builder, panel, each.index, size)
             first_row = _nth(builder, inputs, builder.mul(each.index, rows), cpu.input_bytes)
-            for line in range(0, size, CACHE_LINE):
-                prefetch(builder, block, _FETCH_AHEAD + line)
+            unpacked = _unpacking(builder, cpu, block)
             for first in range(0, PANEL, strip):
-                emit(_unpacking(builder, cpu, block), range(first, first + strip, cpu.lanes), first_row)
+                emit(unpacked, range(first, first + strip, cpu.lanes), first_row)
 
     def one_tile(count: int) -> None:
         for_each_strip(lambda unpacked, columns, x: _tile(builder, cpu, unpacked, columns, x, sums, count))

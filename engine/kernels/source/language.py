@@ -97,15 +97,15 @@ def pointer(builder: Builder, address: Value, kind: Any, offset: Value | int = 0
     return builder.bitcast(byte, kind.as_pointer())
 
 
-def prefetch(builder: Builder, address: Value, offset: Value | int) -> None:
-    """Into the second-level cache. Any address is harmless."""
+def prefetch(builder: Builder, address: Value, offset: Value | int, level: int = 2) -> None:
+    """Into the cache of that level. Any address is harmless."""
     call(
         builder,
         "llvm.prefetch.p0",
         ir.VoidType(),
         pointer(builder, address, I8, offset),
         I32(0),
-        I32(2),
+        I32(4 - level),
         I32(1),
     )
 
