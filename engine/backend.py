@@ -131,7 +131,7 @@ class EngineBackend:
             raise InvalidInput(f"token id {highest:,} is outside the vocabulary of {family.vocabulary:,}")
         if not family.media_tokens.isdisjoint(ids):
             raise InvalidInput(
-                "the prompt holds an image or a video; the engine runs only this model's text part"
+                "the prompt holds an image, a video or a sound; the engine runs only this model's text part"
             )
         return Prompt(ids, self._geometry_of(stored), lambda: spans, settings=settings)
 

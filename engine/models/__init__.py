@@ -5,9 +5,13 @@ from typing import Any
 from sessionstore.engine.models.decoder import Family
 from sessionstore.engine.models.deepseek import DeepseekV2, DeepseekV3
 from sessionstore.engine.models.gemma3 import Gemma3
+from sessionstore.engine.models.gemma4 import Gemma4
 from sessionstore.engine.models.glm import GlmMoeDsa
 from sessionstore.engine.models.lfm2 import Lfm2
+from sessionstore.engine.models.lfm2_moe import Lfm2Moe
+from sessionstore.engine.models.lfm3 import Lfm3
 from sessionstore.engine.models.llama import Llama
+from sessionstore.engine.models.ministral3 import Ministral3
 from sessionstore.engine.models.mistral import Mistral
 from sessionstore.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL
 from sessionstore.engine.models.qwen3_5 import Qwen35, Qwen35Moe
@@ -25,8 +29,12 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_5_moe_text": Qwen35Moe,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
     "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
+    "lfm3": Lfm3,
     "mistral": Mistral,
+    "ministral3": Ministral3,
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
     "glm_moe_dsa": GlmMoeDsa,
@@ -37,7 +45,9 @@ _TEXT_PARTS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "lfm2_vl": "lfm2",
+    "lfm3_vl": "lfm3",
     "mistral3": "mistral",
 }
 

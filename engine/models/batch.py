@@ -44,7 +44,11 @@ class Chunk:
 
 
 class Batch:
-    def __init__(self, chunks: Sequence[Chunk], kernels: Kernels, recurrent_shapes: Shapes) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], embedded: Floats, kernels: Kernels, recurrent_shapes: Shapes
+    ) -> None:
+        self.embedded = embedded
+        """The first layer's input."""
         edges = itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         self.chunks = list(zip(chunks, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
         """Each with its rows among the batch's."""
@@ -52,6 +56,23 @@ class Batch:
         """For each chunk, the positions that sparse attention is kept to; None for all."""
         self._kernels, self._recurrent_shapes = kernels, recurrent_shapes
         self._angles: dict[Rope, tuple[Floats, Floats]] = {}
+
+    @functools.cached_property
+    def tokens(self) -> list[int]:
+        return [token for chunk, _ in self.chunks for token in chunk.tokens]
+
+    @property
+    def rows_with_logits(self) -> list[int]:
+        return [row for chunk, own in self.chunks for row in range(own.stop - chunk.logit_rows, own.stop)]
+
+    def for_logits(self) -> "Batch":
+        """Only those rows, for layers that keep no state."""
+        ends = [
+            Chunk(chunk.tokens[-count:], chunk.stop - count, chunk.state)
+            for chunk, _ in self.chunks
+            if (count := chunk.logit_rows)
+        ]
+        return Batch(ends, self.embedded[self.rows_with_logits], self._kernels, self._recurrent_shapes)
 
     def angles(self, rope: Rope) -> tuple[Floats, Floats]:
         """The cosines and the sines of the batch's positions."""

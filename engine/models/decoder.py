@@ -18,11 +18,22 @@ from sessionstore.store.geometry import MAX_PLANES, Geometry, Shapes
 
 Attention = Callable[[Floats, Batch], Floats]
 """Whatever mixes tokens in a layer, which may be a convolution or a recurrence too."""
+Activation = Callable[[Floats, Floats], Floats]
+"""Of a gate, and the values that it lets through."""
 
 # Where the files keep a decoder and its head, alone or inside a multimodal model.
 _BODIES = {"model": "", "model.language_model": "", "language_model.model": "language_model."}
-_NOT_FOR_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
-_MEDIA_TOKENS = ("image_token_id", "image_token_index", "video_token_id")
+_NOT_FOR_TEXT = (
+    "visual.",
+    "vision_tower.",
+    "audio_tower.",
+    "embed_vision.",
+    "embed_audio.",
+    "multi_modal_projector.",
+    "mtp.",
+)
+_MEDIA_TOKENS = ("image_token_id", "image_token_index", "video_token_id", "audio_token_id")
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class Layer(NamedTuple):
@@ -30,6 +41,14 @@ class Layer(NamedTuple):
     attention: Attention
     mlp_norm: Linear
     mlp: Linear
+    finish: Attention | None = None
+    """What it does last to the sum of its input and its blocks."""
+
+    def followed_by(self, after_attention: Linear, after_mlp: Linear) -> "Layer":
+        return self._replace(
+            attention=lambda x, batch: after_attention(self.attention(x, batch)),
+            mlp=lambda x: after_mlp(self.mlp(x)),
+        )
 
 
 class Family(abc.ABC):
@@ -46,11 +65,15 @@ class Family(abc.ABC):
     """It is 1 where a norm's weights are stored as their difference from 1."""
     final_norm = "norm"
     embedding_scale = 1.0
+    logit_cap = 0.0
+    """If it is set, logits are squeezed between it and its negative."""
     rope: Rope
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.layers = config.size("num_hidden_layers", high=MAX_PLANES // 3)
+        self.stateful_layers = self.layers
+        """Those after them keep no state, so they run only for tokens whose logits are wanted."""
         self.hidden = config.size("hidden_size")
         self.heads = config.size("num_attention_heads")
         self.vocabulary = config.size("vocab_size")
@@ -60,7 +83,7 @@ class Family(abc.ABC):
         self.mlp_bias = config.flag("mlp_bias", False)
         config.choice("hidden_act", "silu")
         self.media_tokens = frozenset(config.values.get(key) for key in _MEDIA_TOKENS)
-        """Ids that stand for an image or a video."""
+        """Ids that stand for an image, a video or a sound."""
         # The context changes no state, so it is kept out of the identity.
         self._context = Config(config.values).size("max_position_embeddings", 2048)
 
@@ -86,6 +109,9 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def attention(self, weights: Weights, layer: int) -> Attention: ...
+
+    def all_layers(self, body: Weights) -> list[Layer]:
+        return [self.layer(body / "layers" / index, index) for index in range(self.layers)]
 
     def layer(self, weights: Weights, layer: int) -> Layer:
         return Layer(
@@ -125,7 +151,7 @@ class Family(abc.ABC):
         )
 
 
-def gated(gate_and_up: Linear, activation: Callable[[Floats, Floats], Floats], down: Linear) -> Linear:
+def gated(gate_and_up: Linear, activation: Activation, down: Linear) -> Linear:
     def mlp(x: Floats) -> Floats:
         both = gate_and_up(x)
         width = both.shape[1] // 2
@@ -135,11 +161,21 @@ def gated(gate_and_up: Linear, activation: Callable[[Floats, Floats], Floats], d
 
 
 def gated_mlp(
-    weights: Weights, hidden: int, width: int, *, bias: bool = False, always_used: bool = True
+    weights: Weights,
+    hidden: int,
+    width: int,
+    names: tuple[str, str, str] = MLP_NAMES,
+    *,
+    activation: Activation | None = None,
+    bias: bool = False,
+    always_used: bool = True,
 ) -> Linear:
-    gate_and_up = weights.linear(hidden, gate_proj=width, up_proj=width, bias=bias, always_used=always_used)
-    down = weights.linear(width, down_proj=hidden, bias=bias, always_used=always_used)
-    return gated(gate_and_up, weights.kernels.swiglu, down)
+    """The activation is SwiGLU unless another is given."""
+    gate_and_up = weights.linear(
+        hidden, bias=bias, always_used=always_used, **dict.fromkeys(names[:2], width)
+    )
+    down = weights.linear(width, bias=bias, always_used=always_used, **{names[2]: hidden})
+    return gated(gate_and_up, activation or weights.kernels.swiglu, down)
 
 
 class Decoder:
@@ -148,7 +184,7 @@ class Decoder:
         prefix = next((name for name in _BODIES if f"{name}.embed_tokens.weight" in weights), "model")
         body, head, hidden = weights / prefix, replace(weights, prefix=_BODIES[prefix]), family.hidden
         self._embeddings = body.tensor("embed_tokens.weight", family.vocabulary, hidden)
-        self._layers = [family.layer(body / "layers" / index, index) for index in range(family.layers)]
+        self._layers = family.all_layers(body)
         self._norm = family.norm(body, family.final_norm, hidden)
         if family.tied and "lm_head.weight" not in head:
             self._head = body.precise.linear(hidden, embed_tokens=family.vocabulary)
@@ -159,18 +195,21 @@ class Decoder:
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Add the chunks' rows to their states. Returns the rows of logits that they want, in order."""
-        batch = Batch(chunks, self._kernels, self._recurrent_shapes)
-        x = widen(self._embeddings[[token for chunk in chunks for token in chunk.tokens]])
-        x *= np.float32(self.family.embedding_scale)
-        wanted = [
-            row for chunk, rows in batch.chunks for row in range(rows.stop - chunk.logit_rows, rows.stop)
-        ]
-        for layer in self._layers:
+        family, tokens = self.family, [token for chunk in chunks for token in chunk.tokens]
+        embedded = widen(self._embeddings[tokens]) * np.float32(family.embedding_scale)
+        batch, x = Batch(chunks, embedded, self._kernels, self._recurrent_shapes), embedded.copy()
+        for done, layer in enumerate(self._layers, start=1):
             x += layer.attention(layer.attention_norm(x), batch)
-            if layer is self._layers[-1]:
+            if done == family.stateful_layers and len(wanted := batch.rows_with_logits) < len(x):
                 # The state is complete by now, and the rest serves only the logits.
                 if not wanted:
-                    return np.empty((0, self.family.vocabulary), np.float32)
-                x = x[wanted]
+                    return np.empty((0, family.vocabulary), np.float32)
+                x, batch = x[wanted], batch.for_logits()
             x += layer.mlp(layer.mlp_norm(x))
-        return self._head(self._norm(x))
+            if layer.finish:
+                x = layer.finish(x, batch)
+        logits = self._head(self._norm(x))
+        if cap := np.float32(family.logit_cap):
+            # This is cap × tanh(logits / cap). NumPy's tanh differs between CPUs.
+            return (2 * self._kernels.sigmoid(logits * (2 / cap)) - 1) * cap
+        return logits

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessionstore.engine.kernels.reference import Floats, Linear, top_k
-from sessionstore.engine.models.decoder import gated, gated_mlp
+from sessionstore.engine.models.decoder import MLP_NAMES, Activation, gated, gated_mlp
 from sessionstore.engine.models.weights import Weights
 from sessionstore.errors import ModelError
 
@@ -22,10 +22,13 @@ class Routing:
     width: int
     normalised: bool
     sigmoid: bool = False
-    """Scores by sigmoid, with a learnt bias that sways only the choice; else by softmax."""
+    """Scores by sigmoid; else by softmax."""
+    bias_name: str | None = "gate.e_score_correction_bias"
+    """With sigmoid, a learnt bias that sways only the choice."""
     groups: int = 1
     groups_per_token: int = 1
     scale: float = 1.0
+    epsilon: float = 1e-20
 
     def __post_init__(self) -> None:
         in_reach = self.experts // self.groups * self.groups_per_token
@@ -36,61 +39,68 @@ class Routing:
             )
 
 
-def routed_mlp(weights: Weights, hidden: int, routing: Routing) -> Linear:
-    route, kernels = _router(weights, hidden, routing), weights.kernels
-    experts = _experts(weights / "experts", hidden, routing)
+def routed_mlp(
+    weights: Weights, hidden: int, routing: Routing, names: tuple[str, str, str] = MLP_NAMES
+) -> Linear:
+    gate, kernels = weights.unquantised.linear(hidden, gate=routing.experts), weights.kernels
+    bias = (
+        weights.vector(routing.bias_name, routing.experts) if routing.sigmoid and routing.bias_name else None
+    )
+    score = kernels.sigmoid if routing.sigmoid else kernels.softmax
+    mix = mixture(weights / "experts", hidden, routing, kernels.swiglu, names)
+    return lambda x: mix(x, choose(routing, score(gate(x)), bias))
 
-    def mlp(x: Floats) -> Floats:
-        chosen, shares = route(x)
-        total = np.zeros_like(x)
+
+def choose(routing: Routing, scores: Floats, bias: Floats | None = None) -> Choice:
+    merit = scores if bias is None else scores + bias
+    if routing.groups_per_token < routing.groups:
+        grouped = merit.reshape(len(scores), routing.groups, -1)
+        leaders = np.sort(grouped, axis=-1)[..., -2 if routing.sigmoid else -1 :].sum(axis=-1)
+        is_open = np.zeros(leaders.shape, bool)
+        np.put_along_axis(is_open, top_k(leaders, routing.groups_per_token), True, axis=-1)
+        merit = np.where(is_open[..., None], grouped, -np.inf).reshape(len(scores), -1)
+    chosen = top_k(merit, routing.per_token)
+    shares = np.take_along_axis(scores, chosen, axis=-1)
+    if routing.normalised:
+        # Unlike sum, this adds in a fixed order.
+        shares /= shares.cumsum(axis=-1)[:, -1:] + np.float32(routing.epsilon)
+    return chosen, shares * np.float32(routing.scale)
+
+
+def mixture(
+    weights: Weights,
+    hidden: int,
+    routing: Routing,
+    activation: Activation,
+    names: tuple[str, str, str] = MLP_NAMES,
+) -> Callable[[Floats, Choice], Floats]:
+    """A model has tensors for each expert, or two that hold them all."""
+    count, width = routing.experts, routing.width
+    if "gate_up_proj" in weights:
+        stacked = (
+            weights.tensor("gate_up_proj", count, 2 * width, hidden),
+            weights.tensor("down_proj", count, hidden, width),
+        )
+        experts = [
+            gated(
+                weights.product(f"{number}.gate_up_proj", [up], always_used=False),
+                activation,
+                weights.product(f"{number}.down_proj", [down], always_used=False),
+            )
+            for number, (up, down) in enumerate(zip(*stacked, strict=True))
+        ]
+    else:
+        experts = [
+            gated_mlp(weights / number, hidden, width, names, activation=activation, always_used=False)
+            for number in range(count)
+        ]
+
+    def mix(x: Floats, choice: Choice) -> Floats:
+        (chosen, shares), total = choice, np.zeros_like(x)
         for expert in sorted(set(chosen.ravel().tolist())):
             # Each token then sums its experts in one fixed order.
             tokens, slots = np.nonzero(chosen == expert)
-            kernels.mix(total, tokens, shares[tokens, slots], experts[expert](x[tokens]))
+            weights.kernels.mix(total, tokens, shares[tokens, slots], experts[expert](x[tokens]))
         return total
 
-    return mlp
-
-
-def _experts(weights: Weights, hidden: int, routing: Routing) -> list[Linear]:
-    """A model has tensors for each expert, or two that hold them all."""
-    count, width, kernels = routing.experts, routing.width, weights.kernels
-    if "gate_up_proj" not in weights:
-        return [gated_mlp(weights / number, hidden, width, always_used=False) for number in range(count)]
-    stacked = (
-        weights.tensor("gate_up_proj", count, 2 * width, hidden),
-        weights.tensor("down_proj", count, hidden, width),
-    )
-    return [
-        gated(
-            weights.product(f"{number}.gate_up_proj", [up], always_used=False),
-            kernels.swiglu,
-            weights.product(f"{number}.down_proj", [down], always_used=False),
-        )
-        for number, (up, down) in enumerate(zip(*stacked, strict=True))
-    ]
-
-
-def _router(weights: Weights, hidden: int, routing: Routing) -> Callable[[Floats], Choice]:
-    gate, kernels = weights.unquantised.linear(hidden, gate=routing.experts), weights.kernels
-    bias = (
-        weights.vector("gate.e_score_correction_bias", routing.experts) if routing.sigmoid else np.float32(0)
-    )
-
-    def route(x: Floats) -> Choice:
-        scores = kernels.sigmoid(gate(x)) if routing.sigmoid else kernels.softmax(gate(x))
-        merit = scores + bias
-        if routing.groups_per_token < routing.groups:
-            grouped = merit.reshape(len(x), routing.groups, -1)
-            leaders = np.sort(grouped, axis=-1)[..., -2 if routing.sigmoid else -1 :].sum(axis=-1)
-            is_open = np.zeros(leaders.shape, bool)
-            np.put_along_axis(is_open, top_k(leaders, routing.groups_per_token), True, axis=-1)
-            merit = np.where(is_open[..., None], grouped, -np.inf).reshape(len(x), -1)
-        chosen = top_k(merit, routing.per_token)
-        shares = np.take_along_axis(scores, chosen, axis=-1)
-        if routing.normalised:
-            # Unlike sum, this adds in a fixed order.
-            shares /= shares.cumsum(axis=-1)[:, -1:] + np.float32(1e-20)
-        return chosen, shares * np.float32(routing.scale)
-
-    return route
+    return mix

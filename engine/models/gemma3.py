@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from sessionstore.engine.kernels.reference import NO_WINDOW, Linear
-from sessionstore.engine.models.decoder import Layer, gated
+from sessionstore.engine.models.decoder import Layer, gated_mlp
 from sessionstore.engine.models.qwen import Qwen3
-from sessionstore.engine.models.rope import Rope
+from sessionstore.engine.models.rope import Rope, rope_of_kind
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
 
@@ -34,17 +34,11 @@ class Gemma3(Qwen3):
         period = config.size("sliding_window_pattern", 6)
         self.global_layers = self.full_attention_layers(lambda layer: (layer + 1) % period == 0)
         published = {"rope_theta": config.values.get("rope_local_base_freq")}
-        self.local_rope = self._rope("sliding_attention", published, 10_000.0)
+        self.local_rope = rope_of_kind(config, "sliding_attention", self.head_dim, 10_000.0, published)
 
     def read_rope(self, config: Config) -> Rope:
         published = {key: config.values.get(key) for key in ("rope_theta", "rope_scaling")}
-        return self._rope("full_attention", published, 1_000_000.0)
-
-    def _rope(self, kind: str, published: dict[str, object], default_theta: float) -> Rope:
-        """Newer configs have the settings of each kind of layer in `rope_parameters`."""
-        by_kind = self.config.values.get("rope_parameters")
-        values = published | {"rope_parameters": by_kind.get(kind) if isinstance(by_kind, dict) else by_kind}
-        return Rope(self.config.section(kind, values), self.head_dim, default_theta, name=kind)
+        return rope_of_kind(config, "full_attention", self.head_dim, 1_000_000.0, published)
 
     def rope_and_window(self, layer: int) -> tuple[Rope, int]:
         return (self.rope, NO_WINDOW) if layer in self.global_layers else (self.local_rope, self.window)
@@ -55,15 +49,7 @@ class Gemma3(Qwen3):
             self.norm(weights, f"{name}_layernorm", self.hidden)
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
-        return Layer(
-            before_attention,
-            lambda x, batch: after_attention(attention(x, batch)),
-            before_mlp,
-            lambda x: after_mlp(mlp(x)),
-        )
+        return Layer(before_attention, attention, before_mlp, mlp).followed_by(after_attention, after_mlp)
 
     def mlp(self, weights: Weights, layer: int) -> Linear:
-        gate_and_up = weights.linear(self.hidden, gate_proj=self.intermediate, up_proj=self.intermediate)
-        return gated(
-            gate_and_up, weights.kernels.geglu, weights.linear(self.intermediate, down_proj=self.hidden)
-        )
+        return gated_mlp(weights, self.hidden, self.intermediate, activation=weights.kernels.geglu)

@@ -6,7 +6,7 @@ import numpy as np
 
 from sessionstore.engine.kernels.reference import Floats, Linear
 from sessionstore.engine.models.batch import Batch
-from sessionstore.engine.models.decoder import Attention, Layer, gated
+from sessionstore.engine.models.decoder import Attention, Layer, gated_mlp
 from sessionstore.engine.models.llama import Llama
 from sessionstore.engine.models.weights import Weights
 from sessionstore.engine.sources.config import Config
@@ -25,6 +25,9 @@ class Lfm2(Llama):
     default_theta = 1_000_000.0
     final_norm = "embedding_norm"
     output_name = "out_proj"
+    head_norm_names = ("q_layernorm", "k_layernorm")
+    mlp_names = ("w1", "w3", "w2")
+    adjusts_mlp_width = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -32,7 +35,7 @@ class Lfm2(Llama):
         self.conv_bias = config.flag("conv_bias", False)
         listed = config.sequence("full_attn_idxs", self.attention_layers)
         self.attention_layers = self.full_attention_layers(lambda layer: layer in listed)
-        if config.flag("block_auto_adjust_ff_dim", True):
+        if self.adjusts_mlp_width and config.flag("block_auto_adjust_ff_dim", True):
             width = int(config.number("block_ffn_dim_multiplier", 1) * (2 * self.intermediate // 3))
             self.intermediate = width + -width % config.size("block_multiple_of", 256)
 
@@ -40,11 +43,6 @@ class Lfm2(Llama):
     def recurrent_shapes(self) -> Shapes:
         others = (layer for layer in range(self.layers) if layer not in self.attention_layers)
         return {f"conv.{layer}": ("float32", (self.taps - 1, self.hidden)) for layer in others}
-
-    def head_norms(self, weights: Weights) -> tuple[Linear, Linear]:
-        return self.norm(weights, "q_layernorm", self.head_dim), self.norm(
-            weights, "k_layernorm", self.head_dim
-        )
 
     def layer(self, weights: Weights, layer: int) -> Layer:
         return Layer(
@@ -55,8 +53,7 @@ class Lfm2(Llama):
         )
 
     def mlp(self, weights: Weights, layer: int) -> Linear:
-        gate_and_up = weights.linear(self.hidden, w1=self.intermediate, w3=self.intermediate)
-        return gated(gate_and_up, weights.kernels.swiglu, weights.linear(self.intermediate, w2=self.hidden))
+        return gated_mlp(weights, self.hidden, self.intermediate, self.mlp_names)
 
     def mixer(self, weights: Weights, layer: int) -> Attention:
         if layer in self.attention_layers:

@@ -14,6 +14,8 @@ class Llama(Family):
     default_theta = 10_000.0
     default_head_dim: int | None = None
     output_name = "o_proj"
+    head_norm_names: tuple[str, ...] = ()
+    """Of the norms of queries and keys, which come before RoPE."""
     has_output_gate = False
     """Whether each head's query is followed by a gate for its output."""
 
@@ -37,8 +39,15 @@ class Llama(Family):
         planes = [Plane(f"{part}.{layer}", shape) for layer in self.attention_layers for part in "kv"]
         return Geometry(model, planes, label=label, checkpointed=bool(self.recurrent_shapes))
 
-    def head_norms(self, weights: Weights) -> tuple[Linear, Linear] | None:
-        """For queries and keys, before RoPE."""
+    def head_norms(self, weights: Weights) -> list[Linear]:
+        return [self.norm(weights, name, self.head_dim) for name in self.head_norm_names]
+
+    def placed_queries(self, queries: Floats, batch: Batch) -> Floats:
+        """What their positions do to them besides RoPE."""
+        return queries
+
+    def head_gate(self, weights: Weights) -> Linear | None:
+        """From the layer's input, one gate for each head's output."""
         return None
 
     def rope_and_window(self, layer: int) -> tuple[Rope | None, int]:
@@ -54,6 +63,7 @@ class Llama(Family):
             heads * width, bias=self.output_bias, always_used=True, **{self.output_name: self.hidden}
         )
         norms, (rope, window) = self.head_norms(weights), self.rope_and_window(layer)
+        head_gate = self.head_gate(weights)
         keys, values = f"k.{layer}", f"v.{layer}"
 
         def attend(x: Floats, batch: Batch) -> Floats:
@@ -71,7 +81,10 @@ class Llama(Family):
                 q = q.copy()  # The kernels take contiguous queries.
             batch.keep(keys, k)
             batch.keep(values, v)
-            mixed = batch.attend(q, {keys: width}, values, self.scale, window).reshape(len(x), -1)
+            mixed = batch.attend(self.placed_queries(q, batch), {keys: width}, values, self.scale, window)
+            if head_gate:
+                mixed *= kernels.sigmoid(head_gate(x))[..., None]
+            mixed = mixed.reshape(len(x), -1)
             if self.has_output_gate:
                 mixed *= kernels.sigmoid(qkv[:, 1 : 2 * heads : 2].copy().reshape(len(x), -1))
             return output(mixed)

@@ -20,9 +20,7 @@ class Qwen2(Llama):
 
 class Qwen3(Llama):
     default_head_dim: int | None = 128
-
-    def head_norms(self, weights: Weights) -> tuple[Linear, Linear]:
-        return self.norm(weights, "q_norm", self.head_dim), self.norm(weights, "k_norm", self.head_dim)
+    head_norm_names = ("q_norm", "k_norm")
 
 
 class Qwen3Moe(Qwen3):

@@ -26,10 +26,12 @@ class Rope:
         if settings.values["rope_type"] in ("dynamic", "longrope", "su"):
             kind = settings.values["rope_type"]
             raise ModelError(f"{kind} RoPE depends on the total length, so its state cannot be resumed")
-        self.kind = settings.choice("rope_type", "default", "linear", "llama3", "yarn", "mrope")
-        if partial:
+        self.kind = settings.choice(
+            "rope_type", "default", "linear", "llama3", "yarn", "mrope", "proportional"
+        )
+        if partial and self.kind != "proportional":
             width = int(width * min(1, settings.number("partial_rotary_factor", 1)))
-        else:
+        elif self.kind != "proportional":
             settings.choice("partial_rotary_factor", 1.0)
         theta = settings.number("rope_theta", default_theta)
         if width % 2 or not width or theta <= 1:
@@ -52,6 +54,9 @@ class Rope:
             elif self.kind == "yarn":
                 kept = self._yarn(config, width, theta)
             frequencies = frequencies / self.factor * (1 - kept) + frequencies * kept
+        if self.kind == "proportional":  # Only the quickest pairs turn.
+            frequencies = frequencies / (settings.number("factor", 1) or 1)
+            frequencies[int(settings.number("partial_rotary_factor", 1) * width // 2) :] = 0
         self._frequencies = frequencies.astype(np.float32)
         self._blocks: dict[int, Floats] = {}
 
@@ -102,3 +107,12 @@ class Rope:
                 np.float32
             )
         return self._blocks[index]
+
+
+def rope_of_kind(
+    config: Config, kind: str, width: int, default_theta: float, published: dict[str, object] | None = None
+) -> Rope:
+    """For one kind of layer, whose settings are in `rope_parameters` or, in older configs, are those `published`."""
+    by_kind = config.values.get("rope_parameters")
+    own = {"rope_parameters": by_kind.get(kind) if isinstance(by_kind, dict) else by_kind}
+    return Rope(config.section(kind, (published or {}) | own), width, default_theta, name=kind)

@@ -90,11 +90,13 @@ def test_with_a_real_model_a_hit_equals_a_miss(store, weights, kv_type):
 def test_the_sums_are_those_that_the_kernels_version_names():
     """Stored state is trusted by this name. If this fails, a sum has changed, and so must the version."""
     windowed_or_hybrid = ["gemma3", "lfm2", "mistral", "qwen3.5", "qwen3.5-moe"]
-    earlier = [family for family in FAMILIES if family != "smollm3"]
+    newest = ["gemma4", "lfm2-moe", "lfm3", "ministral3"]
+    earlier = [family for family in FAMILIES if family not in ("smollm3", *newest)]
     others = [family for family in earlier if family not in windowed_or_hybrid]
     assert bits.digest(others) == "numba-1 869d595d7a685ae5"
     assert bits.digest(windowed_or_hybrid) == "numba-1 590ad9ca5ada448d"
     assert bits.digest(["smollm3"]) == "numba-1 2e2159fcef08d6da"
+    assert bits.digest(newest) == "numba-1 b81f1e9443372b38"
     assert [bits.digest(earlier, *pair) for pair in QUANTISED] == [
         "numba-1 eb010efde72306f0",
         "numba-1 4d5dab296e76d56b",

@@ -61,6 +61,21 @@ def test_mla_keeps_the_latent_and_index_rows_only_where_there_is_an_index(tmp_pa
     assert sum(plane.row_bytes for plane in geometry.planes if not plane.name.startswith("index")) == 179_712
 
 
+def test_gemma_4_keeps_shared_rows_once_and_runs_the_layers_that_borrow_them_only_for_logits(cached_kernels):
+    model, rows = Engine.load(TINY / "gemma4").model, []
+    assert [(plane.name, plane.shape[1]) for plane in model.geometry.planes][::2] == [
+        ("k.0", 10),
+        ("k.1", 16),
+        ("k.2", 10),
+    ]
+    attend = model.kernels.attend
+    model.kernels.attend = lambda queries, *rest: rows.append(len(queries)) or attend(queries, *rest)
+    state = model.geometry.allocate(len(PROMPT))
+    model.forward([Chunk(PROMPT[:50], 0, state, wants_logits=False)])
+    model.forward([Chunk(PROMPT[50:], 50, state)])
+    assert rows == [50, 50, 50, 25, 25, 25, 1, 1]
+
+
 def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
     folder = tiny_copy("qwen3-moe", tmp_path / "moe")
     numpy_dtype("bfloat16")  # teaches NumPy the name
@@ -92,7 +107,10 @@ def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 16}, "sliding_attention layers"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ("llama", {"model_type": "mamba2"}, "llama.cpp runs others"),
-        ("llama", {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ("llama", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 4}, "no rows to share"),
+        ("gemma4", {"per_layer_config": {"1": {"head_dim": 16}}}, "the same heads"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3.5", {"layer_types": ["linear_attention"]}, "for each layer"),

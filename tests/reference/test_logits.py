@@ -37,7 +37,7 @@ def test_the_recorded_logits_are_those_of_transformers(family):
 @pytest.mark.parametrize(
     ("family", "is_published_form"),
     [(name, True) for name in [*FAMILIES, *tiny.FURTHER_CONFIGS]]
-    + [("qwen3.5-moe", False), ("gemma3-vision", False)],
+    + [("qwen3.5-moe", False), ("gemma3-vision", False), ("lfm2-moe", False), ("lfm3", False)],
 )
 def test_a_newly_saved_checkpoint_agrees_over_a_long_context(family, is_published_form, tmp_path):
     tiny.make(family, tmp_path / family, save_original_format=is_published_form)

@@ -93,6 +93,28 @@ GEMMA3 = {
 }
 LFM2 = {"model_type": "lfm2", **GQA, "num_hidden_layers": 3, "norm_eps": 0.01, "block_multiple_of": 10}
 MISTRAL = {"model_type": "mistral", **GQA, "head_dim": 10, "rope_theta": 1e5}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    **GQA,
+    "head_dim": 10,
+    "global_head_dim": 16,
+    "sliding_window": 20,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 6,
+}
+LFM2_MOE = {
+    "model_type": "lfm2_moe",
+    **GQA,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 7,
+}
+LFM3 = {"model_type": "lfm3", **GQA, "head_dim": 12, "sliding_window": 20, "pad_token_id": 0}
+MINISTRAL3 = MISTRAL | {
+    "model_type": "ministral3",
+    "rope_parameters": YARN
+    | {"rope_theta": 1e5, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5},
+}
 
 # In the spellings of the published configs.
 CONFIGS = {
@@ -221,6 +243,24 @@ CONFIGS = {
     },
     "lfm2": LFM2 | {"full_attn_idxs": [1], "block_ff_dim": 50, "rope_theta": 1e5},
     "mistral": MISTRAL | {"sliding_window": 33},
+    "gemma4": GEMMA4
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+        ],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 3.0,
+    },
+    "lfm2-moe": LFM2_MOE
+    | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": LFM3 | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "conv", "full_attention"]},
+    "ministral3": MINISTRAL3,
 }
 # Other checkpoints and spellings of the same families, which only the tests with torch make.
 FURTHER_CONFIGS = {
@@ -271,6 +311,36 @@ FURTHER_CONFIGS = {
         "vision_config": SIGLIP | {"model_type": "pixtral", "head_dim": 4, "image_size": 8},
         "text_config": COMMON | MISTRAL | {"sliding_window": None},
     },
+    "gemma4-moe": {key: value for key, value in GEMMA4.items() if key != "global_head_dim"}
+    | {
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "per_layer_config": {"01": {"head_dim": 16, "num_key_value_heads": 1}},
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 7,
+    },
+    "gemma4-vision": {
+        "model_type": "gemma4",
+        "vision_config": SIGLIP | {"head_dim": 4, "num_key_value_heads": 2, "position_embedding_size": 4},
+        "text_config": COMMON | GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    },
+    "lfm2-moe-unbiased": LFM2_MOE
+    | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 0, "use_expert_bias": False},
+    "lfm3-vision": {
+        "model_type": "lfm3_vl",
+        "projector_hidden_size": 8,
+        "vision_config": SIGLIP | {"num_key_value_heads": 2},
+        "text_config": COMMON
+        | LFM3
+        | {"num_hidden_layers": 6, "use_sandwich_norm": False, "use_attention_gate": False},
+    },
+    "ministral3-vision": {
+        "model_type": "mistral3",
+        "vision_config": SIGLIP | {"model_type": "pixtral", "head_dim": 4, "image_size": 8},
+        "text_config": COMMON | MINISTRAL3 | {"tie_word_embeddings": True},
+    },
 }
 STORED_AS = {"llama-biased": torch.float32, "qwen2": torch.float16}
 
@@ -290,7 +360,7 @@ def random_model(config):
     )
     # New norms and biases are ones and zeros, and would hide faults.
     for key, tensor in model.state_dict().items():
-        tensor.normal_(1.0 if "norm.weight" in key else 0.0, 0.2)
+        tensor.normal_(1.0 if key.endswith(("norm.weight", "layer_scalar", "scale")) else 0.0, 0.2)
     return model
 
 
