@@ -128,7 +128,7 @@ def against_off(table, model, store):
     servers = [Engine(model, store, CONTEXT) for _ in range(2)]
     for engine, draft in zip(servers, ("off", "lookup"), strict=True):
         engine.backend = EngineBackend(model, store, CONTEXT, serves=True, draft=draft)
-    table.add("four chats at once", "off", *race([CHAT] * 2, CHAT_TOKENS, together, *servers), 0.98)
+    table.add("four chats at once", "off", *race([CHAT] * 4, CHAT_TOKENS, together, *servers), 0.98)
     return plain, {kind: found[1] for kind, found in edits.items()}
 
 
