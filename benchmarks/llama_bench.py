@@ -40,6 +40,8 @@ def theirs(command, setting, work, tokens):
 
 
 def ours(model, ids, work, tokens):
+    model.reset()
+    model.eval(ids[:1])  # llama-bench warms up too.
     if work == "prefill":
         model.reset()
         return tokens / seconds(model.eval, ids[:tokens])
@@ -78,7 +80,6 @@ def run(results, work):
             ggufs = [quantise(wide, kind) for kind in kinds]
             engine = Engine.load(LARGEST, store=store, weights=weights, kv_type="float16")
             model, ids = Ours(engine, 8000 + DECODED), engine.tokenizer.encode(prose())
-            model.eval(ids[:8])  # This reads the weights in.
             for name, command in programs.items():
                 rows += race(
                     results, name, shlex.split(command), weights, ggufs, functools.partial(ours, model, ids)

@@ -104,7 +104,7 @@ class CompiledKernels(Kernels):
 
     def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
         # With few rows, memory is the limit, and one long run for each thread streams best.
-        tasks, outputs = self._threads * (1 if len(x) < 32 else 3), matrix.outputs
+        tasks, outputs = self._threads * (1 if len(x) < 32 else 8), matrix.outputs
         if matrix.packed is not None:
             out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
             if matrix.bits:

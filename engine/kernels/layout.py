@@ -24,7 +24,7 @@ LEAST_SCALE = 1e-30
 """A block with a smaller scale is all zeros, since the inverse could overflow."""
 MOST_INPUT_BYTES = 2 * BLOCK + 8
 """Of a block of quantised inputs, whose layout depends on the CPU."""
-ROW_GROUP = 32
+ROW_GROUP = 64
 """Rows of quantised inputs that lie together, block by block, and share one unpacking of the weights."""
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025
 """GELU's usual approximation with tanh equals x × sigmoid(linear × x + cubic × x³)."""
