@@ -12,7 +12,7 @@ from numba.core import cgutils
 from benchmarks.measure import LARGEST, THREADS, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
-from sessionstore.engine.kernels import target
+from sessionstore.engine.kernels import forms, target
 from sessionstore.engine.kernels.layout import BLOCK, CACHE_LINE, PANEL
 from sessionstore.engine.kernels.source import dots
 from sessionstore.engine.kernels.source.language import F32, I64, call, define_linked, read, write
@@ -59,7 +59,7 @@ def _rate(function, size, turns):
 
 def peaks():
     """Multiply-adds a second of floats and of bytes, in loops that do nothing else, and bytes read a second."""
-    cpu, size = dots.best_for(target.host(), 4), 2**29
+    cpu, size = dots.best_for(target.host(), forms.FOUR_BITS), 2**29
     floats = ir.VectorType(F32, cpu.lanes)
 
     def of_floats(builder, address, turn, sums):
@@ -68,7 +68,7 @@ def peaks():
     def of_bytes(builder, address, turn, sums):
         block = builder.add(address, builder.and_(turn, I64(64)))
         inputs = [read(builder, cpu.bytes, address, 64 * row) for row in range(4)]
-        for step in range(dots.STEPS):
+        for step in range(forms.STEPS):
             weights = [read(builder, cpu.bytes, block, 128 * step + 64 * column + 4) for column in range(2)]
             sums = [
                 cpu.add(builder, each, weights[at % 2], inputs[at // 2], step) for at, each in enumerate(sums)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessionstore.engine.kernels import blocks
+from sessionstore.engine.kernels.forms import Form
 from sessionstore.engine.kernels.layout import (
     BLOCK,
     LANES,
@@ -18,7 +20,6 @@ from sessionstore.engine.kernels.layout import (
     ROW_GROUP,
     SPAN,
     Kernel,
-    weight_block_bytes,
 )
 from sessionstore.engine.kernels.quantisation import Quantised, block_count
 from sessionstore.engine.kernels.reference import (
@@ -49,13 +50,13 @@ class Matrix:
     """A layer's weights: parts of (heads, outputs, inputs), whose outputs lie side by side."""
 
     parts: Sequence[Stored]
-    bits: int | None = None
-    """What the weights are quantised to. They can then be used only once they are packed."""
+    form: Form | None = None
+    """Of quantised weights, which can be used only once they are packed."""
     always_used: bool = True
     packed: Stored | None = None
     """The same as (heads × panels, inputs, PANEL), which is faster and gives the same sums.
 
-    With `bits`, it is (heads × panels, blocks, bytes of a block).
+    With a form, it is (heads × panels, blocks, bytes of a block).
     """
 
     def __post_init__(self) -> None:
@@ -73,7 +74,7 @@ class CompiledKernels(Kernels):
     def __init__(self, workers: WorkerPool) -> None:
         self._workers, self._run, self._threads = workers, workers.run, workers.threads
         self._partials = np.empty(0, np.float32)
-        workers.need_scratch(4 * PANEL * (BLOCK + ROW_GROUP))  # The quantising kernels take no more.
+        workers.need_scratch(4 * PANEL * 2 * ROW_GROUP)  # The quantising kernels take no more.
         self.matrices: dict[str, Matrix] = {}
         """Those to be packed: the quantised ones, and the others if every token reads them."""
 
@@ -83,40 +84,41 @@ class CompiledKernels(Kernels):
     def linear(
         self, name: str, matrices: Sequence[Stored], *, bits: int | None = None, always_used: bool = True
     ) -> Linear:
-        matrix = Matrix([part[None] for part in matrices], bits, always_used)
-        if always_used or bits:
+        matrix = Matrix([part[None] for part in matrices], blocks.form_of(matrices[0], bits), always_used)
+        if always_used or matrix.form:
             self.matrices[name] = matrix
         return lambda x: self._multiply(x, matrix)
 
     def head_linear(self, name: str, matrices: Stored, *, bits: int | None = None) -> Linear:
-        matrix = self.matrices[name] = Matrix([matrices], bits)
+        matrix = self.matrices[name] = Matrix([matrices], blocks.form_of(matrices, bits))
         return lambda x: self._multiply(x, matrix)
 
-    def quantised_panels(self, weights: Stored, bits: int) -> Stored:
+    def quantised_panels(self, weights: Stored, form: Form) -> Stored:
         """Weights (outputs in whole panels, inputs), as `Matrix.packed` holds them."""
-        shape = len(weights) // PANEL, block_count(weights.shape[1]), weight_block_bytes(bits)
-        out = np.zeros(shape, np.uint8)
+        if blocks.are_blocks(weights):
+            return blocks.panels(weights)
+        out = np.zeros((len(weights) // PANEL, block_count(weights.shape[1]), form.block_bytes), np.uint8)
         self._run(Kernel.QUANTISE_WEIGHTS, self._threads, (out, weights), 0, 0, 0.0)
         return out
 
-    def quantised_product(self, x: Floats, weights: Stored, bits: int) -> Floats:
-        return self._multiply(x, Matrix([weights[None]], bits, packed=self.quantised_panels(weights, bits)))
+    def quantised_product(self, x: Floats, weights: Stored, bits: int | None = None) -> Floats:
+        form = blocks.form_of(weights, bits)
+        assert form
+        return self._multiply(x, Matrix([weights[None]], form, packed=self.quantised_panels(weights, form)))
 
     def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
         # With few rows, memory is the limit, and one long run for each thread streams best.
         tasks, outputs = self._threads * (1 if len(x) < 32 else 8), matrix.outputs
         if matrix.packed is not None:
             out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
-            if matrix.bits:
-                shape = *x.shape[1:-1], len(x), matrix.packed.shape[1] * MOST_INPUT_BYTES
-                inputs = self._by_row(
-                    Kernel.QUANTISE_INPUTS, np.empty(shape, np.uint8), x, factor=matrix.bits
-                )
-                self._run(Kernel.INTEGER_LINEAR, tasks, (out, inputs, matrix.packed), 0, 0, matrix.bits)
+            if matrix.form:
+                shape, form = (*x.shape[1:-1], len(x), matrix.packed.shape[1] * MOST_INPUT_BYTES), matrix.form.words
+                inputs = self._by_row(Kernel.QUANTISE_INPUTS, np.empty(shape, np.uint8), x, form)
+                self._run(Kernel.INTEGER_LINEAR, tasks, (out, inputs, matrix.packed, form), 0, 0, 0.0)
             else:
                 self._run(Kernel.PACKED_LINEAR, tasks, (out, x, matrix.packed), 0, 0, 0.0)
             return out[..., :outputs] if outputs % PANEL else out
-        assert not matrix.bits
+        assert not matrix.form
         self._workers.need_scratch(4 * PANEL * x.shape[-1])
         out, first = np.empty((*x.shape[:-1], outputs + PANEL), np.float32), 0
         for part in matrix.parts:  # Each part overwrites the padding of the one before.
@@ -145,10 +147,10 @@ class CompiledKernels(Kernels):
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         return self._by_row(Kernel.RMS_NORM, np.empty(x.shape, np.float32), x, weight, factor=eps)
 
-    def rotate(self, x: Floats, cos: Floats, sin: Floats) -> Floats:
+    def rotate(self, x: Floats, cos: Floats, sin: Floats, adjacent: bool = False) -> Floats:
         turned = 2 * cos.shape[1]
         out = np.empty(x.shape, np.float32) if turned == x.shape[-1] else x.copy()
-        self._by_row(Kernel.ROTATE, out[..., :turned], x[..., :turned], cos, sin)
+        self._by_row(Kernel.ROTATE, out[..., :turned], x[..., :turned], cos, sin, factor=float(adjacent))
         return out
 
     def sigmoid(self, x: Floats) -> Floats:

@@ -22,7 +22,7 @@ SCALE_SEARCH = {8: (128.0, 0.75), 4: (9.0, 0.15)}
 SCALES_TRIED = 16
 LEAST_SCALE = 1e-30
 """A block with a smaller scale is all zeros, since the inverse could overflow."""
-MOST_INPUT_BYTES = 2 * BLOCK + 8
+MOST_INPUT_BYTES = 2 * BLOCK + 12
 """Of a block of quantised inputs, whose layout depends on the CPU."""
 ROW_GROUP = 64
 """Rows of quantised inputs that lie together, block by block, and share one unpacking of the weights."""
@@ -52,15 +52,6 @@ class Kernel(enum.IntEnum):
     QUANTISE_WEIGHTS = 18
     INTEGER_LINEAR = 19
     ATTEND_IN_ORDER = 20
-
-
-def weight_block_bytes(bits: int) -> int:
-    """One block of a quantised panel: a bfloat16 scale for each output, then `bits` lines of PANEL words.
-
-    A word holds one output's codes for four inputs, as the CPUs' dot products take them. At 4 bits the codes are
-    stored plus 8, and the high halves of the bytes hold those of the block's second half.
-    """
-    return 2 * PANEL + 4 * PANEL * bits
 
 
 # The work queue is the int64 array through which the workers share tasks. Its counters only grow, and those that

@@ -54,9 +54,12 @@ def _codes(
     return np.clip(np.rint(np.nan_to_num(blocks * inverses)), lowest, highest)
 
 
-def quantise(x: NDArray[np.float32], scale_type: DTypeLike) -> Quantised:
-    """To 8 bits, with the scale that makes each block's largest value ±127."""
-    blocks = _in_blocks(hadamard(x))
+def quantise(x: NDArray[np.float32], scale_type: DTypeLike, *, transformed: bool = True) -> Quantised:
+    """To 8 bits, with the scale that makes each block's largest value ±127.
+
+    Weights that come quantised were not transformed, so their inputs are not either.
+    """
+    blocks = _in_blocks(hadamard(x) if transformed else x)
     scales = (np.abs(blocks).max(axis=-1) / np.float32(127)).astype(scale_type)
     return Quantised(_codes(blocks, scales, -127, 127).astype(np.int8).reshape(*x.shape[:-1], -1), scales)
 

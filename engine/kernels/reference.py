@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore.engine.kernels import quantisation
+from sessionstore.engine.kernels import blocks, quantisation
 from sessionstore.engine.kernels.layout import GELU_CUBIC, GELU_LINEAR, PANEL
 from sessionstore.engine.kernels.quantisation import Quantised
 
@@ -18,7 +18,7 @@ Floats: TypeAlias = NDArray[np.float32]
 Stored: TypeAlias = NDArray[Any]
 """Weights or state, in the type that they are kept in.
 
-uint16 stands for bfloat16: importing ml_dtypes can take a second.
+uint16 stands for bfloat16: importing ml_dtypes can take a second. Records are the blocks of `blocks.py`.
 """
 Rows: TypeAlias = Stored | Quantised
 """State, by position."""
@@ -33,7 +33,7 @@ _WIDENED_VALUES = 2**18  # Weights are widened in blocks that fit a core's cache
 def widen(values: Stored) -> Floats:
     if values.dtype == np.uint16:
         return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    return values.astype(np.float32, copy=False)
+    return blocks.values(values) if blocks.are_blocks(values) else values.astype(np.float32, copy=False)
 
 
 def first_rows(rows: Rows, stop: int) -> Floats:
@@ -60,14 +60,21 @@ class Kernels:
     ) -> Linear:
         """x @ matrix.T for each (outputs, inputs) matrix, side by side.
 
-        With `bits`, the weights are quantised to that many, and each row of x to 8.
+        With `bits`, the weights are quantised to that many, and each row of x to 8. So is x for weights that come
+        quantised, which must all have one type.
         """
-        step = max(64, _WIDENED_VALUES // matrices[0].shape[1])
+        step = max(64, _WIDENED_VALUES // blocks.width_of(matrices[0]))
         pieces = [
             matrix[first : first + step] for matrix in matrices for first in range(0, len(matrix), step)
         ]
+
+        def plain(x: Floats) -> Floats:
+            return np.concatenate([x @ widen(piece).T for piece in pieces], axis=1)
+
+        if blocks.are_blocks(matrices[0]):
+            return lambda x: plain(quantisation.quantise(x, np.float32, transformed=False).values())
         if not bits:
-            return lambda x: np.concatenate([x @ widen(piece).T for piece in pieces], axis=1)
+            return plain
         weights = functools.cache(
             lambda: [quantisation.quantise_weights(widen(piece), bits) for piece in pieces]
         )
@@ -78,7 +85,7 @@ class Kernels:
 
         return product
 
-    def quantised_product(self, x: Floats, weights: Stored, bits: int) -> Floats:
+    def quantised_product(self, x: Floats, weights: Stored, bits: int | None = None) -> Floats:
         """With weights that are used once, and so are not packed. Their outputs fill whole panels."""
         return self.linear("", [weights], bits=bits)(x)
 
@@ -104,9 +111,13 @@ class Kernels:
         """Over the last axis."""
         return widen(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight)
 
-    def rotate(self, x: Floats, cos: Floats, sin: Floats) -> Floats:
-        """RoPE on the first pairs of x (tokens, heads, width), which are half-split. cos, sin: (tokens, pairs)."""
-        first, second, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
+    def rotate(self, x: Floats, cos: Floats, sin: Floats, adjacent: bool = False) -> Floats:
+        """RoPE on the first pairs of x (tokens, heads, width). cos, sin: (tokens, pairs).
+
+        The pairs come half-split or `adjacent`, and leave half-split.
+        """
+        turned, rest = np.split(x, [2 * cos.shape[1]], axis=-1)
+        first, second = (turned[..., 0::2], turned[..., 1::2]) if adjacent else np.split(turned, 2, axis=-1)
         cos, sin = cos[:, None], sin[:, None]
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 

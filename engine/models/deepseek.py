@@ -95,8 +95,7 @@ class DeepseekV3(Family):
 
     def rotated(self, weights: Weights, x: Floats, batch: Batch) -> Floats:
         """x: (tokens, heads, qk_rope). Whichever way its pairs come, they leave half-split."""
-        halves = np.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1) if self.adjacent_pairs else x
-        return weights.kernels.rotate(halves, *batch.angles(self.rope))
+        return weights.kernels.rotate(x, *batch.angles(self.rope), self.adjacent_pairs)
 
     def attention(self, weights: Weights, layer: int) -> Attention:
         heads, nope, lora, bias = self.heads, self.qk_nope, self.kv_lora, self.attention_bias

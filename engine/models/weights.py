@@ -1,12 +1,14 @@
 """How a model's parts take their tensors from its files."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
-from sessionstore.engine.kernels.layout import PANEL, weight_block_bytes
+from sessionstore.engine.kernels import blocks
+from sessionstore.engine.kernels.layout import PANEL
 from sessionstore.engine.kernels.quantisation import block_count
 from sessionstore.engine.kernels.reference import Floats, Kernels, Linear, Stored, widen
 
@@ -29,10 +31,9 @@ class Footprint:
 
     def add(self, matrices: Sequence[Stored], bits: int | None, *, always_used: bool) -> None:
         size = sum(matrix.nbytes for matrix in matrices)
-        if bits:
-            inputs = matrices[0].shape[-1]
-            outputs = sum(matrix.size for matrix in matrices) // inputs
-            size = outputs * block_count(inputs) * weight_block_bytes(bits) // PANEL
+        if form := blocks.form_of(matrices[0], bits):
+            outputs = sum(matrix.size // matrix.shape[-1] for matrix in matrices)
+            size = outputs * block_count(blocks.width_of(matrices[0])) * form.block_bytes // PANEL
         if always_used:
             self.always_used += size
         else:
@@ -82,6 +83,10 @@ class Weights:
         return lambda x: product(x) + offsets
 
     def product(self, name: str, matrices: Sequence[Stored], *, always_used: bool) -> Linear:
+        runs = [list(run) for _, run in itertools.groupby(matrices, lambda each: each.dtype.names)]
+        if len(runs) > 1:  # Matrices that come quantised in different types cannot share panels.
+            parts = [self.product(f"{name}.{at}", run, always_used=always_used) for at, run in enumerate(runs)]
+            return lambda x: np.concatenate([part(x) for part in parts], axis=1)
         self.footprint.add(matrices, self.bits, always_used=always_used)
         return self.kernels.linear(self.prefix + name, matrices, bits=self.bits, always_used=always_used)
 

@@ -12,8 +12,9 @@ import xxhash
 from sessionstore.common import tensorfile
 from sessionstore.common.units import format_size
 from sessionstore.engine import memory
+from sessionstore.engine.kernels import blocks, forms
 from sessionstore.engine.kernels.compiled import CompiledKernels, Matrix, padded
-from sessionstore.engine.kernels.layout import PANEL, weight_block_bytes
+from sessionstore.engine.kernels.layout import PANEL
 from sessionstore.engine.kernels.quantisation import block_count
 from sessionstore.engine.kernels.reference import Stored, widen
 from sessionstore.engine.kernels.workers import aligned
@@ -31,10 +32,10 @@ _SPARE_DISK_BYTES = 2**30  # The store needs room more than the kernels need spe
 
 def pack(kernels: CompiledKernels, source: Safetensors) -> None:
     """Set each matrix's `packed`: from the cache, or else in memory. Unquantised weights can also do without."""
-    is_quantised = any(matrix.bits for matrix in kernels.matrices.values())
+    is_quantised = any(matrix.form for matrix in kernels.matrices.values())
     header, tensors = tensorfile.make_header(
         {name: _described(matrix) for name, matrix in kernels.matrices.items()},
-        {"quantised by": kernels.version} if is_quantised else {},
+        {"quantised by": kernels.version, "forms": forms.VERSION} if is_quantised else {},
     )
     size = sum(tensor.size for tensor in tensors.values())
     key = xxhash.xxh3_128_hexdigest(source.digest.encode() + header)
@@ -85,8 +86,8 @@ def _dtype(matrix: Matrix) -> np.dtype[np.generic]:
 def _described(matrix: Matrix) -> tuple[str, tuple[int, ...]]:
     heads, _, inputs = matrix.parts[0].shape
     panels = heads * padded(matrix.outputs) // PANEL
-    if matrix.bits:
-        return "uint8", (panels, block_count(inputs), weight_block_bytes(matrix.bits))
+    if matrix.form:
+        return "uint8", (panels, block_count(blocks.width_of(matrix.parts[0])), matrix.form.block_bytes)
     name = next(name for name, held_as in PACKED_TYPES.items() if held_as == _dtype(matrix).name)
     return name, (panels, inputs, PANEL)
 
@@ -94,7 +95,7 @@ def _described(matrix: Matrix) -> tuple[str, tuple[int, ...]]:
 def _pieces(matrix: Matrix, kernels: CompiledKernels, source: Safetensors) -> Iterator[memoryview]:
     """The packed bytes, a few panels at a time, so that a model larger than memory can be packed."""
     (heads, _, inputs), dtype = matrix.parts[0].shape, _dtype(matrix)
-    step = padded(max(1, _PIECE_VALUES // inputs))
+    step = padded(max(1, _PIECE_VALUES // blocks.width_of(matrix.parts[0])))
     for head in range(heads):
         for first in range(0, matrix.outputs, step):
             piece: Stored = np.zeros((padded(min(step, matrix.outputs - first)), inputs), dtype)
@@ -103,8 +104,8 @@ def _pieces(matrix: Matrix, kernels: CompiledKernels, source: Safetensors) -> It
                 rows = part[head, max(0, -offset) : max(0, len(piece) - offset)]
                 piece[max(0, offset) :][: len(rows)] = rows if rows.dtype == dtype else widen(rows)
                 offset += part.shape[1]
-            if matrix.bits:
-                yield byte_view(kernels.quantised_panels(piece, matrix.bits))
+            if matrix.form:
+                yield byte_view(kernels.quantised_panels(piece, matrix.form))
             else:
                 panels = piece.view(f"u{dtype.itemsize}").reshape(-1, PANEL, inputs)
                 yield byte_view(np.ascontiguousarray(panels.swapaxes(1, 2)))

@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from sessionstore.engine.kernels import layout
 from sessionstore.engine.kernels.layout import CLAIMED, FINISHED, POSTED, SLEEPERS, Kernel
-from sessionstore.engine.kernels.source import attention, linear, quantise, recurrence, rows
+from sessionstore.engine.kernels.source import attention, integer_linear, linear, quantise, recurrence, rows
 from sessionstore.engine.kernels.source.job import Job
 from sessionstore.engine.kernels.source.language import (
     I32,
@@ -126,7 +126,7 @@ def _perform(kernel: int, job: Job) -> None:
     elif kernel == Kernel.QUANTISE_WEIGHTS:
         quantise.weights(job)
     elif kernel == Kernel.INTEGER_LINEAR:
-        linear.integer_linear(job)
+        integer_linear.integer_linear(job)
 
 
 def enter(

@@ -1,16 +1,18 @@
-"""Dot products of a block of 8-bit inputs with 4- or 8-bit weights, in each CPU's own instructions.
+"""Dot products of a block of 8-bit inputs with a block's codes, in each CPU's own instructions.
 
-They are whole numbers that never overflow, so every CPU gets the same ones. A block takes STEPS steps. In each, a
-register of weights holds the codes of `lanes` outputs for four inputs, and a register of inputs holds those four in
-every lane.
+They are whole numbers that never overflow, so every CPU gets the same ones. In each step, a register of weights holds
+the codes of `lanes` outputs for four inputs, and a register of inputs holds those four in every lane.
 """
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from sessionstore.engine.kernels.layout import BLOCK, PANEL
+from sessionstore.engine.kernels.forms import STEPS, TABLE, Codes, fields_by_step
+from sessionstore.engine.kernels.layout import BLOCK
 from sessionstore.engine.kernels.source.language import (
     I8,
     I16,
@@ -26,67 +28,63 @@ from sessionstore.engine.kernels.source.language import (
 )
 from sessionstore.engine.kernels.target import Target
 
-STEPS = BLOCK // 4
-SCALE, START, _MASKS = BLOCK, BLOCK + 4, BLOCK + 8
-"""What follows the codes in a block of inputs: a float32, the int32 that each dot starts from, and perhaps masks."""
-_CODES, _WIDE_CODES = ir.VectorType(I8, BLOCK), ir.VectorType(I32, BLOCK)
+SCALE, START = BLOCK, BLOCK + 4
+"""What follows the codes in a block of inputs: a float32, and the int32 that each of its dots starts from."""
+SUM = START + 4
+"""For weights with minimums, whose blocks have one dot: the sum of the inputs, as a float32."""
+_MASKS = SUM + 4
+CODES, WIDE_CODES = ir.VectorType(I8, BLOCK), ir.VectorType(I32, BLOCK)
 
 
 class Dots(abc.ABC):
     input_bytes = _MASKS
 
-    def __init__(self, bits: int, lanes: int, rows: int, registers: int) -> None:
-        self.bits, self.lanes = bits, lanes
+    def __init__(self, codes: Codes, lanes: int, rows: int, registers: int, *, has_room: bool) -> None:
+        self.codes, self.lanes, self.steps = codes, lanes, STEPS // codes.scales
         self.rows, self.registers = rows, registers
-        """A tile has so many rows, and so many registers of outputs. With one row, a whole block's weights stay in
-        registers while the rows pass. Where there are too few for that, several rows share each load of them."""
+        """A tile has so many rows, and so many registers of outputs."""
+        self.has_room = has_room
+        """Whether a whole block's weights can stay in registers while the rows pass."""
         self.words, self.bytes = ir.VectorType(I32, lanes), ir.VectorType(I8, 4 * lanes)
 
     def prepare(self, builder: Builder, inputs: Value) -> Value:
-        """Ready a block of inputs. Returns what its dots have too much, since 4-bit codes are stored plus 8."""
-        return _weighted_sum(builder, read(builder, _CODES, inputs), filled(_WIDE_CODES, self.zero_code))
+        """Ready a block of inputs. Returns by how much the weight that meets each is too large."""
+        return filled(WIDE_CODES, self.codes.zero)
 
-    @property
-    def zero_code(self) -> int:
-        return 8 if self.bits == 4 else 0
+    def weights(self, builder: Builder, read_line: Callable[[int], Value], step: int) -> Value:
+        parts = []
+        for line, shift, bits, place in fields_by_step(self.codes.bits)[step]:
+            move = builder.lshr if shift >= place else builder.shl
+            moved = move(read_line(line), filled(self.bytes, abs(shift - place)))
+            parts.append(builder.and_(moved, filled(self.bytes, (2**bits - 1) << place)))
+        codes = functools.reduce(builder.or_, parts)
+        return self._looked_up(builder, codes, TABLE) if self.codes.index_the_table else codes
 
-    def offset_of_weights(self, column: int, step: int) -> int:
-        return 2 * PANEL + 4 * (step * self.bits // 8 * PANEL + column)
-
-    def weights(self, builder: Builder, block: Value, column: int, step: int) -> Value:
-        codes = read(builder, self.bytes, block, self.offset_of_weights(column, step))
-        if self.bits == 8:
-            return codes
-        return builder.and_(builder.lshr(codes, filled(self.bytes, 4 * (step % 2))), filled(self.bytes, 15))
+    def _looked_up(self, builder: Builder, indices: Value, table: tuple[int, ...]) -> Value:
+        name = {4: "aarch64.neon.tbl1.v16i8", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[self.lanes]
+        return call(builder, f"llvm.{name}", self.bytes, self.bytes(list(table) * (self.lanes // 4)), indices)
 
     def inputs(self, builder: Builder, address: Value, step: int) -> Any:
-        word = read(builder, I32, address, self._offset(step))
+        word = read(builder, I32, address, 4 * step)
         return builder.bitcast(broadcast(builder, word, self.lanes), self.bytes)
 
     @abc.abstractmethod
     def add(self, builder: Builder, so_far: Any, weights: Value, inputs: Any, step: int) -> Any:
-        """Take one step. Before the first, `so_far` is the start, and after the last it is the dot."""
-
-    def _offset(self, step: int) -> int:
-        line, half = divmod(step, 8 // self.bits)
-        return 4 * line + BLOCK // 2 * half
-
-
-def _weighted_sum(builder: Builder, codes: Value, factors: Value) -> Value:
-    products = builder.mul(builder.sext(codes, _WIDE_CODES), factors)
-    return call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, products)
+        """Take one of a dot's `steps`. Before the first, `so_far` is the start, and after the last it is the dot."""
 
 
 class Vnni(Dots):
     """x86's `vpdpbusd`, which wants the weights unsigned."""
 
-    @property
-    def zero_code(self) -> int:
-        return 1 << (self.bits - 1)
+    def prepare(self, builder: Builder, inputs: Value) -> Value:
+        return filled(WIDE_CODES, 128 if self.codes.are_signed else self.codes.zero)
 
-    def weights(self, builder: Builder, block: Value, column: int, step: int) -> Value:
-        codes = super().weights(builder, block, column, step)
-        return builder.xor(codes, filled(self.bytes, 128)) if self.bits == 8 else codes
+    def weights(self, builder: Builder, read_line: Callable[[int], Value], step: int) -> Value:
+        codes = super().weights(builder, read_line, step)
+        return builder.xor(codes, filled(self.bytes, 128)) if self.codes.bits == 8 else codes
+
+    def _looked_up(self, builder: Builder, indices: Value, table: tuple[int, ...]) -> Value:
+        return super()._looked_up(builder, indices, tuple(value + 128 for value in table))
 
     def add(self, builder: Builder, so_far: Value, weights: Value, inputs: Value, step: int) -> Value:
         # LLVM before 22 takes the bytes as words, and later ones still read that form.
@@ -101,15 +99,13 @@ def _added_in_turn(builder: Builder, so_far: Value, more: Value) -> Value:
 
 
 class PairedBytes(Dots):
-    """x86's `vpmaddubsw` adds pairs of unsigned × signed bytes, and saturates beyond 32,767.
-
-    At 4 bits a whole block stays within 16 × 15 × 127, so its sums are widened once.
-    """
+    """x86's `vpmaddubsw` adds pairs of unsigned × signed bytes into 16 bits. They are widened as seldom as can be."""
 
     def add(self, builder: Builder, so_far: Any, weights: Value, inputs: Any, step: int) -> Any:
+        run = 2 ** (7 - self.codes.bits)  # So many pairs of products stay within 32,767.
         pairs = self._pairs(builder, weights, inputs)
-        start, narrow = (so_far[0], _added_in_turn(builder, so_far[1], pairs)) if step else (so_far, pairs)
-        return (start, narrow) if step < STEPS - 1 else builder.add(start, self._widened(builder, narrow))
+        wide, narrow = (so_far[0], _added_in_turn(builder, so_far[1], pairs)) if step % run else (so_far, pairs)
+        return (wide, narrow) if (step + 1) % run else builder.add(wide, self._widened(builder, narrow))
 
     def _pairs(self, builder: Builder, weights: Value, inputs: Value) -> Value:
         name = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}[self.lanes]
@@ -121,7 +117,7 @@ class PairedBytes(Dots):
 
 
 class OpposedBytes(PairedBytes):
-    """The same at 8 bits, where a pair cannot saturate if its inputs have opposite signs.
+    """The same for signed weights, where a pair cannot saturate if its inputs have opposite signs.
 
     So inputs are negated to make them alternate. Each has a mask, which turns a weight w into 128 + w, or into
     127 - w if the input was negated.
@@ -130,14 +126,13 @@ class OpposedBytes(PairedBytes):
     input_bytes = _MASKS + BLOCK
 
     def prepare(self, builder: Builder, inputs: Value) -> Value:
-        codes = read(builder, _CODES, inputs)
+        codes = read(builder, CODES, inputs)
         is_odd = ir.VectorType(ir.IntType(1), BLOCK)([0, 1] * (BLOCK // 2))
-        is_negated = builder.xor(builder.icmp_signed("<", codes, filled(_CODES, 0)), is_odd)
-        codes = builder.select(is_negated, builder.sub(filled(_CODES, 0), codes), codes)
-        masks = builder.select(is_negated, filled(_CODES, 127), filled(_CODES, 128))
-        write(builder, codes, inputs)
+        is_negated = builder.xor(builder.icmp_signed("<", codes, filled(CODES, 0)), is_odd)
+        masks = builder.select(is_negated, filled(CODES, 127), filled(CODES, 128))
+        write(builder, builder.select(is_negated, builder.sub(filled(CODES, 0), codes), codes), inputs)
         write(builder, masks, inputs, _MASKS)
-        return _weighted_sum(builder, codes, builder.zext(masks, _WIDE_CODES))
+        return builder.zext(masks, WIDE_CODES)
 
     def inputs(self, builder: Builder, address: Value, step: int) -> Any:
         masks = builder.add(address, address.type(_MASKS))
@@ -153,12 +148,11 @@ class Neon(Dots):
     """ARM without dot products multiplies bytes into 16 bits, and adds neighbours from there."""
 
     def inputs(self, builder: Builder, address: Value, step: int) -> Value:
-        half, lane = divmod(self._offset(step) // 4, 4)
-        words = read(builder, self.words, address, 16 * half)
-        return builder.bitcast(shuffle(builder, words, words, [lane] * 4), self.bytes)
+        words = read(builder, self.words, address, 16 * (step // 4))
+        return builder.bitcast(shuffle(builder, words, words, [step % 4] * 4), self.bytes)
 
     def add(self, builder: Builder, so_far: Any, weights: Value, inputs: Value, step: int) -> Any:
-        run = STEPS if self.bits == 4 else 2  # This many products fit in 16 bits.
+        run = 2 if self.codes.are_signed else self.steps  # This many products fit in 16 bits.
         start, narrow, wide = so_far if step else (so_far, [None, None], [None, None])
         for half, lanes in enumerate((list(range(8)), list(range(8, 16)))):
             operands = (shuffle(builder, each, each, lanes) for each in (weights, inputs))
@@ -167,7 +161,7 @@ class Neon(Dots):
             if (step + 1) % run == 0:
                 sums = call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", self.words, narrow[half])
                 wide[half] = builder.add(wide[half], sums) if step >= run else sums
-        if step < STEPS - 1:
+        if step < self.steps - 1:
             return start, narrow, wide
         return builder.add(start, call(builder, "llvm.aarch64.neon.addp.v4i32", self.words, *wide))
 
@@ -179,10 +173,10 @@ class NeonDot(Neon):
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", self.words, so_far, weights, inputs)
 
 
-def best_for(target: Target, bits: int) -> Dots:
+def best_for(target: Target, codes: Codes) -> Dots:
     if not target.is_x86:
-        return NeonDot(bits, 4, 1, 2) if target.has("dotprod") else Neon(bits, 4, 1, 2)
-    paired = PairedBytes if bits == 4 else OpposedBytes
+        return (NeonDot if target.has("dotprod") else Neon)(codes, 4, 1, 2, has_room=True)
+    paired = OpposedBytes if codes.are_signed else PairedBytes
     if target.has("avx512bw"):
-        return (Vnni if target.has("avx512vnni") else paired)(bits, 16, 1, 2)
-    return (Vnni if target.has("avxvnni") else paired)(bits, 8, 4, 2)
+        return (Vnni if target.has("avx512vnni") else paired)(codes, 16, 1, 2, has_room=True)
+    return (Vnni if target.has("avxvnni") else paired)(codes, 8, 4, 2, has_room=False)

@@ -43,6 +43,15 @@ class Array(NamedTuple):
     kind: int
 
 
+class Form(NamedTuple):
+    codes: int
+    """The index in ALL_CODES."""
+    kind: int
+    """One of `Scales`."""
+    scales: int
+    has_minimums: int
+
+
 @instruction(INT, INT)
 def word(builder: Builder, address: Value) -> Value:
     return builder.load(pointer(builder, address, I64), align=1)
@@ -62,6 +71,12 @@ def argument(job: Job, index: int) -> Array:
     return Array(
         word(array + layout.ARRAY_DATA), word(shape), heads, width, word(strides), head_step, step, kind
     )
+
+
+@inlined
+def form_of(job: Job, index: int) -> Form:
+    words = argument(job, index).data
+    return Form(word(words), word(words + 8), word(words + 16), word(words + 24))
 
 
 @inlined

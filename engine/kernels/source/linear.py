@@ -1,13 +1,12 @@
 """Linear layers: out (rows, heads, outputs, padded to whole panels) from x (rows, heads, inputs)."""
 
-from sessionstore.engine.kernels.layout import LANES, PANEL, ROW_GROUP
-from sessionstore.engine.kernels.source import integer_tile, panels
+from sessionstore.engine.kernels.layout import PANEL
+from sessionstore.engine.kernels.source import panels
 from sessionstore.engine.kernels.source.job import Job, argument, at, blocks, share
 from sessionstore.engine.kernels.source.language import FLOAT32, compiled
 from sessionstore.engine.kernels.source.tile import multiply
-from sessionstore.engine.kernels.source.vectors import load, splat, store
 
-_INPUT_BYTES = 2**18  # This many bytes of rows stay in a core's cache while the panels pass.
+INPUT_BYTES = 2**18  # This many bytes of rows stay in a core's cache while the panels pass.
 
 
 @compiled
@@ -15,7 +14,7 @@ def packed_linear(job: Job) -> None:
     """Weights (heads × panels, inputs, PANEL), in the type that they are stored in."""
     out, x, weights = argument(job, 0), argument(job, 1), argument(job, 2)
     per_head, (first, last) = weights.rows // x.heads, share(job, weights.rows)
-    block = max(24, _INPUT_BYTES // (4 * x.width) // 24 * 24)
+    block = max(24, INPUT_BYTES // (4 * x.width) // 24 * 24)
     for row in range(0, x.rows, block):
         for index in range(first, last):
             head, column = index // per_head, index % per_head * PANEL
@@ -53,28 +52,3 @@ def plain_linear(job: Job) -> None:
         target, source = (at(out, 0, head) + 4 * column, out.row_step), (at(x, 0, head), x.row_step)
         ahead = at(weights, head, column + PANEL), PANEL * weights.head_step
         multiply(target, source, x.rows, (panel, panels.LINE), FLOAT32, x.width, ahead, 0)
-
-
-@compiled
-def integer_linear(job: Job) -> None:
-    """Weights of `factor` bits (heads × panels, blocks, bytes of a block), and x as `quantise.inputs` leaves it."""
-    out, x, weights, sums = argument(job, 0), argument(job, 1), argument(job, 2), job.scratch
-    per_head, (first, last) = weights.rows // out.heads, share(job, weights.rows)
-    bits = int(job.factor)
-    row_bytes = weights.heads * integer_tile.input_bytes(bits)
-    at_once = max(ROW_GROUP, blocks(_INPUT_BYTES // row_bytes + 1, ROW_GROUP) * ROW_GROUP)
-    for top in range(0, out.rows, at_once):
-        for index in range(first, last):
-            head, column = index // per_head, index % per_head * PANEL
-            for group in range(top, min(top + at_once, out.rows), ROW_GROUP):
-                rows, inputs = (
-                    min(ROW_GROUP, out.rows - group),
-                    x.data + (head * out.rows + group) * row_bytes,
-                )
-                for offset in range(0, rows * panels.LINE, 4 * LANES):
-                    store(sums + offset, splat(0.0))
-                integer_tile.add_products(bits, sums, inputs, rows, at(weights, index, 0), weights.heads)
-                for row in range(rows):
-                    for offset in range(0, panels.LINE, 4 * LANES):
-                        target = at(out, group + row, head) + 4 * column + offset
-                        store(target, load(sums + row * panels.LINE + offset))

@@ -2,6 +2,7 @@
 
 from llvmlite import ir
 
+from sessionstore.engine.kernels.forms import GROUP, Scales
 from sessionstore.engine.kernels.layout import (
     BLOCK,
     HADAMARD_GAIN,
@@ -13,7 +14,7 @@ from sessionstore.engine.kernels.layout import (
     SCALES_TRIED,
 )
 from sessionstore.engine.kernels.source import dots, integer_tile, panels
-from sessionstore.engine.kernels.source.job import Job, argument, at, blocks, share
+from sessionstore.engine.kernels.source.job import Job, argument, at, blocks, form_of, share
 from sessionstore.engine.kernels.source.language import (
     F32,
     FLOATS,
@@ -65,10 +66,15 @@ def _butterflies(builder: Builder, values: Value) -> Value:
 
 
 @inlined
-def _transformed(row: int, width: int, block: int) -> tuple[Vector, Vector]:
+def _block(row: int, width: int, block: int) -> tuple[Vector, Vector]:
     source, left = row + 4 * BLOCK * block, width - BLOCK * block
-    low = _butterflies(load_some(source, left, 0.0))
-    high = _butterflies(load_some(source + 4 * LANES, left - LANES, 0.0))
+    return load_some(source, left, 0.0), load_some(source + 4 * LANES, left - LANES, 0.0)
+
+
+@inlined
+def _transformed(row: int, width: int, block: int) -> tuple[Vector, Vector]:
+    low, high = _block(row, width, block)
+    low, high = _butterflies(low), _butterflies(high)
     return (low + high) * splat(HADAMARD_GAIN), (low - high) * splat(HADAMARD_GAIN)
 
 
@@ -127,22 +133,25 @@ def rows(job: Job) -> None:
 
 @compiled
 def inputs(job: Job) -> None:
-    """For weights of `factor` bits. out: [heads][groups of rows][blocks][rows], with no gaps."""
-    out, x, bits = argument(job, 0), argument(job, 1), int(job.factor)
-    size, count = integer_tile.input_bytes(bits), blocks(x.width, BLOCK)
+    """For weights of a form. out: [heads][groups of rows][blocks][rows], with no gaps."""
+    out, x, form = argument(job, 0), argument(job, 1), form_of(job, 2)
+    size, count = integer_tile.input_bytes(form.codes), blocks(x.width, BLOCK)
     first, last = share(job, x.rows * x.heads)
     for index in range(first, last):
         head, row = index // x.rows, index % x.rows
         top = row - row % ROW_GROUP
         target = out.data + ((head * x.rows + top) * count + row - top) * size
         for block in range(count):
-            low, high = _transformed(at(x, row, head), x.width, block)
+            if form.kind == Scales.BFLOAT16:
+                low, high = _transformed(at(x, row, head), x.width, block)
+            else:
+                low, high = _block(at(x, row, head), x.width, block)
             scale = _scale_for(low, high)
             inverse = _inverse(scale)
             _store_codes(target, _codes(low, inverse, -127.0, 127.0))
             _store_codes(target + LANES, _codes(high, inverse, -127.0, 127.0))
             store_one(target + dots.SCALE, scale)
-            integer_tile.prepare_inputs(bits, target)
+            integer_tile.prepare_inputs(form.codes, target)
             target += min(ROW_GROUP, x.rows - top) * size
 
 
@@ -208,7 +217,9 @@ def weights(job: Job) -> None:
     first, last = share(job, out.rows * out.heads)
     for index in range(first, last):
         panel, block = index // out.heads, index % out.heads
-        width, target = min(BLOCK, matrix.width - BLOCK * block), at(out, panel, block)
+        width, place = min(BLOCK, matrix.width - BLOCK * block), block % GROUP
+        group = at(out, panel, block - place)
+        lines = group + 2 * PANEL * min(GROUP, out.heads - block + place) + place * bits * LINE
         start = matrix.data + BLOCK * block * matrix.step
         source = panels.plain_rows(start, matrix.row_step, matrix.kind, width, matrix.rows)
         panels.from_rows(source, PANEL * panel, job.scratch, 0)
@@ -218,9 +229,9 @@ def weights(job: Job) -> None:
             columns = job.scratch + 4 * column
             _transform_columns(columns)
             scales = _closest_scales(columns, bits)
-            _store_bfloat16(target + 2 * column, scales)
+            _store_bfloat16(group + 2 * (place * PANEL + column), scales)
             inverse = _inverse(scales)
             for k in range(BLOCK):
                 codes = _codes(load(columns + k * LINE), inverse, -top, top - 1) + zero_code
-                words = target + 2 * PANEL + 4 * (k // 4 % bits * PANEL + column)
-                _add_to_words(words, codes, 8 * (k % 4) + 4 * (k // 4 // bits))
+                line, shift = divmod(k // 4 * bits, 8)
+                _add_to_words(lines + line * LINE + 4 * column, codes, 8 * (k % 4) + shift)

@@ -6,12 +6,14 @@ from sessionstore.engine.kernels.layout import GELU_CUBIC, GELU_LINEAR, LANES
 from sessionstore.engine.kernels.source.job import Job, argument, at, share, word
 from sessionstore.engine.kernels.source.language import Vector, compiled, inlined
 from sessionstore.engine.kernels.source.vectors import (
+    evens,
     exp,
     fma,
     larger,
     largest,
     load,
     load_some,
+    odds,
     splat,
     splat_at,
     sqrt,
@@ -82,6 +84,7 @@ def centre(job: Job) -> None:
 
 @compiled
 def rotate(job: Job) -> None:
+    """With a `factor`, the pairs come adjacent."""
     out, x, cosines, sines = argument(job, 0), argument(job, 1), argument(job, 2), argument(job, 3)
     half, (first, last) = x.width // 2, share(job, x.rows)
     for row in range(first, last):
@@ -93,7 +96,12 @@ def rotate(job: Job) -> None:
             )
             for head in range(x.heads):
                 source, target = at(x, row, head) + 4 * k, at(out, row, head) + 4 * k
-                low, high = load_some(source, left, 0.0), load_some(source + 4 * half, left, 0.0)
+                if job.factor:
+                    some = load_some(source + 4 * k, 2 * left, 0.0)
+                    more = load_some(source + 4 * (k + LANES), 2 * left - LANES, 0.0)
+                    low, high = evens(some, more), odds(some, more)
+                else:
+                    low, high = load_some(source, left, 0.0), load_some(source + 4 * half, left, 0.0)
                 store_some(target, left, low * cos - high * sin)
                 store_some(target + 4 * half, left, high * cos + low * sin)
 

@@ -121,6 +121,16 @@ def store_some(address: int, count: int, values: Vector) -> None:
         _store_masked(address, count, values)
 
 
+@instruction(VECTOR, VECTOR, VECTOR)
+def evens(builder: Builder, low: Value, high: Value) -> Value:
+    return shuffle(builder, low, high, list(range(0, 2 * LANES, 2)))
+
+
+@instruction(VECTOR, VECTOR, VECTOR)
+def odds(builder: Builder, low: Value, high: Value) -> Value:
+    return shuffle(builder, low, high, list(range(1, 2 * LANES, 2)))
+
+
 def _fold(builder: Builder, values: Value, combine: Value) -> Value:
     """Combine the lanes as a fixed tree, and give the result in all of them."""
     while half := values.type.count // 2:
