@@ -9,7 +9,7 @@ from sessionstore.conversation.events import Emit
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Media
 from sessionstore.conversation.prompts import Prompt, Settings, Span, require_tokenisable
-from sessionstore.engine import memory, sampling
+from sessionstore.engine import memory
 from sessionstore.engine.generation import EngineGeneration
 from sessionstore.engine.model import Model
 from sessionstore.engine.scheduler import PREFILL_CHUNK, Scheduler
@@ -86,7 +86,7 @@ class EngineBackend:
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
-        return sampling.recommended(self.model.source.folder)
+        return self.model.source.sampling_defaults()
 
     @property
     def abilities(self) -> Abilities:

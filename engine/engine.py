@@ -60,10 +60,10 @@ class Engine:
         """Load a model. Its first load also compiles the kernels and packs the weights.
 
         Args:
-            model: A model's name on Hugging Face, or its folder.
+            model: A model's name on Hugging Face, its folder, or a GGUF file in any form that `--model` takes.
             store: Where state is kept. With `None`, no file is written.
             context: The most tokens of a conversation. By default it is what the model allows and memory holds.
-            weights: "original", "int8" or "int4".
+            weights: "original", "int8" or "int4". A GGUF file keeps its own.
             kv_type: The type of the state: "float32", "float16" or "int8".
             threads: By default, one for each big core.
             draft: Where guesses at a reply's tokens come from: "lookup" in the prompt and in the user's stored

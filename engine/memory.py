@@ -9,7 +9,7 @@ from sessionstore.common import checks
 from sessionstore.common.units import format_size
 from sessionstore.engine.kernels.reference import Kernels, Linear, Stored
 from sessionstore.engine.models.decoder import Decoder, Family
-from sessionstore.engine.models.weights import Footprint, Weights
+from sessionstore.engine.models.weights import Footprint, Tensors, Weights
 from sessionstore.errors import ModelError
 from sessionstore.store.geometry import Geometry, Shapes, size_of
 
@@ -81,11 +81,11 @@ def row_bytes(*geometries: Geometry) -> int:
     return max(1, sum(geometry.bytes_per_token for geometry in geometries))
 
 
-def footprint_of(family: Family, bits: int | None) -> Footprint:
-    """Of the weights, from the config alone: the model is built over tensors that hold nothing."""
+def footprint_of(family: Family, bits: int | None, tensors: Tensors | None = None) -> Footprint:
+    """Of the weights. Without their tensors it follows from the config: the model is built over empty ones."""
     values = family.config.values
     is_float32 = "float32" in (values.get("dtype"), values.get("torch_dtype"))
-    weights = Weights(_EmptyTensors(np.float32 if is_float32 else np.uint16), _NoKernels(), bits)
+    weights = Weights(tensors or _EmptyTensors(np.float32 if is_float32 else np.uint16), _NoKernels(), bits)
     Decoder(family, weights)
     return weights.footprint
 
@@ -101,7 +101,7 @@ class _EmptyTensors:
     def tensor(self, name: str, *shape: int) -> Stored:
         self._count += 1
         if self._count > _MAX_TENSORS:
-            raise ModelError(f"config.json describes more than the limit of {_MAX_TENSORS:,} tensors")
+            raise ModelError(f"the config describes more than the limit of {_MAX_TENSORS:,} tensors")
         return np.ndarray(shape, self._zero.dtype, self._zero, strides=[0] * len(shape))
 
 

@@ -1,11 +1,9 @@
 """A loaded model: its decoder, its tokenizer and template, and the identity under which its state is stored."""
 
 import json
-import os
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -20,10 +18,13 @@ from sessionstore.engine.models.batch import Chunk
 from sessionstore.engine.models.decoder import Decoder, Family
 from sessionstore.engine.models.state import KV_TYPES
 from sessionstore.engine.models.weights import Weights
-from sessionstore.engine.sources import hub, packing
-from sessionstore.engine.sources.safetensors import Safetensors
-from sessionstore.engine.text.tokenizer import Tokenizer, end_tokens
+from sessionstore.engine.sources import packing
+from sessionstore.engine.sources.folder import Folder
+from sessionstore.engine.sources.source import Source
+from sessionstore.engine.text.tokenizer import Tokenizer
 from sessionstore.errors import InvalidInput, ModelError
+from sessionstore.runtime import ggufs
+from sessionstore.runtime.loading import label_of
 
 if TYPE_CHECKING:
     from sessionstore.engine.text.constraints import Vocabulary
@@ -32,34 +33,34 @@ if TYPE_CHECKING:
 WEIGHT_BITS = {"original": None, "int8": 8, "int4": 4}
 
 
-def read_family(name: str, *, to_run: bool = True) -> Family:
-    """From the config alone, so that a model is declined before its weights are downloaded.
+def find_source(model: str, *, write_caches: bool = False) -> Source:
+    if ggufs.is_one(model):
+        from sessionstore.engine.sources.gguf.source import Gguf
 
-    A model that comes quantised cannot be run, but its state has the same size.
-    """
-    values = hub.read_json(hub.locate(name, config_only=True) / "config.json")
-    if to_run:
-        require_unquantised(values)
-    return family_of(values)
+        return Gguf(ggufs.locate(model), write_caches=write_caches)
+    return Folder(model, write_caches=write_caches)
 
 
-def label_of(name: str) -> str:
-    return (Path(name).name if os.path.isabs(name) else name)[: checks.MAX_NAME_CHARS] or name
+def read_family(source: Source, *, to_run: bool = True) -> Family:
+    """From the config alone. A folder that comes quantised cannot be run, but its state has the same size."""
+    with source.declining():
+        if to_run:
+            require_unquantised(source.config)
+        return family_of(source.config)
 
 
 class Model:
     def __init__(
         self,
-        model: str,
+        source: Source,
         *,
         weights: str,
         kv_type: str,
         threads: int | None,
-        write_caches: bool,
         keep_kernels: bool,
         beside: "Model | None" = None,
     ) -> None:
-        """`write_caches` keeps digests and packed weights for the next run, and `keep_kernels` the compiled code.
+        """`keep_kernels` keeps the compiled code for the next run.
 
         A model `beside` another shares its threads, which would otherwise spin on the cores that it needs.
         """
@@ -68,50 +69,53 @@ class Model:
                 raise InvalidInput(
                     f"{setting} must be {', '.join(known[:-1])} or {known[-1]}, not {value!r:.40}"
                 )
-        name = hub.canonical(model)
-        self.name, self.weights, self.kv_type = name, weights, kv_type
+        if source.comes_quantised and WEIGHT_BITS[weights]:
+            raise InvalidInput(
+                f"weights must be original for {source.name}: a GGUF file is used as it was quantised"
+            )
+        self.source, self.name, self.weights, self.kv_type = source, source.name, weights, kv_type
         self.threads = (
             default_threads()
             if threads is None
             else checks.integer(threads, "threads", low=1, high=MAX_THREADS)
         )
-        self.family = read_family(name)
-        self.source = Safetensors(hub.locate(name), write_caches=write_caches)
+        self.family = read_family(source)
+        with source.declining():
+            self.checkpoint = source.checkpoint()
+            self._tokenizer, self.end_tokens = source.tokenizer, source.end_tokens
+        self.has_tokenizer = self._tokenizer is not None
         self.kernels: Kernels = (
             beside.kernels.for_another_model()
             if beside
             else best_kernels(self.threads, write_cache=keep_kernels)
         )
-        tensors = Weights(self.source, self.kernels, WEIGHT_BITS[weights])
-        self._decoder = Decoder(self.family, tensors)
+        tensors = Weights(self.checkpoint, self.kernels, WEIGHT_BITS[weights])
+        with source.declining():
+            self._decoder = Decoder(self.family, tensors)
         self.resident_bytes = tensors.footprint.always_used
         """The weights that every token reads."""
         if isinstance(self.kernels, CompiledKernels):
-            packing.pack(self.kernels, self.source)
+            packing.pack(self.kernels, self.checkpoint)
         self._one_pass_at_a_time: threading.Lock = beside._one_pass_at_a_time if beside else threading.Lock()
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
-        identity = f"weights={self.source.digest} settings={settings} kernels={self.kernels.version}"
+        identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
         if tensors.bits:
             identity += f" quantised={weights}"
         if kv_type == "int8":
             identity += f" rows={kv_type}"
-        self.geometry = self.family.geometry(identity, kv_type, label_of(name))
-        folder = self.source.folder
-        self.has_tokenizer = (folder / "tokenizer.json").exists()
-        self._tokenizer = Tokenizer(folder) if self.has_tokenizer else None
-        self.end_tokens = end_tokens(folder, self.family.config.values, self._tokenizer)
+        self.geometry = self.family.geometry(identity, kv_type, label_of(self.name))
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise ModelError(f"{self.source.folder} has no tokenizer.json, so the model takes only ids")
+            raise ModelError(f"{self.name} has no tokenizer, so it takes only ids")
         return self._tokenizer
 
     @cached_property
     def template(self) -> "ChatTemplate":
         from sessionstore.engine.text.template import ChatTemplate
 
-        return ChatTemplate(self.source.folder, self.tokenizer, self.end_tokens)
+        return ChatTemplate(self.name, self.tokenizer, self.end_tokens)
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -132,10 +136,10 @@ class Model:
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """A pass counts only if the weights' files were the same before it and after it."""
         with self._one_pass_at_a_time:
-            self.source.was_touched()
+            self.checkpoint.was_touched()
             while True:
                 logits = self._decoder.forward(chunks)
-                if not self.source.was_touched():
+                if not self.checkpoint.was_touched():
                     return logits
 
     def cut(self, chunk: Chunk, count: int) -> Chunk:
@@ -150,6 +154,6 @@ class Model:
         """Raises ModelError if they were overwritten. It does not wait for a pass, which checks them itself."""
         if self._one_pass_at_a_time.acquire(blocking=False):
             try:
-                self.source.was_touched()
+                self.checkpoint.was_touched()
             finally:
                 self._one_pass_at_a_time.release()

@@ -2,33 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from sessionstore.conversation.events import Logprob
 from sessionstore.engine.kernels.reference import Floats
-from sessionstore.engine.sources import hub
-from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.runtime.requests import BANNING_BIAS, Sampling
-
-
-def recommended(folder: Path) -> dict[str, Any]:
-    """The fields of `Sampling` that a model's generation_config.json sets."""
-    file = folder / "generation_config.json"
-    config = hub.read_json(file)
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    found = {name: config[name] for name in names if config.get(name) is not None}
-    if config.get("do_sample") is False:
-        found["temperature"] = 0.0
-    if found.get("top_k") == -1:
-        found["top_k"] = 0
-    try:
-        Sampling(**found)
-    except InvalidInput as error:
-        raise ModelError(f"{file}: {error}") from None
-    return found
 
 
 def logprob_of(token: int, logits: Floats, rivals: int, bytes_of: Callable[[int], bytes]) -> Logprob:

@@ -103,7 +103,9 @@ TYPES = {
     _record("scale", "depth", ("multiples", 12), ("high", 32), ("low", 128)): _type(
         "Q5_K", forms.FIVE_BITS_AND_MINIMUM, _with_minimums
     ),
-    _record(("low", 128), ("high", 64), ("multiples", 16, "i1"), "scale"): _type("Q6_K", forms.SIX_BITS, _q6_k),
+    _record(("low", 128), ("high", 64), ("multiples", 16, "i1"), "scale"): _type(
+        "Q6_K", forms.SIX_BITS, _q6_k
+    ),
     _record("scale", ("high multiples", 2), ("low multiples", 4), ("indices", 128)): _type(
         "IQ4_XS", forms.INDICES, _iq4_xs
     ),

@@ -112,7 +112,10 @@ class CompiledKernels(Kernels):
         if matrix.packed is not None:
             out = np.empty((*x.shape[:-1], padded(outputs)), np.float32)
             if matrix.form:
-                shape, form = (*x.shape[1:-1], len(x), matrix.packed.shape[1] * MOST_INPUT_BYTES), matrix.form.words
+                shape, form = (
+                    (*x.shape[1:-1], len(x), matrix.packed.shape[1] * MOST_INPUT_BYTES),
+                    matrix.form.words,
+                )
                 inputs = self._by_row(Kernel.QUANTISE_INPUTS, np.empty(shape, np.uint8), x, form)
                 self._run(Kernel.INTEGER_LINEAR, tasks, (out, inputs, matrix.packed, form), 0, 0, 0.0)
             else:

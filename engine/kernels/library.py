@@ -58,7 +58,12 @@ def _key(target: Target) -> str:
     digest = xxhash.xxh3_128(
         repr((target, llvmlite.__version__, sys.implementation.cache_tag, sys.abiflags)).encode()
     )
-    for source in [here / "layout.py", here / "forms.py", here / "target.py", *sorted(here.glob("source/*.py"))]:
+    for source in [
+        here / "layout.py",
+        here / "forms.py",
+        here / "target.py",
+        *sorted(here.glob("source/*.py")),
+    ]:
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

@@ -49,6 +49,8 @@ class Batch:
     ) -> None:
         self.embedded = embedded
         """The first layer's input."""
+        self.own_embeddings: Floats | None = None
+        """Where each layer has one: those of all layers, looked up by the first."""
         edges = itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         self.chunks = list(zip(chunks, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
         """Each with its rows among the batch's."""

@@ -81,6 +81,8 @@ class Family(abc.ABC):
         self.eps = config.number("rms_norm_eps", self.default_eps)
         self.tied = config.flag("tie_word_embeddings", False)
         self.mlp_bias = config.flag("mlp_bias", False)
+        if config.marks("whole_norm_weights"):
+            self.norm_offset = 0.0
         config.choice("hidden_act", "silu")
         self.media_tokens = frozenset(config.values.get(key) for key in _MEDIA_TOKENS)
         """Ids that stand for an image, a video or a sound."""
@@ -135,7 +137,7 @@ class Family(abc.ABC):
         """A setting that names one of these kinds for each layer. It is empty if the config lacks it."""
         listed = self.config.sequence(key, [])
         if listed and (len(listed) != self.layers or not all(kind in kinds for kind in listed)):
-            raise ModelError(f"config.json: {key} must give one of {', '.join(kinds)} for each layer")
+            raise ModelError(f"in the config, {key} must give one of {', '.join(kinds)} for each layer")
         return listed
 
     def full_attention_layers(self, usual: Callable[[int], bool]) -> list[int]:
@@ -191,7 +193,7 @@ class Decoder:
         else:
             self._head = head.precise.linear(hidden, lm_head=family.vocabulary)
         if unread := sorted(name for name in weights.source.unread if not family.ignores(name)):
-            raise ModelError(f"the model has tensor {unread[0]}, which its config.json does not account for")
+            raise ModelError(f"the model has tensor {unread[0]}, which its config does not account for")
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Add the chunks' rows to their states. Returns the rows of logits that they want, in order."""

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sessionstore.engine.kernels.reference import Floats, Linear
+from sessionstore.engine.kernels import blocks
+from sessionstore.engine.kernels.reference import Floats, Linear, Stored, widen
 from sessionstore.engine.models.batch import Batch
 from sessionstore.engine.models.decoder import Attention, Family, gated_mlp
 from sessionstore.engine.models.experts import Routing, routed_mlp
@@ -102,11 +103,9 @@ class DeepseekV3(Family):
         low_rank, queries = self._queries(weights)
         compress = weights.linear(self.hidden, kv_a_proj_with_mqa=lora + self.qk_rope, bias=bias)
         latent_norm = weights.rms_norm("kv_a_layernorm", lora, self.latent_eps)
-        expand = weights.tensor("kv_b_proj.weight", heads * (nope + self.value_width), lora).reshape(
-            heads, -1, lora
-        )
-        into_latent = weights.precise.head_linear("kv_b_proj.keys", expand[:, :nope].transpose(0, 2, 1))
-        out_of_latent = weights.precise.head_linear("kv_b_proj.values", expand[:, nope:])
+        key_half, value_half = self._expansions(weights)
+        into_latent = weights.precise.head_linear("kv_b_proj.keys", key_half)
+        out_of_latent = weights.precise.head_linear("kv_b_proj.values", value_half)
         output = weights.linear(heads * self.value_width, o_proj=self.hidden, bias=bias)
         indexer = self.indexer(weights, layer)
         latent, rope = f"latent.{layer}", f"rope.{layer}"
@@ -127,6 +126,20 @@ class DeepseekV3(Family):
             return output(out_of_latent(mixed).reshape(len(x), -1))
 
         return attend
+
+    def _expansions(self, weights: Weights) -> tuple[Stored, Stored]:
+        """For each head, the matrices into the latent and out of it. Newer GGUF files have them ready."""
+        heads, nope, width, lora = self.heads, self.qk_nope, self.value_width, self.kv_lora
+        if "k_b_proj.weight" in weights:
+            return weights.tensor("k_b_proj.weight", heads, lora, nope), weights.tensor(
+                "v_b_proj.weight", heads, width, lora
+            )
+        both = weights.tensor("kv_b_proj.weight", heads * (nope + width), lora).reshape(
+            heads, nope + width, -1
+        )
+        # Blocks run along the latent, so they cannot be transposed.
+        keys = widen(both[:, :nope]) if blocks.are_blocks(both) else both[:, :nope]
+        return keys.transpose(0, 2, 1), both[:, nope:]
 
     def _queries(self, weights: Weights) -> tuple[Linear, Linear]:
         """Down to the low rank, if there is one, and up from it."""

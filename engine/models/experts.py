@@ -34,7 +34,7 @@ class Routing:
         in_reach = self.experts // self.groups * self.groups_per_token
         if self.experts % self.groups or self.groups_per_token > self.groups or self.per_token > in_reach:
             raise ModelError(
-                f"config.json: {self.per_token} of {self.experts} experts cannot be chosen "
+                f"in the config, {self.per_token} of {self.experts} experts cannot be chosen "
                 f"from {self.groups_per_token} of {self.groups} groups"
             )
 

@@ -56,7 +56,9 @@ class Gemma4(Family):
         self.lenders = {kind: layer for layer, kind in enumerate(self.kinds[: self.stateful_layers])}
         """The last layer of each kind that makes rows."""
         if set(self.lenders) != set(self.kinds):
-            raise ModelError("config.json: num_kv_shared_layers leaves a kind of layer with no rows to share")
+            raise ModelError(
+                "in the config, num_kv_shared_layers leaves a kind of layer with no rows to share"
+            )
         self.heads_of = {kind: self._heads(kind) for kind in self.lenders}
         self.rope = self.heads_of[_FULL].rope
         self.doubles_late_mlps = config.flag("use_double_wide_mlp", False)
@@ -64,7 +66,7 @@ class Gemma4(Family):
         """Of each layer's own embedding."""
         self.own_vocabulary = config.size("vocab_size_per_layer_input", 262_144, low=0)
         if self.own_width and self.own_vocabulary < self.vocabulary:
-            raise ModelError("config.json: vocab_size_per_layer_input must cover the vocabulary")
+            raise ModelError("in the config, vocab_size_per_layer_input must cover the vocabulary")
         self.routing = None
         if config.flag("enable_moe_block", False):
             self.routing = experts.Routing(
@@ -101,7 +103,9 @@ class Gemma4(Family):
         first, *others = (by_layer.get(str(layer), {}) for layer, own in enumerate(self.kinds) if own == kind)
         is_known = isinstance(first, dict) and set(first) <= {"head_dim", "num_key_value_heads"}
         if not is_known or any(other != first for other in others):
-            raise ModelError(f"config.json: per_layer_config may only give all {kind} layers the same heads")
+            raise ModelError(
+                f"in the config, per_layer_config may only give all {kind} layers the same heads"
+            )
         return dict(first)
 
     def float_geometry(self, model: str, label: str) -> Geometry:
@@ -197,9 +201,9 @@ class Gemma4(Family):
 
         def finish(x: Floats, batch: Batch) -> Floats:
             projected = projected_norm(project(batch.embedded) * np.float32(hidden**-0.5))
-            embedded = (projected + widen(table[batch.tokens, own]) * np.float32(width**0.5)) * np.float32(
-                0.5**0.5
-            )
+            if batch.own_embeddings is None:
+                batch.own_embeddings = widen(table[batch.tokens]) * np.float32(width**0.5)
+            embedded = (projected + batch.own_embeddings[:, own]) * np.float32(0.5**0.5)
             return (x + output_norm(output(body.kernels.geglu(gate(x), embedded)))) * gain
 
         return finish

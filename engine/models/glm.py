@@ -34,7 +34,7 @@ class GlmMoeDsa(DeepseekV3):
         self.mlp_kinds = self.by_layer("mlp_layer_types", ("dense", "sparse"))
         self.index_layers = self._index_layers(config)
         if 0 not in self.index_layers:
-            raise ModelError("config.json: the first layer has no index, and none before it to share")
+            raise ModelError("in the config, the first layer has no index, and none before it to share")
 
     def _index_layers(self, config: Config) -> list[int]:
         kinds = self.by_layer("indexer_types", ("full", "shared"))

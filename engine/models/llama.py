@@ -26,6 +26,7 @@ class Llama(Family):
             raise ModelError(f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads")
         self.head_dim = config.size("head_dim", self.default_head_dim or self.hidden // self.heads)
         self.qkv_bias = self.output_bias = config.flag("attention_bias", False)
+        self.adjacent_pairs = config.marks("adjacent_rope_pairs")
         self.scale = self.head_dim**-0.5
         self.rope = self.read_rope(config)
         self.attention_layers = list(range(self.layers))
@@ -76,7 +77,7 @@ class Llama(Family):
             if norms:
                 q, k = norms[0](q), norms[1](k)
             if rope:
-                q, k = (kernels.rotate(part, *batch.angles(rope)) for part in (q, k))
+                q, k = (kernels.rotate(part, *batch.angles(rope), self.adjacent_pairs) for part in (q, k))
             else:
                 q = q.copy()  # The kernels take contiguous queries.
             batch.keep(keys, k)

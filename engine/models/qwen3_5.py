@@ -39,6 +39,8 @@ class Qwen35(Qwen3):
         self.value_width = config.size("linear_value_head_dim", 128)
         if self.value_heads % self.key_heads:
             raise ModelError(f"{self.value_heads} value heads cannot share {self.key_heads} key heads")
+        self.has_tiled_heads = config.marks("tiled_value_heads")
+        """Whether the value heads take the key heads in turn. Otherwise neighbours share one."""
         self.channels = 2 * self.key_heads * self.key_width + self.value_heads * self.value_width
         period = config.size("full_attention_interval", 4)
         self.attention_layers = self.full_attention_layers(lambda layer: (layer + 1) % period == 0)
@@ -69,8 +71,10 @@ class Qwen35(Qwen3):
             self.hidden, in_proj_qkv=channels, in_proj_z=inner, in_proj_b=heads, in_proj_a=heads
         )
         taps, step_bias = own.taps("conv1d", channels, self.taps), own.vector("dt_bias", heads)
-        # In float64 first: the last bit of a float32 exponential differs between CPUs.
-        rates = np.exp(own.vector("A_log", heads).astype(np.float64)).astype(np.float32)
+        if "A" in own:
+            rates = -own.vector("A", heads)
+        else:  # In float64 first: the last bit of a float32 exponential differs between CPUs.
+            rates = np.exp(own.vector("A_log", heads).astype(np.float64)).astype(np.float32)
         norm, output = (
             own.rms_norm("norm", self.value_width, self.eps),
             own.linear(inner, out_proj=self.hidden),
@@ -87,6 +91,8 @@ class Qwen35(Qwen3):
             q, k, v = np.split(mixed, [key_channels, 2 * key_channels], axis=1)
             q = kernels.rms_norm(q.reshape(len(x), -1, key_width), query_scale, eps)
             k = kernels.rms_norm(k.reshape(len(x), -1, key_width), key_scale, eps)
+            if self.has_tiled_heads and heads > self.key_heads:
+                q, k = (np.tile(part, (heads // self.key_heads, 1)) for part in (q, k))
             v = v.reshape(len(x), heads, -1)
             decays, strengths = kernels.decay(step + step_bias, rates), kernels.sigmoid(strength)
             recalled = batch.recur(

@@ -10,6 +10,7 @@ from sessionstore.engine.sources.config import Config
 from sessionstore.errors import ModelError
 
 _BLOCK = 256  # Angles are always computed in whole blocks, so that none depends on how a prompt is cut.
+_STANDSTILL = 1e29  # A divisor of this size stands for a pair that does not turn.
 
 
 class Rope:
@@ -57,8 +58,19 @@ class Rope:
         if self.kind == "proportional":  # Only the quickest pairs turn.
             frequencies = frequencies / (settings.number("factor", 1) or 1)
             frequencies[int(settings.number("partial_rotary_factor", 1) * width // 2) :] = 0
+        if "divisors" in settings.values:
+            frequencies = self._divided(frequencies)
         self._frequencies = frequencies.astype(np.float32)
         self._blocks: dict[int, Floats] = {}
+
+    def _divided(self, frequencies: NDArray[np.floating]) -> NDArray[np.floating]:
+        """GGUF keeps a scaling as a divisor for each pair."""
+        divisors = self.settings.sequence("divisors", [])
+        if len(divisors) != len(frequencies) or not all(
+            type(each) is float and each > 0 for each in divisors
+        ):
+            raise ModelError(f"RoPE needs a divisor above 0 for each of its {len(frequencies)} pairs")
+        return np.where(np.array(divisors) < _STANDSTILL, frequencies / divisors, 0)
 
     def _llama3(self, frequencies: NDArray[np.floating]) -> NDArray[np.floating]:
         low, high = self.settings.number("low_freq_factor"), self.settings.number("high_freq_factor")

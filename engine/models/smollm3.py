@@ -23,7 +23,7 @@ class SmolLM3(Llama):
         usual = [int((layer + 1) % interval > 0) for layer in range(self.layers)]
         self._has_rope = config.sequence("no_rope_layers", usual)  # Despite its name, a 1 means RoPE.
         if len(self._has_rope) < self.layers or not all(flag in (0, 1) for flag in self._has_rope):
-            raise ModelError("config.json: no_rope_layers must give 0 or 1 for each layer")
+            raise ModelError("in the config, no_rope_layers must give 0 or 1 for each layer")
 
     def rope_and_window(self, layer: int) -> tuple[Rope | None, int]:
         rope, window = super().rope_and_window(layer)

@@ -85,7 +85,9 @@ class Weights:
     def product(self, name: str, matrices: Sequence[Stored], *, always_used: bool) -> Linear:
         runs = [list(run) for _, run in itertools.groupby(matrices, lambda each: each.dtype.names)]
         if len(runs) > 1:  # Matrices that come quantised in different types cannot share panels.
-            parts = [self.product(f"{name}.{at}", run, always_used=always_used) for at, run in enumerate(runs)]
+            parts = [
+                self.product(f"{name}.{at}", run, always_used=always_used) for at, run in enumerate(runs)
+            ]
             return lambda x: np.concatenate([part(x) for part in parts], axis=1)
         self.footprint.add(matrices, self.bits, always_used=always_used)
         return self.kernels.linear(self.prefix + name, matrices, bits=self.bits, always_used=always_used)

@@ -1,1 +1,1 @@
-"""Where a model's config and weights come from."""
+"""Where a model's config, weights, tokenizer and template come from."""

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from sessionstore.errors import ModelError
 
 MAX_SIZE = 2**24  # No count or width in a config may be larger.
@@ -24,7 +26,7 @@ class Config:
         value = self.values.get(key)
         if value is None:
             if default is _REQUIRED:
-                raise ModelError(f"config.json lacks {self._prefix}{key}")
+                raise ModelError(f"the config lacks {self._prefix}{key}")
             value = default
         self.used[self._prefix + key] = value
         return value
@@ -48,6 +50,10 @@ class Config:
             raise self._wrong(key, "true or false")
         return value
 
+    def marks(self, key: str) -> bool:
+        """A flag that only some sources have. Where it is absent, it is no part of the identity."""
+        return key in self.values and self.flag(key, False)
+
     def sequence(self, key: str, default: list[Any]) -> list[Any]:
         value = self.get(key, default)
         if not isinstance(value, list | str):
@@ -57,7 +63,7 @@ class Config:
     def choice(self, key: str, *supported: Any) -> Any:
         """One of the values that the engine computes right; the first is the default."""
         value = self.get(key, supported[0])
-        if value not in supported:
+        if isinstance(value, np.ndarray) or value not in supported:
             listed = ", ".join(map(repr, supported))
             raise ModelError(
                 f"{self._prefix}{key} = {value!r:.60} is not supported; the engine runs {listed}"
@@ -66,5 +72,5 @@ class Config:
 
     def _wrong(self, key: str, wanted: str) -> ModelError:
         return ModelError(
-            f"config.json: {self._prefix}{key} must be {wanted}, not {self.values.get(key)!r:.40}"
+            f"in the config, {self._prefix}{key} must be {wanted}, not {self.values.get(key)!r:.40}"
         )

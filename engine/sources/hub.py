@@ -38,7 +38,9 @@ def locate(model: str, *, config_only: bool = False) -> Path:
             raise ModelError(f"{model} has no config.json; give the folder of a Hugging Face model")
         return Path(model)
     if os.path.isfile(model):
-        raise ModelError(f"{model} is a file; give the folder of a model, or a Hugging Face name")
+        raise ModelError(
+            f"{model} is a file, and not a GGUF one; give the folder of a model, or a Hugging Face name"
+        )
     if not _NAME.fullmatch(model):
         raise ModelError(f"there is no folder {model!r}, and it is not a Hugging Face name like owner/model")
     folder = downloaded(model)

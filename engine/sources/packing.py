@@ -18,7 +18,7 @@ from sessionstore.engine.kernels.layout import PANEL
 from sessionstore.engine.kernels.quantisation import block_count
 from sessionstore.engine.kernels.reference import Stored, widen
 from sessionstore.engine.kernels.workers import aligned
-from sessionstore.engine.sources.safetensors import PACKED_TYPES, MappedFile, Safetensors
+from sessionstore.engine.sources.checkpoint import PACKED_TYPES, Checkpoint, MappedFile
 from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.runtime import caches
 from sessionstore.store.files import atomic, disk
@@ -30,7 +30,7 @@ _PIECE_VALUES = 2**21
 _SPARE_DISK_BYTES = 2**30  # The store needs room more than the kernels need speed.
 
 
-def pack(kernels: CompiledKernels, source: Safetensors) -> None:
+def pack(kernels: CompiledKernels, checkpoint: Checkpoint) -> None:
     """Set each matrix's `packed`: from the cache, or else in memory. Unquantised weights can also do without."""
     is_quantised = any(matrix.form for matrix in kernels.matrices.values())
     header, tensors = tensorfile.make_header(
@@ -38,23 +38,23 @@ def pack(kernels: CompiledKernels, source: Safetensors) -> None:
         {"quantised by": kernels.version, "forms": forms.VERSION} if is_quantised else {},
     )
     size = sum(tensor.size for tensor in tensors.values())
-    key = xxhash.xxh3_128_hexdigest(source.digest.encode() + header)
+    key = xxhash.xxh3_128_hexdigest(checkpoint.digest.encode() + header)
     path = caches.folder() / caches.WEIGHTS / f"{key}.safetensors"
-    if _attach(kernels, path, source):
+    if _attach(kernels, path, checkpoint):
         return
     cause = "a run without a store writes no packed copy"
-    if source.write_caches:
+    if checkpoint.write_caches:
         try:
             with _alone_in(path.parent):
-                if not _attach(kernels, path, source):
-                    _write(path, header, size, kernels, source)
-                    if not _attach(kernels, path, source):
+                if not _attach(kernels, path, checkpoint):
+                    _write(path, header, size, kernels, checkpoint)
+                    if not _attach(kernels, path, checkpoint):
                         raise OSError(f"{path} does not read back as it was written")
             return
         except OSError as error:
             cause = str(error)
             instead = (
-                "quantising in memory, at each start"
+                "packing the quantised weights in memory, at each start"
                 if is_quantised
                 else "reading the weights in place, which is slower"
             )
@@ -63,19 +63,19 @@ def pack(kernels: CompiledKernels, source: Safetensors) -> None:
         raise ModelError(
             f"the quantised weights take {format_size(size)}, more than the free memory, and {cause}"
         )
-    if is_quantised or (not source.write_caches and 2 * size < memory.available()):
+    if is_quantised or (not checkpoint.write_caches and 2 * size < memory.available()):
         for name, matrix in kernels.matrices.items():
             packed, done = aligned(tensors[name].size), 0
-            for piece in _pieces(matrix, kernels, source):
+            for piece in _pieces(matrix, kernels, checkpoint):
                 packed[done : done + len(piece)] = piece
                 done += len(piece)
             matrix.packed = packed.view(PACKED_TYPES[tensors[name].dtype]).reshape(tensors[name].shape)
-        _require_untouched(source)
+        _require_untouched(checkpoint)
 
 
-def _require_untouched(source: Safetensors) -> None:
-    if source.was_touched():
-        raise ModelError(f"the weights in {source.folder} changed while they were packed; try again")
+def _require_untouched(checkpoint: Checkpoint) -> None:
+    if checkpoint.was_touched():
+        raise ModelError(f"the weights in {checkpoint.place} changed while they were packed; try again")
 
 
 def _dtype(matrix: Matrix) -> np.dtype[np.generic]:
@@ -92,7 +92,7 @@ def _described(matrix: Matrix) -> tuple[str, tuple[int, ...]]:
     return name, (panels, inputs, PANEL)
 
 
-def _pieces(matrix: Matrix, kernels: CompiledKernels, source: Safetensors) -> Iterator[memoryview]:
+def _pieces(matrix: Matrix, kernels: CompiledKernels, checkpoint: Checkpoint) -> Iterator[memoryview]:
     """The packed bytes, a few panels at a time, so that a model larger than memory can be packed."""
     (heads, _, inputs), dtype = matrix.parts[0].shape, _dtype(matrix)
     step = padded(max(1, _PIECE_VALUES // blocks.width_of(matrix.parts[0])))
@@ -109,20 +109,21 @@ def _pieces(matrix: Matrix, kernels: CompiledKernels, source: Safetensors) -> It
             else:
                 panels = piece.view(f"u{dtype.itemsize}").reshape(-1, PANEL, inputs)
                 yield byte_view(np.ascontiguousarray(panels.swapaxes(1, 2)))
-            source.release_pages()
+            checkpoint.release_pages()
 
 
-def _attach(kernels: CompiledKernels, path: Path, source: Safetensors) -> bool:
+def _attach(kernels: CompiledKernels, path: Path, checkpoint: Checkpoint) -> bool:
     """State made from damaged weights would be stored as the true model's, so the file is checked."""
     populate = all(matrix.always_used for matrix in kernels.matrices.values())
     try:
-        file = MappedFile(path, remember_digest=source.write_caches, populate=populate, types=PACKED_TYPES)
+        file = MappedFile(path, remember_digest=checkpoint.write_caches, populate=populate)
+        tensors = file.safetensors(PACKED_TYPES)
         if file.digest.encode() != path.with_suffix(".digest").read_bytes():
             return False
     except (OSError, InvalidInput, ModelError):
         return False
-    source.packed = file
-    for name, tensor in file.tensors.items():
+    checkpoint.packed = file
+    for name, tensor in tensors.items():
         assert not isinstance(tensor, str)
         kernels.matrices[name].packed = tensor
     return True
@@ -138,7 +139,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def _write(path: Path, header: bytes, size: int, kernels: CompiledKernels, source: Safetensors) -> None:
+def _write(path: Path, header: bytes, size: int, kernels: CompiledKernels, checkpoint: Checkpoint) -> None:
     if disk.space(path.parent)[0] < size + _SPARE_DISK_BYTES:
         raise OSError(f"{path.parent} has no room to spare for a packed copy of {format_size(size)}")
     log.info("packing %s of weights into %s, once", format_size(size), path.parent, extra={"notice": True})
@@ -146,8 +147,8 @@ def _write(path: Path, header: bytes, size: int, kernels: CompiledKernels, sourc
     with atomic.new_file(path, overwrite=True) as descriptor:
         offset = disk.write(descriptor, [memoryview(header)], 0)
         for matrix in kernels.matrices.values():
-            for piece in _pieces(matrix, kernels, source):
+            for piece in _pieces(matrix, kernels, checkpoint):
                 digest.update(piece)
                 offset = disk.write(descriptor, [piece], offset)
-        _require_untouched(source)
+        _require_untouched(checkpoint)
     atomic.write(path.with_suffix(".digest"), digest.hexdigest().encode(), overwrite=True)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sessionstore.conversation import callformats, templating
@@ -30,14 +29,14 @@ _LONGEST_CLOSING = 32  # A template ends a reply with at most this many characte
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, end_tokens: Iterable[int] = ()) -> None:
+    def __init__(self, model: str, tokenizer: Tokenizer, end_tokens: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
         if "default" not in tokenizer.chat_templates:
-            raise ModelError(f"the model in {folder} has no chat template; choose an instruction-tuned one")
+            raise ModelError(f"{model} has no chat template; choose an instruction-tuned one")
         try:
-            self._jinja = JinjaTemplate(tokenizer.chat_templates, tokenizer.named_tokens())
+            self._jinja = JinjaTemplate(tokenizer.chat_templates, tokenizer.named_tokens)
         except InvalidInput as error:
-            raise ModelError(f"in {folder}, {error}") from None
+            raise ModelError(f"in {model}, {error}") from None
         end_marks = [mark for token in end_tokens if (mark := tokenizer.decode([token]))]
         self.abilities = Abilities(
             self._jinja.render,

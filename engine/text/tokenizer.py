@@ -1,15 +1,13 @@
-"""A model's tokenizer and end tokens."""
+"""A model's tokenizer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from sessionstore.engine.sources import hub
-from sessionstore.errors import InvalidInput, ModelError
+from sessionstore.errors import InvalidInput
 
 _LONG_TEXT_CHARS = 2**16
 _INCOMPLETE = "\ufffd"
@@ -17,17 +15,18 @@ _MARKER = re.compile("[|｜]|^[<\\[].*(think|tool|start_of|end_of)", re.IGNORECA
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self.settings = hub.read_json(folder / "special_tokens_map.json") | hub.read_json(
-            folder / "tokenizer_config.json"
-        )
-        self._folder, by_id = folder, self._tokenizer.get_added_tokens_decoder()
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        named_tokens: dict[str, str],
+        templates: Callable[[], dict[str, str]],
+    ) -> None:
+        self._tokenizer, self._templates = tokenizer, templates
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.named_tokens = named_tokens
+        """bos_token, eos_token and their kin, as templates know them."""
+        by_id = tokenizer.get_added_tokens_decoder()
         self._added = added = by_id.values()
         self.special_ids = frozenset(id_ for id_, token in by_id.items() if token.special)
         self.special = _any_of(token.content for token in added if token.special)
@@ -48,36 +47,13 @@ class Tokenizer:
     @cached_property
     def chat_templates(self) -> dict[str, str]:
         """By their names. The usual one is `default`."""
-        if (file := self._folder / "chat_template.jinja").exists():
-            named = {path.stem: path for path in self._folder.glob("additional_chat_templates/*.jinja")}
-            return {
-                name: path.read_text(encoding="utf-8-sig", errors="replace")
-                for name, path in (named | {"default": file}).items()
-            }
-        given = self.settings.get("chat_template") or hub.read_json(self._folder / "chat_template.json").get(
-            "chat_template"
-        )
-        entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-        return {
-            str(entry.get("name")): entry["template"]
-            for entry in entries
-            if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-        }
-
-    def named_tokens(self) -> dict[str, str]:
-        """bos_token, eos_token and their kin, as templates know them."""
-        named = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self.settings.items()
-        }
-        return {
-            key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)
-        }
+        return self._templates()
 
     def has_same_ids_as(self, other: "Tokenizer") -> bool:
         """Added tokens may differ, as they do between a base model and its tuned kin."""
-        ours, theirs = (each._tokenizer.get_vocab(with_added_tokens=False) for each in (self, other))
-        return bool(ours == theirs)
+        added = {token.content for each in (self, other) for token in each._added}
+        ours, theirs = (each._tokenizer.get_vocab(with_added_tokens=False).items() for each in (self, other))
+        return all(token in added for token, _ in ours ^ theirs)
 
     @property
     def size(self) -> int:
@@ -125,16 +101,6 @@ class Tokenizer:
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted((text for text in texts if len(text) > 1), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def end_tokens(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None) -> frozenset[int]:
-    ends: list[Any] = []
-    for source in (hub.read_json(folder / "generation_config.json"), config):
-        named = source.get("eos_token_id")
-        ends += named if isinstance(named, list) else [named]
-    if tokenizer and (token := tokenizer.named_tokens().get("eos_token")):
-        ends.append(tokenizer.id_of(token))
-    return frozenset(end for end in ends if isinstance(end, int))
 
 
 class TextStream:

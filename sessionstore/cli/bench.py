@@ -33,6 +33,7 @@ _PROMPT_IDS, _REPLY_ID = range(20, 256), 70
 def bench(
     store: StoreDir = None,
     model: models.Model = None,
+    runs_on: models.BackendChoice = None,
     weights: options.Weights = None,
     kv_type: KvType = None,
     threads: models.Threads = None,
@@ -40,7 +41,9 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure in about a minute how much sooner a stored conversation resumes here. It works in a scratch folder."""
-    choice = ModelOptions(model, kv_type=kv_type, threads=threads, llama_args=llama_args, weights=weights)
+    choice = ModelOptions(
+        model, kv_type=kv_type, threads=threads, llama_args=llama_args, weights=weights, backend=runs_on
+    )
     path = options.store_path(store)
     on_same_disk = next(folder for folder in path.parents if folder.is_dir()) if not path.is_dir() else path
     with (

@@ -29,6 +29,7 @@ def chat(
     ] = None,
     store: StoreDir = None,
     model: Model = None,
+    runs_on: models.BackendChoice = None,
     session: Annotated[
         str | None,
         typer.Option(
@@ -105,7 +106,7 @@ def chat(
     elif from_stdin or message is not None:
         message = "\n\n".join(filter(None, (text_input.piped_document(is_asked_for=from_stdin), message)))
     choice = ModelOptions(
-        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft, runs_on
     )
     with contextlib.ExitStack() as stack:
         opened, stored = None if no_save else stack.enter_context(Store(options.store_path(store))), None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sessionstore import Geometry, Store, StoreError
-from sessionstore.cli import options, output
+from sessionstore.cli import models, options, output
 from sessionstore.cli.options import Json, StoreDir
 from sessionstore.common import checks
 from sessionstore.common.units import format_size
@@ -21,6 +21,7 @@ from sessionstore.store.results import DEFAULT_MAX_BYTES, MAX_CHECKPOINTS
 if TYPE_CHECKING:
     from sessionstore.conversation.abilities import Abilities
     from sessionstore.engine.models.decoder import Family
+    from sessionstore.engine.sources.source import Source
 
 commands = typer.Typer()
 
@@ -39,6 +40,7 @@ def inspect(
     context: Annotated[
         int | None, options.count_option("Size a session of N tokens; by default the model's most.")
     ] = None,
+    runs_on: models.BackendChoice = None,
     weights: options.Weights = None,
     kv_type: options.KvType = None,
     as_json: Json = False,
@@ -47,9 +49,10 @@ def inspect(
     path, problem = Path(subject).expanduser(), ""
     if context is not None:
         checks.integer(context, "the context", low=1)
-    if ggufs.is_one(subject):
-        facts = _of_gguf(ModelOptions(subject, weights=weights, kv_type=kv_type), store, context)
-    elif path.is_file() and path.name != "config.json":
+    choice = ModelOptions(subject, weights=weights, kv_type=kv_type, backend=runs_on).check()
+    if choice.is_llama:
+        facts = _on_llama_cpp(choice, store, context)
+    elif path.is_file() and path.name != "config.json" and not ggufs.is_one(subject):
         from sessionstore.formats import inspect_file
 
         if (context, weights, kv_type) != (None, None, None):
@@ -62,8 +65,8 @@ def inspect(
         if found.warning:
             output.note(found.warning)
     else:
-        facts = _of_folder(
-            str(path.parent) if path.is_file() else subject,
+        facts = _on_the_engine(
+            str(path.parent) if path.is_file() and path.name == "config.json" else subject,
             store,
             context,
             str(weights or "original"),
@@ -84,14 +87,15 @@ def inspect(
         raise StoreError(problem)
 
 
-def _of_folder(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
+def _on_the_engine(name: str, store: str | None, context: int | None, weights: str, kv_type: str) -> Facts:
     """Its weights are not read."""
     from sessionstore.engine import model
-    from sessionstore.engine.sources import hub
 
-    family = model.read_family(hub.canonical(name), to_run=False)
+    source = model.find_source(name)
+    family = model.read_family(source, to_run=False)
     geometry = family.geometry(name, kv_type, "inspected")
-    facts: Facts = {"family": family.config.used["model_type"], "layers": family.layers}
+    facts: Facts = {"file": source.name} if source.comes_quantised else {}
+    facts |= {"family": family.config.used["model_type"], "layers": family.layers}
     facts |= _sizes(geometry, family.recurrent_shapes, context or family.context, store)
     if family.expanded_values:
         latent = sum(plane.shape[0] for plane in geometry.planes[:2])
@@ -100,18 +104,20 @@ def _of_folder(name: str, store: str | None, context: int | None, weights: str, 
             f"{family.expanded_values / latent:.1f}× smaller: {latent:,} values a layer for "
             f"{family.expanded_values:,} (a size, not a speed)"
         )
-    return facts | _fit_in_memory(family, weights, kv_type) | _template_in(name)
+    with source.declining():
+        return facts | _fit_in_memory(source, family, weights, kv_type) | _template_of(source)
 
 
-def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
+def _fit_in_memory(source: "Source", family: "Family", weights: str, kv_type: str) -> Facts:
     """For the chosen settings as numbers, and for all of them in words."""
     from sessionstore.engine import memory, model
 
     geometries = {kind: family.geometry("inspected", kind, "inspected") for kind in options.StateType}
     facts: Facts = {"size of free memory": memory.available()}
     choices: Facts = {}
-    for kind, bits in model.WEIGHT_BITS.items():
-        size = memory.footprint_of(family, bits)
+    for kind in ["original"] if source.comes_quantised else model.WEIGHT_BITS:
+        tensors = source.checkpoint() if source.comes_quantised else None
+        size = memory.footprint_of(family, model.WEIGHT_BITS[kind], tensors)
         tokens = {
             state: max(
                 0,
@@ -132,7 +138,7 @@ def _fit_in_memory(family: "Family", weights: str, kv_type: str) -> Facts:
     return facts | choices
 
 
-def _of_gguf(choice: ModelOptions, store: str | None, context: int | None) -> Facts:
+def _on_llama_cpp(choice: ModelOptions, store: str | None, context: int | None) -> Facts:
     """Only llama-server knows what it keeps for a model, so it is started and probed."""
     from sessionstore.adapters.llamacpp.backend import LlamaBackend
     from sessionstore.engine import memory
@@ -184,15 +190,12 @@ def _abilities(able: "Abilities") -> Facts:
     return {name: "yes" if has_it else "no" for name, has_it in abilities.items()}
 
 
-def _template_in(name: str) -> Facts:
-    from sessionstore.engine.sources import hub
+def _template_of(source: "Source") -> Facts:
     from sessionstore.engine.text.template import ChatTemplate
-    from sessionstore.engine.text.tokenizer import Tokenizer, end_tokens
 
     try:
-        folder = hub.locate_template(hub.canonical(name))
-        tokenizer = Tokenizer(folder)
-        ends = end_tokens(folder, hub.read_json(folder / "config.json"), tokenizer)
-        return _abilities(ChatTemplate(folder, tokenizer, ends).abilities)
+        if source.tokenizer is None:
+            raise ModelError(f"{source.name} has no tokenizer")
+        return _abilities(ChatTemplate(source.name, source.tokenizer, source.end_tokens).abilities)
     except ModelError as error:  # A config alone is enough for the sizes.
         return {"template": f"unknown: {error}"}

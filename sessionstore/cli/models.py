@@ -1,5 +1,6 @@
 """What the commands that run a model share: their options, and a warning about the store's limits."""
 
+import enum
 import math
 import shlex
 from pathlib import Path
@@ -15,20 +16,34 @@ from sessionstore.runtime.loading import DEFAULT_MODEL
 if TYPE_CHECKING:
     from sessionstore.runtime.backend import Backend
 
+
+class BackendKind(enum.StrEnum):
+    ENGINE = "engine"
+    LLAMA_CPP = "llama.cpp"
+
+
+BackendChoice = Annotated[
+    BackendKind | None,
+    typer.Option(
+        "--backend",
+        case_sensitive=False,
+        help="What runs a GGUF file; by default llama.cpp if it is installed, and otherwise the engine.",
+    ),
+]
 Model = Annotated[
     str | None,
     typer.Option(
         "--model",
         "-m",
         metavar="MODEL",
-        help="A Hugging Face name or a folder; or for llama.cpp a GGUF file, its folder or REPO:QUANT. "
+        help="A Hugging Face name or a folder; or a GGUF file, its folder or REPO:QUANT. "
         f"By default {DEFAULT_MODEL}.",
     ),
 ]
 Context = Annotated[
     int | None,
     options.count_option(
-        "Tokens in a conversation; by default what the model and memory allow, or 8,192 for a GGUF file."
+        "Tokens in a conversation; by default what the model and memory allow, or 8,192 on llama.cpp."
     ),
 ]
 Threads = Annotated[int | None, options.count_option("Threads to compute on; by default the big cores.")]

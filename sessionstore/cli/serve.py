@@ -23,6 +23,7 @@ commands = typer.Typer()
 def serve(
     store: StoreDir = None,
     model: Model = None,
+    runs_on: models.BackendChoice = None,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs users with keys.")
     ] = "127.0.0.1",
@@ -63,7 +64,7 @@ def serve(
     from sessionstore.server.app import create_app
 
     choice = ModelOptions(
-        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft, runs_on
     ).check()
     origins = list(map(checked_origin, cors_origin or ()))
     if memory is not None and choice.is_llama:
@@ -98,6 +99,7 @@ def warm(
     ] = None,
     store: StoreDir = None,
     model: Model = None,
+    runs_on: models.BackendChoice = None,
     session: Annotated[
         str | None, typer.Option("--session", "-s", metavar="NAME", help="By default named after the prompt.")
     ] = None,
@@ -146,7 +148,7 @@ def warm(
     if not (system or toolset.tools):
         raise InvalidInput(f"{tools} lists no tools")
     choice = ModelOptions(
-        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights
+        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, backend=runs_on
     ).check()
     with (
         Store(options.store_path(store)) as opened,

@@ -13,7 +13,7 @@ _REPOSITORY = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 
 
 def is_one(model: str) -> bool:
-    """Whether the model is for llama.cpp. Nothing is downloaded to tell."""
+    """Whether the name means a GGUF file. Nothing is downloaded to tell."""
     path, quant = _on_disk(model)
     if path is None:
         remote = _REPOSITORY.fullmatch(model.strip())
@@ -33,11 +33,16 @@ def locate(model: str) -> Path:
         path = _from_hub(remote[1], remote[2] or "")
     elif path.is_dir():
         path /= _chosen(_ggufs_in(path), quant, str(path))
-    parts = [path.with_name(name) for name in _parts_of(path.name)]
-    for part in parts:
+    return parts(path)[0]
+
+
+def parts(path: Path) -> list[Path]:
+    """Of a split file, in order. Any other file is its own one part."""
+    found = [path.with_name(name) for name in _parts_of(path.name)]
+    for part in found:
         if not part.is_file():
-            raise InvalidInput(f"{part} is missing, which is one of the model's {len(parts)} parts")
-    return parts[0]
+            raise InvalidInput(f"{part} is missing, which is one of the model's {len(found)} parts")
+    return found
 
 
 def _on_disk(model: str) -> tuple[Path | None, str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from sessionstore import Geometry, InvalidInput, Session, Store
-from sessionstore.adapters.llamacpp import flags
+from sessionstore.adapters.llamacpp import flags, program
 from sessionstore.common import checks
 from sessionstore.errors import BadOptions, ModelError
 from sessionstore.runtime import caches, ggufs
@@ -20,11 +20,13 @@ from sessionstore.store.files import atomic
 if TYPE_CHECKING:
     from sessionstore.engine.backend import Draft
     from sessionstore.engine.model import Model
+    from sessionstore.engine.sources.source import Source
     from sessionstore.runtime.backend import Backend
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ENGINE, LLAMA_CPP = "engine", "llama.cpp"
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,14 @@ class ModelOptions:
     llama_args: str | None = None
     weights: str | None = None
     draft: str | None = None
+    backend: str | None = None
 
     @property
     def is_llama(self) -> bool:
-        return self.llama_server is not None or ggufs.is_one(self.model or "")
+        """Unless told otherwise, a GGUF file goes to llama.cpp if that is installed."""
+        if self.backend or self.llama_server is not None:
+            return self.backend != ENGINE
+        return ggufs.is_one(self.model or "") and bool(self.llama_args or program.find())
 
     def for_session(self, session: Session) -> Self:
         """With the session's own model and settings, wherever the options leave them open."""
@@ -52,21 +58,24 @@ class ModelOptions:
         require_bound(session)
         remembered = {key: value for key, value in session.metadata.items() if isinstance(value, str)}
         model, chosen = remembered.get("model", DEFAULT_MODEL), self
+        was_llama, was_gguf = session.geometry.model.startswith(LLAMA_CPP), ggufs.is_one(model)
         if self.model is None and self.llama_server is None:
             # Another program may have gone on with the session and left the metadata as it was.
-            if session.geometry.model.startswith("llama.cpp") != ggufs.is_one(model) or (
-                "model" not in remembered and session.model != model
-            ):
+            ran_gguf = was_llama or (was_gguf and session.model == label_of(model))
+            if ran_gguf != was_gguf or ("model" not in remembered and session.model != model):
                 raise InvalidInput(
                     f"session {session.name!r} was last run with {session.model}, and does not say where that is; "
                     "name it, or another model, with --model"
                 )
             chosen = replace(self, model=model)
+        is_gguf = ggufs.is_one(chosen.model or "")
+        if was_gguf and is_gguf and not (self.backend or self.llama_server or self.llama_args):
+            chosen = replace(chosen, backend=LLAMA_CPP if was_llama else ENGINE)
         if not chosen.is_llama:
             return replace(
                 chosen,
                 kv_type=self.kv_type or remembered.get("kv_type"),
-                weights=self.weights or remembered.get("weights"),
+                weights=self.weights or (None if is_gguf else remembered.get("weights")),
             )
         earlier = session.metadata.get("llama_args")
         if self.llama_args == "" or not isinstance(earlier, list) or str(chosen.gguf()) != model:
@@ -76,22 +85,27 @@ class ModelOptions:
         return replace(chosen, llama_args=shlex.join(merged))
 
     def gguf(self) -> Path | None:
-        from sessionstore.adapters.llamacpp.supervision import program
-
         if self.llama_server is None:
-            program()  # Its absence is told before gigabytes are downloaded.
+            program.require()  # Its absence is told before gigabytes are downloaded.
         return ggufs.locate(self.model) if self.model else None
 
     def check(self) -> Self:
         if (self.llama_server is None) != (self.slot_dir is None):
             raise BadOptions("--llama-server and --slot-dir go together")
-        if self.llama_args and not self.is_llama:
-            raise BadOptions("--llama-args goes with a GGUF model or --llama-server")
-        if self.is_llama and self.weights not in (None, "original"):
-            raise BadOptions("--weights is for the bundled engine; a GGUF file is used as it was quantised")
+        is_gguf = self.llama_server is not None or ggufs.is_one(self.model or "")
+        if self.backend == ENGINE and (self.llama_args or self.llama_server is not None):
+            raise BadOptions(
+                "--llama-args and --llama-server are for llama.cpp, and do not go with --backend engine"
+            )
+        if not is_gguf and (self.llama_args or self.backend == LLAMA_CPP):
+            option = "--llama-args" if self.llama_args else "--backend llama.cpp"
+            raise BadOptions(f"{option} goes with a GGUF model or --llama-server")
+        if is_gguf and self.weights not in (None, "original"):
+            raise BadOptions("--weights is for a Hugging Face model; a GGUF file is used as it was quantised")
         if self.is_llama and self.draft is not None:
             raise BadOptions(
-                "--draft is for the bundled engine; give llama.cpp's own flags for speculation with --llama-args"
+                "--draft is for the bundled engine; add --backend engine, "
+                "or give llama.cpp's own flags for speculation with --llama-args"
             )
         if self.llama_server == "":  # An unset shell variable must not start some other server.
             raise BadOptions("--llama-server is empty; give its URL")
@@ -124,26 +138,24 @@ class ModelOptions:
 
     def load_weights(self, store: Store | None, *, keep_kernels: bool = True) -> tuple["Model", "Draft"]:
         """For the bundled engine. Compiled kernels hold nobody's text, so they can be kept without a store."""
-        from sessionstore.engine.model import Model
+        from sessionstore.engine.model import Model, find_source
 
         load = functools.partial(
             Model,
             kv_type="float32" if self.kv_type is None else str(self.kv_type),
             threads=self.threads,
-            write_caches=store is not None,
             keep_kernels=keep_kernels,
         )
         word = "lookup" if self.draft is None else self.draft.strip().lower()
-        if word not in ("lookup", "off"):
-            _require_draft_model(self.draft or "")
+        small = None if word in ("lookup", "off") else _draft_source(self.draft or "", store is not None)
         model = load(
-            DEFAULT_MODEL if self.model is None else self.model,
+            find_source(DEFAULT_MODEL if self.model is None else self.model, write_caches=store is not None),
             weights="original" if self.weights is None else str(self.weights),
         )
-        if word in ("lookup", "off"):
+        if small is None:
             return model, "off" if word == "off" else "lookup"
         # Only its speed and its guesses matter, and 4 bits spoil a small model's guesses.
-        return model, load(self.draft or "", weights="int8", beside=model)
+        return model, load(small, weights="original" if small.comes_quantised else "int8", beside=model)
 
     def _start_llama(self, store: Store | None) -> "Backend":
         from sessionstore.adapters.llamacpp.backend import LlamaBackend
@@ -169,15 +181,21 @@ class ModelOptions:
         return replace(self, context=256, llama_args="--no-warmup --no-repack")
 
 
-def _require_draft_model(name: str) -> None:
+def _draft_source(name: str, write_caches: bool) -> "Source":
     """A slip in it is told before the main model is loaded."""
-    from sessionstore.engine.model import read_family
-    from sessionstore.engine.sources import hub
+    from sessionstore.engine.model import find_source, read_family
 
     try:
-        read_family(hub.canonical(name))
+        source = find_source(name, write_caches=write_caches)
+        read_family(source)
     except (InvalidInput, ModelError) as error:
         raise ModelError(f"the draft must be lookup, off, or a model that the engine runs: {error}") from None
+    return source
+
+
+def label_of(model: str) -> str:
+    """What the engine's state is listed under."""
+    return (Path(model).name if os.path.isabs(model) else model)[: checks.MAX_NAME_CHARS] or model
 
 
 def _note_model(backend: "Backend") -> None:
@@ -202,11 +220,17 @@ def model_of(geometry: Geometry) -> str:
 @contextlib.contextmanager
 def decoder(model: str) -> Iterator[Callable[[list[int]], str]]:
     """Spells a model's ids. It computes nothing, and downloads nothing but a tokenizer."""
-    if ggufs.is_one(model):
+    if ModelOptions(model).is_llama:
         with contextlib.closing(ModelOptions(model).only_to_ask().start(None)) as backend:
             yield backend.decode
-    else:
-        from sessionstore.engine.sources import hub
-        from sessionstore.engine.text.tokenizer import Tokenizer
+    elif ggufs.is_one(model):
+        from sessionstore.engine.sources.gguf.source import Gguf
 
-        yield Tokenizer(hub.locate_tokenizer(hub.canonical(model))).decode
+        tokenizer = Gguf(ggufs.locate(model)).tokenizer
+        if tokenizer is None:
+            raise ModelError(f"{model} has no tokenizer")
+        yield tokenizer.decode
+    else:
+        from sessionstore.engine.sources import folder, hub
+
+        yield folder.tokenizer_in(hub.locate_tokenizer(hub.canonical(model))).decode

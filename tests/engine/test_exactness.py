@@ -11,7 +11,7 @@ from sessionstore.engine import Engine
 from sessionstore.engine.kernels import target
 from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.models.batch import Chunk
-from sessionstore.engine.sources.safetensors import MappedFile
+from sessionstore.engine.sources.checkpoint import MappedFile
 from sessionstore.store.files import disk
 from tests.support import bits, cpus
 from tests.support.bits import LONG, QUANTISED, in_cuts
@@ -120,7 +120,7 @@ def test_a_checkpoint_of_mixed_types_gives_the_same_bits(tmp_path):
     file = tiny_copy("qwen3", tmp_path / "mixed") / "model.safetensors"
     tensors = {
         name: widen(t) if "k_proj" in name else t.view(ml_dtypes.bfloat16)
-        for name, t in MappedFile(file, remember_digest=False).tensors.items()
+        for name, t in MappedFile(file, remember_digest=False).safetensors().items()
     }
     save_file(tensors, file.with_name("next"))
     file.with_name("next").replace(file)

@@ -11,6 +11,7 @@ from sessionstore import InvalidInput
 from sessionstore.engine import Engine, ModelError
 from sessionstore.engine.model import read_family
 from sessionstore.engine.models.batch import Chunk
+from sessionstore.engine.sources.folder import Folder
 from sessionstore.store.geometry import numpy_dtype
 from tests.support.models import FAMILIES, GLM_5_2, PROMPT, RECORDED_POSITIONS, TINY, tiny_copy
 
@@ -57,7 +58,7 @@ def test_mla_keeps_the_latent_and_index_rows_only_where_there_is_an_index(tmp_pa
     latents = [f"{part}.{n}" for n in range(5) for part in ("latent", "rope")]
     assert planes == [*latents, "index.0", "index.1", "index.3"]
     (tmp_path / "config.json").write_text(json.dumps(GLM_5_2))
-    geometry = read_family(str(tmp_path)).geometry("glm", "float32", "glm")
+    geometry = read_family(Folder(str(tmp_path))).geometry("glm", "float32", "glm")
     assert sum(plane.row_bytes for plane in geometry.planes if not plane.name.startswith("index")) == 179_712
 
 
@@ -95,7 +96,7 @@ def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
         (folder / "next").replace(folder / "model.safetensors")
         with contextlib.suppress(ModelError):
             harmless += np.array_equal(Engine.load(folder).generate([5], max_tokens=0).prompt_logits, before)
-    routing = read_family(str(folder)).routing
+    routing = read_family(Folder(str(folder))).routing
     assert harmless == len(experts) // routing.experts * (routing.experts - routing.per_token) > 0
 
 
@@ -124,7 +125,7 @@ def test_an_expert_that_is_not_chosen_is_not_read(tmp_path):
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints (awq)"),
         ("deepseek-v3", {"scoring_func": "tanh"}, "scoring_func"),
         ("llama", {"num_hidden_layers": 2**31}, "num_hidden_layers"),
-        ("llama", {"hidden_size": 64}, "but config.json implies"),
+        ("llama", {"hidden_size": 64}, "but the config implies"),
         ("llama-biased", {"mlp_bias": False}, "does not account for"),
     ],
 )
@@ -152,4 +153,4 @@ def test_a_cut_checkpoint_and_a_config_with_a_bom(tmp_path):
 
 def test_glms_latent_norms_follow_its_config_and_deepseeks_do_not(tmp_path):
     folders = [tiny_copy(name, tmp_path / name, rms_norm_eps=0.5) for name in ("glm", "deepseek-v3")]
-    assert [read_family(str(folder)).latent_eps for folder in folders] == [0.5, 1e-6]
+    assert [read_family(Folder(str(folder))).latent_eps for folder in folders] == [0.5, 1e-6]

@@ -188,7 +188,7 @@ def test_a_number_that_is_not_finite_in_any_plane_is_computed_again(tiny, store,
 @pytest.mark.parametrize("packed", [False, True], ids=["checkpoint", "packed"])
 def test_nothing_computed_from_overwritten_weights_is_stored(tiny, store, packed):
     engine = Engine.load(tiny, store=store)
-    path = engine.model.source.packed.path if packed else tiny / "model.safetensors"
+    path = engine.model.checkpoint.packed.path if packed else tiny / "model.safetensors"
     original, expected = path.read_bytes(), cold(tiny, LONG)
 
     def write(data):

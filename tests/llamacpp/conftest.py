@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from sessionstore.engine.sources import hub
-from sessionstore.engine.text.tokenizer import Tokenizer
+from sessionstore.engine.sources.folder import tokenizer_in
 from tests.server.conftest import keys, server, shared_server  # noqa: F401
 from tests.support import tiny_gguf
 from tests.support.gguf_file import convert
@@ -39,4 +39,4 @@ def tools_template(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    return Tokenizer(hub.locate(REAL))
+    return tokenizer_in(hub.locate(REAL))

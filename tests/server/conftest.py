@@ -1,6 +1,6 @@
 import pytest
 
-from sessionstore.engine.text.tokenizer import Tokenizer
+from sessionstore.engine.sources.folder import tokenizer_in
 from sessionstore.store.keyring import Keyring
 from tests.support.models import tiny_copy
 from tests.support.server import Server
@@ -38,4 +38,4 @@ def keys(store):
 
 @pytest.fixture
 def tokenizer(endless):
-    return Tokenizer(endless)
+    return tokenizer_in(endless)

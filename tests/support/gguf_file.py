@@ -7,7 +7,7 @@ import numpy as np
 
 from sessionstore.engine.kernels.reference import widen
 from sessionstore.engine.sources import hub
-from sessionstore.engine.sources.safetensors import MappedFile
+from sessionstore.engine.sources.checkpoint import MappedFile
 
 
 def convert(model, path):
@@ -26,7 +26,7 @@ def convert(model, path):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     add_tokenizer(writer, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in MappedFile(folder / "model.safetensors", remember_digest=False).tensors.items():
+    for name, tensor in MappedFile(folder / "model.safetensors", remember_digest=False).safetensors().items():
         values = widen(tensor)
         if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             # llama.cpp pairs adjacent values for RoPE, where the checkpoint pairs halves.

@@ -104,7 +104,9 @@ class PairedBytes(Dots):
     def add(self, builder: Builder, so_far: Any, weights: Value, inputs: Any, step: int) -> Any:
         run = 2 ** (7 - self.codes.bits)  # So many pairs of products stay within 32,767.
         pairs = self._pairs(builder, weights, inputs)
-        wide, narrow = (so_far[0], _added_in_turn(builder, so_far[1], pairs)) if step % run else (so_far, pairs)
+        wide, narrow = (
+            (so_far[0], _added_in_turn(builder, so_far[1], pairs)) if step % run else (so_far, pairs)
+        )
         return (wide, narrow) if (step + 1) % run else builder.add(wide, self._widened(builder, narrow))
 
     def _pairs(self, builder: Builder, weights: Value, inputs: Value) -> Value:

@@ -47,7 +47,12 @@ def _widen_multiples(builder: Builder, shared: Value, source: Value, target: Val
     scales = widened(builder, FLOAT16, shared, 0, PANEL)
     for half in range(2):
         multiples = read(builder, ir.VectorType(I8, PANEL), source, half * PANEL)
-        write(builder, builder.fmul(builder.sitofp(multiples, ir.VectorType(F32, PANEL)), scales), target, half * LINE)
+        write(
+            builder,
+            builder.fmul(builder.sitofp(multiples, ir.VectorType(F32, PANEL)), scales),
+            target,
+            half * LINE,
+        )
 
 
 @inlined
@@ -69,7 +74,13 @@ def _widen_scales(source: int, kind: int, count: int, target: int) -> int:
 @compiled
 def integer_linear(job: Job) -> None:
     """Weights (heads × panels, blocks, bytes of a block), and x as `quantise.inputs` leaves it."""
-    out, x, weights, form, sums = argument(job, 0), argument(job, 1), argument(job, 2), form_of(job, 3), job.scratch
+    out, x, weights, form, sums = (
+        argument(job, 0),
+        argument(job, 1),
+        argument(job, 2),
+        form_of(job, 3),
+        job.scratch,
+    )
     per_head, (first, last) = weights.rows // out.heads, share(job, weights.rows)
     size = integer_tile.input_bytes(form.codes)
     row_bytes = weights.heads * size
@@ -83,11 +94,16 @@ def integer_linear(job: Job) -> None:
                     store(sums + offset, splat(0.0))
                 for block in range(0, weights.heads, GROUP):
                     count = min(GROUP, weights.heads - block)
-                    codes = _widen_scales(at(weights, index, block), form.kind, count * form.scales, sums + SCALES)
+                    codes = _widen_scales(
+                        at(weights, index, block), form.kind, count * form.scales, sums + SCALES
+                    )
                     if form.has_minimums:
                         codes = _widen_scales(codes, form.kind, count, sums + MINIMUMS)
                     inputs = x.data + (head * out.rows + row_group) * row_bytes + block * rows * size
                     integer_tile.add_products(form.codes, sums, inputs, rows, codes, count)
                 for row in range(rows):
                     for offset in range(0, LINE, 4 * LANES):
-                        store(at(out, row_group + row, head) + 4 * column + offset, load(sums + row * LINE + offset))
+                        store(
+                            at(out, row_group + row, head) + 4 * column + offset,
+                            load(sums + row * LINE + offset),
+                        )

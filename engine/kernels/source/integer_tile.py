@@ -136,9 +136,14 @@ def _tile(
     scaled = [_scaled_dots(builder, cpu, unpacked, columns, blocks, dot) for dot in range(cpu.codes.scales)]
     minimums = {column: unpacked(column, ("minimums", 0)) for column in columns if cpu.codes.has_minimums}
     for row, block in enumerate(blocks):
-        scale, total = (broadcast(builder, read(builder, F32, block, at), cpu.lanes) for at in (dots.SCALE, dots.SUM))
+        scale, total = (
+            broadcast(builder, read(builder, F32, block, at), cpu.lanes) for at in (dots.SCALE, dots.SUM)
+        )
         for column in columns:
-            at, both = 4 * (row * PANEL + column), functools.reduce(builder.fadd, [each[row, column] for each in scaled])
+            at, both = (
+                4 * (row * PANEL + column),
+                functools.reduce(builder.fadd, [each[row, column] for each in scaled]),
+            )
             added = _fma(builder, both, scale, read(builder, scale.type, sums, at))
             write(builder, _fma(builder, minimums[column], total, added) if minimums else added, sums, at)
 
@@ -153,7 +158,9 @@ def define(module: ir.Module, cpu: Dots) -> ir.Function:
         with cgutils.for_range(builder, blocks) as each:
             first_row = _nth(builder, inputs, builder.mul(each.index, rows), cpu.input_bytes)
             scales = _nth(builder, builder.add(sums, I64(SCALES)), each.index, cpu.codes.scales * _LINE)
-            unpacked = _unpacking(builder, cpu, _nth(builder, codes, each.index, cpu.codes.bits * _LINE), scales)
+            unpacked = _unpacking(
+                builder, cpu, _nth(builder, codes, each.index, cpu.codes.bits * _LINE), scales
+            )
             for first in range(0, PANEL, strip):
                 emit(unpacked, range(first, first + strip, cpu.lanes), first_row)
 
@@ -165,7 +172,9 @@ def define(module: ir.Module, cpu: Dots) -> ir.Function:
 
         def tile(index: Value, count: int) -> None:
             own_inputs = _nth(builder, x, index, cpu.rows * cpu.input_bytes)
-            _tile(builder, cpu, kept, columns, own_inputs, _nth(builder, sums, index, cpu.rows * _LINE), count)
+            _tile(
+                builder, cpu, kept, columns, own_inputs, _nth(builder, sums, index, cpu.rows * _LINE), count
+            )
 
         whole, rest = builder.udiv(rows, I64(cpu.rows)), builder.urem(rows, I64(cpu.rows))
         with cgutils.for_range(builder, whole) as each:

@@ -6,7 +6,6 @@ import itertools
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,8 +17,8 @@ from typing import Any
 
 import xxhash
 
-from sessionstore import InvalidInput, StoreError
-from sessionstore.adapters.llamacpp import template
+from sessionstore import InvalidInput
+from sessionstore.adapters.llamacpp import program, template
 from sessionstore.adapters.llamacpp.endpoint import Endpoint, Rejected, Unreachable
 from sessionstore.runtime import caches
 from sessionstore.store.files import atomic
@@ -30,16 +29,6 @@ _DEFAULT_CONTEXT = 8192
 _CACHE_TYPES = {"float32": "f32", "float16": "f16", "int8": "q8_0"}
 # When this process ends, even by SIGKILL, the pipe closes and the shell kills the server.
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@"'
-
-
-def program() -> str:
-    found = shutil.which("llama-server")
-    if found is None:
-        raise StoreError(
-            "a GGUF model needs llama-server on the PATH; install it with `brew install llama.cpp` or "
-            "`conda install -c conda-forge llama.cpp`"
-        )
-    return found
 
 
 class Supervised(Endpoint):
@@ -67,7 +56,7 @@ class Supervised(Endpoint):
         # The slots divide the context.
         tokens = (context or _DEFAULT_CONTEXT) * int(slots[-1] if slots else 1)
         # The batches are small, since a prefill can be stopped and saved only between two.
-        self._command = [program(), "-m", str(model_file), "-np", "1", "-b", "256", "-c", str(tokens)]
+        self._command = [program.require(), "-m", str(model_file), "-np", "1", "-b", "256", "-c", str(tokens)]
         self._command += ["-t", str(threads), *flags] if threads else flags
         # These come last, and so win. Otherwise a slot could hold rows that its ids do not describe.
         self._command += [

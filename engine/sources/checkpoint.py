@@ -1,9 +1,9 @@
-"""A model's safetensors files, mapped, so that memory follows what is used."""
+"""A model's tensors, in files that are mapped, so that memory follows what is used."""
 
 import mmap
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sessionstore.common import tensorfile
-from sessionstore.engine.sources import hub
-from sessionstore.errors import InvalidInput, ModelError
+from sessionstore.engine.kernels import blocks
+from sessionstore.errors import ModelError
 from sessionstore.runtime import caches
 
 WEIGHT_TYPES = {"bfloat16": "uint16", "float16": "float16", "float32": "float32"}
@@ -25,29 +25,25 @@ PACKED_TYPES = WEIGHT_TYPES | {"uint8": "uint8"}
 class MappedFile:
     """A file of tensors. Its mapping follows whatever is later written to it, so it can tell whether that happened."""
 
-    def __init__(
-        self,
-        path: Path,
-        *,
-        remember_digest: bool,
-        populate: bool = False,
-        types: Mapping[str, str] = WEIGHT_TYPES,
-    ) -> None:
+    def __init__(self, path: Path, *, remember_digest: bool, populate: bool = False) -> None:
         """`populate` maps every page now, which is much quicker than a fault for each."""
         self.path, self._remember_digest = path, remember_digest
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._status, self._is_other = os.fstat(self._descriptor), False
-        contents = tensorfile.read_header(path)
+        if not self._status.st_size:
+            raise ModelError(f"{path} is empty")
         flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
         self.memory = mmap.mmap(self._descriptor, 0, flags, mmap.PROT_READ)
-        self.tensors: dict[str, NDArray[Any] | str] = {
+
+    def safetensors(self, types: Mapping[str, str] = WEIGHT_TYPES) -> dict[str, NDArray[Any] | str]:
+        """Each as a read-only view, or just its type's name if that is none of these."""
+        return {
             name: np.ndarray(at.shape, types[at.dtype], self.memory, at.offset)
             if at.dtype in types
             else at.dtype
-            for name, at in contents.tensors.items()
+            for name, at in tensorfile.read_header(self.path).tensors.items()
         }
-        """Each as a read-only view, or just its type's name if weights cannot have that type."""
 
     @cached_property
     def digest(self) -> str:
@@ -74,20 +70,16 @@ class MappedFile:
         return is_touched
 
 
-class Safetensors:
-    def __init__(self, folder: Path, *, write_caches: bool) -> None:
-        self.folder = folder
-        self.write_caches = write_caches
-        paths = hub.weight_files(folder)
-        if not paths:
-            raise ModelError(
-                f"{folder} has no {hub.WEIGHTS} or {hub.WEIGHTS_INDEX}; other formats are not read"
-            )
-        try:
-            self._files = [MappedFile(path, remember_digest=write_caches) for path in paths]
-        except (OSError, InvalidInput) as error:
-            raise ModelError(f"cannot read the weights: {error}") from None
-        self._tensors = {name: tensor for file in self._files for name, tensor in file.tensors.items()}
+class Checkpoint:
+    def __init__(
+        self,
+        place: str,
+        files: Sequence[MappedFile],
+        tensors: Mapping[str, NDArray[Any] | str],
+        *,
+        write_caches: bool,
+    ) -> None:
+        self.place, self._files, self._tensors, self.write_caches = place, files, tensors, write_caches
         self.packed: MappedFile | None = None
         """The packed copy that the kernels read, if they have one in a file."""
         self.unread = set(self._tensors)
@@ -100,9 +92,12 @@ class Safetensors:
         if tensor is None:
             raise ModelError(f"the model lacks tensor {name}")
         if isinstance(tensor, str):
-            raise ModelError(f"tensor {name} has type {tensor}; files that come quantised are not supported")
-        if tensor.shape != shape:
-            raise ModelError(f"tensor {name} has shape {tensor.shape}, but config.json implies {shape}")
+            raise ModelError(
+                f"tensor {name} has type {tensor}; of files that come quantised, only GGUF is read"
+            )
+        found = (*tensor.shape[:-1], blocks.width_of(tensor)) if tensor.ndim else ()
+        if found != shape:
+            raise ModelError(f"tensor {name} has shape {found}, but the config implies {shape}")
         self.unread.discard(name)
         return tensor
 
