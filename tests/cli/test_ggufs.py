@@ -1,7 +1,8 @@
-"""Which file a model's name means. No llama-server is needed to tell."""
+"""Which file a model's name means, and what runs it. No llama-server is needed."""
 
 import http.server
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -10,7 +11,8 @@ import pytest
 
 from sessionstore import InvalidInput
 from sessionstore.runtime import ggufs
-from tests.support.commands import refusal
+from tests.support import mixed_gguf
+from tests.support.commands import refusal, report, run
 
 FILES = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "m.F16.GGUF", "mmproj-F16.gguf"]
 FILES += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
@@ -60,8 +62,47 @@ def test_what_is_ambiguous_or_missing_is_named(folder, tiny):
 )
 def test_a_missing_llama_server_gets_one_line_before_any_download(command, tmp_path):
     assert "brew install llama.cpp" in refusal(
-        *command.split(), "owner/model:Q8_0", PATH=tmp_path, HF_HUB_OFFLINE=1
+        *command.split(), "owner/model:Q8_0", "--backend", "llama.cpp", PATH=tmp_path, HF_HUB_OFFLINE=1
     )
+
+
+def test_without_llama_server_every_command_runs_a_gguf_file_on_the_engine(tmp_path, cached_kernels):
+    model, store = mixed_gguf.write(tmp_path / "m-Q4_K_M.gguf"), ["--store", tmp_path / "store"]
+    facts = report("inspect", f"{tmp_path}:q4_k_m", PATH=tmp_path)
+    assert (facts["file"], facts["family"], facts["bytes_per_token"]) == (str(model), "llama", 4096)
+    assert 0.9 < facts["size_of_weights"] / model.stat().st_size < 1.1
+    assert "pinned" in run("warm", *store, "-m", model, "--system", "Be brief.", PATH=tmp_path).stdout
+    first = run(
+        "chat", *store, "-m", tmp_path, "--system", "Be brief.", "--max-tokens", 3, "hello", PATH=tmp_path
+    )
+    assert "resumed" in first.stderr
+
+
+def test_a_session_stays_on_the_engine_when_llama_server_is_installed(tmp_path, cached_kernels):
+    model, chat = (
+        mixed_gguf.write(tmp_path / "m.gguf"),
+        ["chat", "--store", tmp_path / "store", "--max-tokens", 3],
+    )
+    (tmp_path / "llama-server").write_text("#!/bin/sh\necho I was started >&2; exit 1")
+    (tmp_path / "llama-server").chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    assert "I was started" in run(*chat, "-m", model, "hello", PATH=path, status=1).stderr
+    run(*chat, "-s", "s", "-m", model, "--backend", "Engine", "hello", PATH=path)
+    for named in [], ["-m", model]:
+        assert "resumed" in run(*chat, "-s", "s", *named, "again", PATH=path).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("-m owner/model --backend llama.cpp", "goes with a GGUF model"),
+        ("-m m.gguf --backend engine --llama-args=-fa", "do not go with --backend engine"),
+        ("-m m.gguf --backend engine --weights int4", "as it was quantised"),
+        ("-m m.gguf --backend llama.cpp --draft off", "add --backend engine"),
+    ],
+)
+def test_options_of_the_other_back_end_are_refused(words, cause):
+    assert cause in refusal("chat", "Hi", *words.split(), status=2)
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

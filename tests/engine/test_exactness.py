@@ -97,6 +97,7 @@ def test_the_sums_are_those_that_the_kernels_version_names():
     assert bits.digest(windowed_or_hybrid) == "numba-1 590ad9ca5ada448d"
     assert bits.digest(["smollm3"]) == "numba-1 2e2159fcef08d6da"
     assert bits.digest(newest) == "numba-1 b81f1e9443372b38"
+    assert bits.digest_of_gguf_types() == "numba-1 002a0581e9536d41"
     assert [bits.digest(earlier, *pair) for pair in QUANTISED] == [
         "numba-1 eb010efde72306f0",
         "numba-1 4d5dab296e76d56b",

@@ -9,7 +9,7 @@ import pytest
 from llvmlite import binding, ir
 
 from sessionstore.engine import Engine
-from sessionstore.engine.kernels import best_kernels, library, quantisation, workers
+from sessionstore.engine.kernels import best_kernels, forms, library, quantisation, workers
 from sessionstore.engine.kernels.reference import Kernels, top_k
 from sessionstore.engine.kernels.source import build, dots, integer_tile, language, tile
 from sessionstore.runtime import caches
@@ -58,7 +58,7 @@ def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
     assert spills(inner_loops(name, language.BFLOAT16, 6, 2)[0])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("codes", [forms.FOUR_BITS, forms.INDICES, forms.SIX_BITS])
 @pytest.mark.parametrize(
     ("cpu", "instruction"),
     [
@@ -71,9 +71,9 @@ def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
     ],
     ids=lambda value: getattr(value, "cpu", ""),
 )
-def test_a_quantised_product_uses_the_cpus_own_integer_instructions(cpu, instruction, bits):
+def test_a_quantised_product_uses_the_cpus_own_integer_instructions(cpu, instruction, codes):
     module = ir.Module()
-    integer_tile.define(module, dots.best_for(cpu, bits))
+    integer_tile.define(module, dots.best_for(cpu, codes))
     assert len(re.findall(instruction, assembly(binding.parse_assembly(str(module)), cpu))) >= 16
 
 

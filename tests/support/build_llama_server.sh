@@ -1,6 +1,6 @@
 #!/bin/sh
-# Compile the newest llama-server that we test against, for this CPU, into the folder $1. Its source comes with
-# llama-cpp-python, whose archive is left in that folder too. It needs pip, cmake and a C++ compiler on the PATH.
+# Compile the newest llama-server that we test against, and its tools, for this CPU, into the folder $1. Its source is
+# left there too, with the archive of llama-cpp-python that holds it. It needs pip, cmake and a C++ compiler.
 # With `quick` as $2, it compiles in a third of the time, and is fit only for tiny models.
 set -eu
 target=$(cd "$1" && pwd)
@@ -24,6 +24,10 @@ set_source_files_properties(src/llama-kv-cache-dsv4.cpp common/chat.cpp common/j
 END
 cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
     -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
-cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server >/dev/null 2>build.log ||
+programs="llama-server llama-quantize llama-tokenize"
+[ "${2:-}" = quick ] || programs="$programs llama-bench"
+cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" --target $programs >/dev/null 2>build.log ||
     { tail -n 40 build.log; exit 1; }
-cp build/bin/llama-server "$sources"/*.tar.gz "$target"
+(cd build/bin && cp $programs "$sources"/*.tar.gz "$target")
+rm -rf build "$target/llama.cpp"
+cp -R . "$target/llama.cpp"

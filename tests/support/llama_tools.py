@@ -1,4 +1,4 @@
-"""llama.cpp's own tools for making GGUF files. Its source folder is in $LLAMA_CPP_SOURCE, and its programs on the PATH."""
+"""llama.cpp's own tools. Its source folder is in $LLAMA_CPP_SOURCE, and its programs on the PATH."""
 
 import os
 import subprocess

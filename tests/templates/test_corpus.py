@@ -1,6 +1,6 @@
 """Every chat template that comes with llama.cpp's source, on both back ends and against transformers.
 
-These tests need llama-server on the PATH, transformers, and the folder of the templates in $CHAT_TEMPLATES.
+These tests need transformers, and what `llama_tools` needs.
 """
 
 import contextlib
@@ -28,11 +28,11 @@ from sessionstore.engine import Engine
 from sessionstore.engine.text.constraints import Constraint
 from sessionstore.runtime import rendering
 from sessionstore.runtime.requests import Request, Sampling
-from tests.support import tiny_gguf
+from tests.support import llama_tools, tiny_gguf
 from tests.support.models import REAL
 from tests.templates.histories import HISTORIES, TOOLS, said, shows_all, steps, tools_of, words
 
-SOURCES = {path.stem: path for path in sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja"))}
+SOURCES = {path.stem: path for path in sorted(llama_tools.source().glob("models/templates/*.jinja"))}
 DAY = datetime.date(2031, 3, 4)
 # They are for speech or translation, or need variables that only their makers' own server gives.
 NOT_FOR_CHAT = re.compile("-tts|-ASR|translategemma|firefunction")

@@ -69,6 +69,7 @@ def config_of(architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, 
     file.choice("pooling_type", 0)
     config = {
         "num_hidden_layers": file.layers,
+        "num_nextn_predict_layers": file.blocks - file.layers,
         "hidden_size": file.hidden,
         "num_attention_heads": file.shared("attention.head_count"),
         "vocab_size": len(tensors["token_embd.weight"]),

@@ -112,13 +112,14 @@ def renamed(architecture: str, config: Mapping[str, Any], tensors: Mapping[str, 
     names, found = _OUTER | _USUAL | _OWN_NAMES.get(architecture, {}), {}
     for name, whole in tensors.items():
         block = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)
-        if name == "rope_freqs.weight" or (block and int(block[1]) >= config["num_hidden_layers"]):
+        past_the_last = int(block[1]) - config["num_hidden_layers"] if block else -1
+        if name == "rope_freqs.weight" or 0 <= past_the_last < config["num_nextn_predict_layers"]:
             continue  # The config has the first, and layers past the last only draft further tokens.
         prefix, own = (f"model.layers.{block[1]}.", block[2]) if block else ("", name)
         for part, tensor in _unmerged(own, whole, config, tensors, f"blk.{block[1]}" if block else ""):
             stem, _, suffix = part.rpartition(".")
             known = names.get(part) or (f"{names[stem]}.{suffix}" if stem in names else None)
-            if known is None:
+            if known is None or past_the_last >= 0:
                 found[name] = tensor
             elif "*" in known and len(found) + len(tensor) <= _MAX_TENSORS:
                 found |= {prefix + known.replace("*", str(at)): expert for at, expert in enumerate(tensor)}
