@@ -38,6 +38,7 @@ from sessionstore.engine.kernels.workers import WorkerPool, aligned
 _ALL_POSITIONS = np.empty((0, 0), np.intp)
 _NO_SCALES = np.empty((0, 0, 0), np.float16)
 _PARTIALS_BYTES = 4 * 2**20
+_LARGEST_KEPT_BYTES = 31 * 2**20
 _VALUES_FOR_A_THREAD = 2**14  # Below this, handing work to another thread costs more than it saves.
 
 
@@ -74,6 +75,9 @@ class CompiledKernels(Kernels):
     def __init__(self, workers: WorkerPool) -> None:
         self._workers, self._run, self._threads = workers, workers.run, workers.threads
         self._partials = np.empty(0, np.float32)
+        # glibc keeps twice the largest block that was ever freed. With less, it would return a prefill's arrays to the
+        # system after each layer, and fault them in again.
+        np.empty(_LARGEST_KEPT_BYTES, np.uint8)
         workers.need_scratch(4 * PANEL * 2 * ROW_GROUP)  # The quantising kernels take no more.
         self.matrices: dict[str, Matrix] = {}
         """Those to be packed: the quantised ones, and the others if every token reads them."""
@@ -137,6 +141,11 @@ class CompiledKernels(Kernels):
     def hadamard(self, x: Floats) -> Floats:
         out = np.empty((*x.shape[:-1], block_count(x.shape[-1]) * BLOCK), np.float32)
         return self._by_row(Kernel.HADAMARD, out, x)
+
+    def to_float16(self, x: Floats) -> Stored:
+        width = x.shape[-1]
+        out = np.empty((*x.shape[:-1], width + -width % LANES), np.float16)
+        return self._by_row(Kernel.TO_FLOAT16, out, x)[..., :width]
 
     def quantise_rows(self, x: Floats) -> Quantised:
         rows, blocks = x.shape[:-1], block_count(x.shape[-1])

@@ -52,6 +52,7 @@ class Kernel(enum.IntEnum):
     QUANTISE_WEIGHTS = 18
     INTEGER_LINEAR = 19
     ATTEND_IN_ORDER = 20
+    TO_FLOAT16 = 21
 
 
 # The work queue is the int64 array through which the workers share tasks. Its counters only grow, and those that

@@ -97,6 +97,9 @@ class Kernels:
     def hadamard(self, x: Floats) -> Floats:
         return quantisation.hadamard(x)
 
+    def to_float16(self, x: Floats) -> Stored:
+        return x.astype(np.float16)
+
     def quantise_rows(self, x: Floats) -> Quantised:
         """As int8 state keeps them."""
         return quantisation.quantise(x, np.float16)

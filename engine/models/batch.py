@@ -90,6 +90,8 @@ class Batch:
         kept: State = {plane: rows}
         if self._is_quantised(plane):
             kept = dict(zip(quantised_names(plane), self._kernels.quantise_rows(rows), strict=True))
+        elif self.chunks[0][0].state[plane].dtype == np.float16:
+            kept = {plane: self._kernels.to_float16(rows)}
         for name, values in kept.items():
             for chunk, own in self.chunks:
                 chunk.state[name][chunk.start : chunk.stop] = values[own]

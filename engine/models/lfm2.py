@@ -20,7 +20,7 @@ class Lfm2(Llama):
         "block_ff_dim": "intermediate_size",
         "tie_embedding": "tie_word_embeddings",
     }
-    layer_kinds = ("full_attention", "conv")
+    layer_kinds: tuple[str, ...] = ("full_attention", "conv")
     default_eps = 1e-5
     default_theta = 1_000_000.0
     final_norm = "embedding_norm"

@@ -63,7 +63,7 @@ class Rope:
         self._frequencies = frequencies.astype(np.float32)
         self._blocks: dict[int, Floats] = {}
 
-    def _divided(self, frequencies: NDArray[np.floating]) -> NDArray[np.floating]:
+    def _divided(self, frequencies: NDArray[np.floating]) -> NDArray[np.float64]:
         """GGUF keeps a scaling as a divisor for each pair."""
         divisors = self.settings.sequence("divisors", [])
         if len(divisors) != len(frequencies) or not all(

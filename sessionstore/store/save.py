@@ -179,7 +179,8 @@ def _has_room_to_spare(db: Db, request: SaveRequest, whole: _Plan, budget: int |
     size, (written, is_spent) = whole.size(request), ledger.written_today(db)
     if budget is not None and (is_spent or 2 * (written + size) > budget):
         return False
-    size += sum(file.size for file in (*whole.path.segments, *whole.path.checkpoints(db)))
+    size += sum(segment.size for segment in whole.path.segments)
+    size += sum(checkpoint.size for checkpoint in whole.path.checkpoints(db))
     return eviction.room_for_save(db, request.owner, _main_path(db, request), size, pinned=True)[0] >= size
 
 

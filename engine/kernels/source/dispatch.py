@@ -119,6 +119,8 @@ def _perform(kernel: int, job: Job) -> None:
         recurrence.delta_rule(job)
     elif kernel == Kernel.HADAMARD:
         quantise.hadamard(job)
+    elif kernel == Kernel.TO_FLOAT16:
+        quantise.to_float16(job)
     elif kernel == Kernel.QUANTISE_ROWS:
         quantise.rows(job)
     elif kernel == Kernel.QUANTISE_INPUTS:

@@ -17,6 +17,7 @@ from sessionstore.engine.kernels.source.language import (
     I8,
     I16,
     I32,
+    ONLY_ONCE,
     Builder,
     Value,
     broadcast,
@@ -38,13 +39,14 @@ CODES, WIDE_CODES = ir.VectorType(I8, BLOCK), ir.VectorType(I32, BLOCK)
 
 class Dots(abc.ABC):
     input_bytes = _MASKS
+    cache_level = 1
+    """Into which weights are fetched."""
 
-    def __init__(self, codes: Codes, lanes: int, rows: int, registers: int, *, has_room: bool) -> None:
+    def __init__(self, codes: Codes, lanes: int, rows: int, registers: int) -> None:
         self.codes, self.lanes, self.steps = codes, lanes, STEPS // codes.scales
         self.rows, self.registers = rows, registers
-        """A tile has so many rows, and so many registers of outputs."""
-        self.has_room = has_room
-        """Whether a whole block's weights can stay in registers while the rows pass."""
+        """A tile has so many rows, and so many registers of outputs. With one row, a whole block's weights stay in
+        registers while the rows pass. Where there are too few for that, several rows share each load of them."""
         self.words, self.bytes = ir.VectorType(I32, lanes), ir.VectorType(I8, 4 * lanes)
 
     def prepare(self, builder: Builder, inputs: Value) -> Value:
@@ -176,9 +178,17 @@ class NeonDot(Neon):
 
 
 def best_for(target: Target, codes: Codes) -> Dots:
+    dots = _by_instructions(target, codes)
+    if target.cpu.startswith("znver"):
+        # Zen streams as quickly this way, and the interpreter's code and data then stay in the caches.
+        dots.cache_level = ONLY_ONCE
+    return dots
+
+
+def _by_instructions(target: Target, codes: Codes) -> Dots:
     if not target.is_x86:
-        return (NeonDot if target.has("dotprod") else Neon)(codes, 4, 1, 2, has_room=True)
+        return (NeonDot if target.has("dotprod") else Neon)(codes, 4, 1, 2)
     paired = OpposedBytes if codes.are_signed else PairedBytes
     if target.has("avx512bw"):
-        return (Vnni if target.has("avx512vnni") else paired)(codes, 16, 1, 2, has_room=True)
-    return (Vnni if target.has("avxvnni") else paired)(codes, 8, 4, 2, has_room=False)
+        return (Vnni if target.has("avx512vnni") else paired)(codes, 16, 1, 2)
+    return (Vnni if target.has("avxvnni") else paired)(codes, 8, 4, 2)

@@ -78,7 +78,7 @@ def _unpacking(builder: Builder, cpu: Dots, codes: Value, scales: Value) -> Unpa
         offset = line * _LINE + 4 * column
         if offset // CACHE_LINE not in fetched:
             fetched.add(offset // CACHE_LINE)
-            prefetch(builder, codes, FETCHED_AHEAD + offset, level=1)
+            prefetch(builder, codes, FETCHED_AHEAD + offset, level=cpu.cache_level)
         return read(builder, cpu.bytes, codes, offset)
 
     def unpacked(column: int, part: Part) -> Value:
@@ -95,7 +95,7 @@ def _unpacking(builder: Builder, cpu: Dots, codes: Value, scales: Value) -> Unpa
 def _kept(builder: Builder, cpu: Dots, unpacked: Unpacked, columns: range, spare: Value) -> Unpacked:
     """Unpack now, for all rows: into registers if they have room, and otherwise into `spare`."""
     values = {(column, part): unpacked(column, part) for column in columns for part in _parts(cpu)}
-    if cpu.has_room:
+    if cpu.rows == 1:
         return lambda column, part: values[column, part]
     places = {key: 4 * cpu.lanes * index for index, key in enumerate(values)}
     for key, value in values.items():

@@ -28,6 +28,9 @@ CODES = ord("b")
 
 INT, REAL, NOTHING = types.int64, types.float64, types.none
 
+ONLY_ONCE = 4
+"""As the level of a prefetch: the line is not kept once it has been read."""
+
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 
 

@@ -106,6 +106,22 @@ def _stored_as_float16(builder: Builder, address: Value, scale: Value) -> Value:
     return broadcast(builder, builder.fpext(half, F32))
 
 
+@instruction(NOTHING, INT, VECTOR)
+def _store_float16(builder: Builder, address: Value, values: Value) -> None:
+    write(builder, builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), address)
+
+
+@compiled
+def to_float16(job: Job) -> None:
+    """out is padded to whole vectors."""
+    out, x = argument(job, 0), argument(job, 1)
+    first, last = share(job, x.rows * x.heads)
+    for index in range(first, last):
+        row, head = index // x.heads, index % x.heads
+        for k in range(0, x.width, LANES):
+            _store_float16(at(out, row, head) + 2 * k, load_some(at(x, row, head) + 4 * k, x.width - k, 0.0))
+
+
 @compiled
 def hadamard(job: Job) -> None:
     out, x = argument(job, 0), argument(job, 1)
