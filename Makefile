@@ -42,7 +42,7 @@ docs: setup
 	touch $@
 
 bench: .venv-bench/installed
-	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python -m benchmarks $(ARGS)
+	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" LLAMA_CPP_SOURCE=.venv-bench/bin/llama.cpp python -m benchmarks $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -25,6 +25,8 @@ SUITES = {
     "llama-quantised": "beside_llama:quantised",
     "llama-hybrid": "hybrid:beside_llama",
     "llama-bench": "llama_bench",
+    "gguf": "gguf_files",
+    "gguf-3b": "gguf_files:capable",
     "kernels": "kernel_shares",
     "speculation": "speculation",
     "speculation-3b": "speculation:capable",

@@ -25,6 +25,10 @@ WORKS = {"prefill": (512, 2048), "decoding": (512, 8000)}
 DECODED = 4 * STEPS
 
 
+def programs():
+    return dict(each.strip().split("=", 1) for each in os.environ.get("LLAMA_BENCH", "").split(";") if each)
+
+
 def theirs(command, setting, work, tokens):
     """Tokens a second."""
     gguf, flash = setting
@@ -73,14 +77,13 @@ def race(results, name, command, weights, ggufs, measure_ours):
 
 
 def run(results, work):
-    programs = dict(each.strip().split("=", 1) for each in os.environ["LLAMA_BENCH"].split(";"))
     wide, rows = convert(LARGEST, work / "F16.gguf"), []
     with Store(work / "store") as store:
         for weights, kinds in RIVALS.items():
             ggufs = [quantise(wide, kind) for kind in kinds]
             engine = Engine.load(LARGEST, store=store, weights=weights, kv_type="float16")
             model, ids = Ours(engine, 8000 + DECODED), engine.tokenizer.encode(prose())
-            for name, command in programs.items():
+            for name, command in programs().items():
                 rows += race(
                     results, name, shlex.split(command), weights, ggufs, functools.partial(ours, model, ids)
                 )

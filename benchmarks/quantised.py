@@ -28,10 +28,15 @@ llama.eval(range(100, 2180))
 """
 
 
+def peaks(model, weights, gguf, work):
+    """Ours and llama.cpp's, in MiB."""
+    ours = in_process(OUR_IMPORTS + OUR_TURN, model, work / f"peak-{gguf.stem}", weights)[1]
+    theirs = in_process(THEIR_IMPORTS + THEIR_TURN, gguf)[1]
+    return ours - in_process(OUR_IMPORTS)[1], theirs - in_process(THEIR_IMPORTS)[1]
+
+
 def peak_memory(results, weights, gguf, work):
-    ours = in_process(OUR_IMPORTS + OUR_TURN, LARGEST, work / f"peak-{weights}", weights)[1]
-    ours -= in_process(OUR_IMPORTS)[1]
-    theirs = in_process(THEIR_IMPORTS + THEIR_TURN, gguf)[1] - in_process(THEIR_IMPORTS)[1]
+    ours, theirs = peaks(LARGEST, weights, gguf, work)
     results.at_most(f"{weights} against {gguf.stem}: peak memory", ours / theirs, 1.1)
     return [f"{weights} against {gguf.stem}", f"{ours:,.0f} MiB", f"{theirs:,.0f} MiB"]
 
@@ -41,8 +46,7 @@ def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
 
 
-def our_predictions(store, ids, **settings):
-    model = Engine.load(LARGEST, store=store, **settings).model
+def our_predictions(model, ids):
     state = model.geometry.allocate(len(ids))
     each = [Chunk([token], at, state) for at, token in enumerate(ids)]
     return log_softmax(np.concatenate([model.forward(each[at : at + 128]) for at in range(0, len(ids), 128)]))
@@ -61,9 +65,9 @@ def divergence(original, found):
 
 
 def accuracy(results, store, ggufs, ids):
-    original = our_predictions(store, ids)
+    original = our_predictions(Engine.load(LARGEST, store=store).model, ids)
     ours = {
-        name: divergence(original, our_predictions(store, ids, **settings))
+        name: divergence(original, our_predictions(Engine.load(LARGEST, store=store, **settings).model, ids))
         for name, settings in {
             "int8": {"weights": "int8", "kv_type": "float16"},
             "int4": {"weights": "int4", "kv_type": "float16"},

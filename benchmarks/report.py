@@ -16,8 +16,8 @@ OPENING = """\
 This page has the figures to choose by, and every target that is missed. [results.json](benchmarks/results.json) has
 the other figures and all the targets. `sessionstore bench` measures your own disk and model in a minute.
 
-`make bench` installs the peers in `.venv-bench`, runs every suite, and writes both files. It takes about four hours,
-and needs Linux, a C++ compiler, micromamba, 20 GiB of memory and 40 GB of disk. `make bench ARGS="engine scale"` runs
+`make bench` installs the peers in `.venv-bench`, runs every suite, and writes both files. It takes about five hours,
+and needs Linux, a C++ compiler, micromamba, 20 GiB of memory and 60 GB of disk. `make bench ARGS="engine scale"` runs
 only those suites. Each section names its suite and its CPU. To race other CPU engines, build them yourself and list
 their programs as in `LLAMA_BENCH="name=/path/llama-bench -rtr 1;other=/path/llama-bench"`.
 
@@ -98,6 +98,7 @@ SHOWN = {
     "The first token after a restart": at_8k,
     "The engine beside llama.cpp": as_ratios,
     "The engine beside other CPU engines": table,
+    "GGUF files": table,
     "The kernels' shares of the machine's peaks": table,
     "Speculation": table,
     "The first token at 32K": table,

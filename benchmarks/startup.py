@@ -12,12 +12,12 @@ from sessionstore.engine import Chat, Engine
 from tests.support.models import prose
 
 
-def whole_command(engine, text):
-    """From starting the process to the first byte of its reply."""
-    Chat(engine, "resumed").say(text, max_tokens=1)
+def chat_on(engine, text):
+    """Gives a function that times a `chat` on this history, from starting the process to the first byte of its reply."""
+    Chat(engine, session := f"resumed {time.time_ns()}").say(text, max_tokens=1)
 
     def once():
-        engine.store.fork("resumed", name := f"fork {time.time_ns()}")
+        engine.store.fork(session, name := f"fork {time.time_ns()}")
         words = [
             "chat",
             "--store",
@@ -39,10 +39,14 @@ def whole_command(engine, text):
             assert b"resumed 2," in chat.communicate()[1]
         return taken
 
+    return once
+
+
+def whole_command(engine, text):
     return in_turn(
         7,
         {
-            "chat": once,
+            "chat": chat_on(engine, text),
             "floor": lambda: in_process("import numpy, typer, llvmlite.binding, tokenizers, jinja2, apsw")[0],
         },
     ).values()

@@ -25,7 +25,6 @@ END
 cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
     -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
 programs="llama-server llama-quantize llama-tokenize"
-[ "${2:-}" = quick ] || programs="$programs llama-bench"
 cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" --target $programs >/dev/null 2>build.log ||
     { tail -n 40 build.log; exit 1; }
 (cd build/bin && cp $programs "$sources"/*.tar.gz "$target")
