@@ -13,7 +13,7 @@ from tests.support.models import prose
 
 
 def chat_on(engine, text):
-    """Gives a function that times a `chat` on this history, from starting the process to the first byte of its reply."""
+    """Gives a function that times a `chat` on this history, from its start to the first byte of its reply."""
     Chat(engine, session := f"resumed {time.time_ns()}").say(text, max_tokens=1)
 
     def once():

@@ -1,9 +1,11 @@
 """A loaded model: its decoder, its tokenizer and template, and the identity under which its state is stored."""
 
 import json
+import os
 import threading
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -24,7 +26,7 @@ from sessionstore.engine.sources.source import Source
 from sessionstore.engine.text.tokenizer import Tokenizer
 from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.runtime import ggufs
-from sessionstore.runtime.loading import label_of
+from sessionstore.runtime.loading import GGUF_MARK
 
 if TYPE_CHECKING:
     from sessionstore.engine.text.constraints import Vocabulary
@@ -47,6 +49,10 @@ def read_family(source: Source, *, to_run: bool = True) -> Family:
         if to_run:
             require_unquantised(source.config)
         return family_of(source.config)
+
+
+def _label_of(name: str) -> str:
+    return (Path(name).name if os.path.isabs(name) else name)[: checks.MAX_NAME_CHARS] or name
 
 
 class Model:
@@ -83,6 +89,7 @@ class Model:
         with source.declining():
             self.checkpoint = source.checkpoint()
             self._tokenizer, self.end_tokens = source.tokenizer, source.end_tokens
+        self.suppressed_tokens = source.suppressed_tokens(self.family.vocabulary)
         self.has_tokenizer = self._tokenizer is not None
         self.kernels: Kernels = (
             beside.kernels.for_another_model()
@@ -99,11 +106,13 @@ class Model:
         self._one_pass_at_a_time: threading.Lock = beside._one_pass_at_a_time if beside else threading.Lock()
         settings = xxhash.xxh3_64_hexdigest(json.dumps(self.family.config.used, sort_keys=True).encode())
         identity = f"weights={self.checkpoint.digest} settings={settings} kernels={self.kernels.version}"
+        if source.comes_quantised:
+            identity += GGUF_MARK
         if tensors.bits:
             identity += f" quantised={weights}"
         if kv_type == "int8":
             identity += f" rows={kv_type}"
-        self.geometry = self.family.geometry(identity, kv_type, label_of(self.name))
+        self.geometry = self.family.geometry(identity, kv_type, _label_of(self.name))
 
     @property
     def tokenizer(self) -> Tokenizer:

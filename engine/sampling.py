@@ -24,13 +24,16 @@ def logprob_of(token: int, logits: Floats, rivals: int, bytes_of: Callable[[int]
 class Sampler:
     """One reply's choices. They depend on its seed, its prompt and its logits, and on nothing else."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int] = ()) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Iterable[int] = (), suppressed: Iterable[int] = ()
+    ) -> None:
         self._sampling = sampling
         self._counts: Counter[int] = Counter()
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else None
-        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        by_token = {**sampling.logit_bias, **dict.fromkeys(suppressed, BANNING_BIAS)}
+        self._biased = np.array(list(by_token), np.intp)
         # A ban stays finite, so that a schema which allows no other token still gets one.
-        biases = [-1e30 if bias <= BANNING_BIAS else bias for bias in sampling.logit_bias.values()]
+        biases = [-1e30 if bias <= BANNING_BIAS else bias for bias in by_token.values()]
         self._biases = np.array(biases, np.float32)
         if sampling.temperature:
             self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
@@ -54,7 +57,7 @@ class Sampler:
             logits = logits.copy()
             times = np.array(list(self._counts.values()), np.float32)
             logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
-        if sampling.logit_bias:
+        if self._biased.size:
             logits = logits.copy()
             logits[self._biased] += self._biases
         return logits

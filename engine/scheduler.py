@@ -47,7 +47,8 @@ class Sequence:
         self.drafted = self.accepted = 0
         most, self._prompt_tokens = request.sampling.max_tokens, len(prompt)
         self._longest = context if most is None else min(context, len(prompt) + most)
-        self._sampler, self._end_tokens = Sampler(request.sampling, prompt), model.end_tokens
+        self._sampler = Sampler(request.sampling, prompt, model.suppressed_tokens)
+        self._end_tokens = model.end_tokens
         self._bytes_of = None if request.logprobs is None else model.vocabulary.bytes_of
 
     def place(self, slot: EngineSlot) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from sessionstore.engine.models.decoder import Family
 from sessionstore.engine.models.deepseek import DeepseekV2, DeepseekV3
 from sessionstore.engine.models.gemma3 import Gemma3
-from sessionstore.engine.models.gemma4 import Gemma4
+from sessionstore.engine.models.gemma4 import Gemma4, Gemma4Unified
 from sessionstore.engine.models.glm import GlmMoeDsa
 from sessionstore.engine.models.lfm2 import Lfm2
 from sessionstore.engine.models.lfm2_moe import Lfm2Moe
@@ -30,6 +30,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "lfm2": Lfm2,
     "lfm2_moe": Lfm2Moe,
     "lfm3": Lfm3,
@@ -46,6 +47,7 @@ _TEXT_PARTS = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "lfm2_vl": "lfm2",
     "lfm3_vl": "lfm3",
     "mistral3": "mistral",

@@ -26,6 +26,7 @@ _BODIES = {"model": "", "model.language_model": "", "language_model.model": "lan
 _NOT_FOR_TEXT = (
     "visual.",
     "vision_tower.",
+    "vision_embedder.",
     "audio_tower.",
     "embed_vision.",
     "embed_audio.",

@@ -207,3 +207,13 @@ class Gemma4(Family):
             return (x + output_norm(output(body.kernels.geglu(gate(x), embedded)))) * gain
 
         return finish
+
+
+class Gemma4Unified(Gemma4):
+    """The text part of the models that have no encoders. Its layers have no embeddings of their own."""
+
+    defaults: ClassVar = Gemma4.defaults | {
+        "hidden_size_per_layer_input": 0,
+        "sliding_window": 1024,
+        "max_position_embeddings": 262_144,
+    }

@@ -59,6 +59,10 @@ class Folder(Source):
             ends.append(self.tokenizer.id_of(token))
         return frozenset(end for end in ends if isinstance(end, int))
 
+    def _suppressed(self) -> list[Any]:
+        listed = self._generation.get("suppress_tokens")
+        return listed if isinstance(listed, list) else []
+
     def _recommended(self) -> dict[str, Any]:
         greedy = {"temperature": 0.0} if self._generation.get("do_sample") is False else {}
         return {name: self._generation.get(name) for name in _SAMPLING} | greedy

@@ -40,6 +40,13 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def _recommended(self) -> dict[str, Any]: ...
 
+    @abc.abstractmethod
+    def _suppressed(self) -> list[Any]: ...
+
+    def suppressed_tokens(self, vocabulary: int) -> list[int]:
+        """Those that the model's makers never let it write."""
+        return [token for token in self._suppressed() if type(token) is int and 0 <= token < vocabulary]
+
     def sampling_defaults(self) -> dict[str, Any]:
         """The fields of `Sampling` that the model's makers recommend."""
         found = {name: value for name, value in self._recommended().items() if value is not None}

@@ -9,6 +9,7 @@ from dataclasses import replace
 import llguidance
 import numpy as np
 
+from sessionstore.conversation import thinking
 from sessionstore.conversation.calls import CallFormat
 from sessionstore.conversation.tools import Tool, Toolset
 from sessionstore.engine.kernels.reference import Floats
@@ -27,6 +28,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self.size = tokenizer, size
+        self.thought_markers = tokenizer.thought_markers or thinking.USUAL
         self.end_tokens = sorted(token for token in end_tokens if token < size)
         try:
             self.trie = llguidance.LLTokenizer(
@@ -89,7 +91,14 @@ class Constraint:
             if request.schema is not None and not is_required:
                 alternatives.append(rules.json(request.schema))
             return cls(
-                vocabulary, grammar.reply(rules, alternatives, in_thought=in_thought, may_think=may_think)
+                vocabulary,
+                grammar.reply(
+                    rules,
+                    alternatives,
+                    vocabulary.thought_markers,
+                    in_thought=in_thought,
+                    may_think=may_think,
+                ),
             )
 
         if is_required or not toolset.callable:

@@ -12,13 +12,18 @@ _NEWLINES = "/\\n{1,2}/?"
 
 
 def reply(
-    rules: Rules, alternatives: Sequence[str], *, in_thought: bool = False, may_think: bool = False
+    rules: Rules,
+    alternatives: Sequence[str],
+    markers: thinking.Markers = thinking.USUAL,
+    *,
+    in_thought: bool = False,
+    may_think: bool = False,
 ) -> str:
     """The reply is one of the alternatives. Thinking comes before it, and is free."""
     thought = ""
     if in_thought or may_think:
-        thought = f"{rules.text_up_to(thinking.CLOSE)} {_NEWLINES}"
-        thought = thought if in_thought else f"({rules.literal(thinking.OPEN)} {thought})?"
+        thought = f"{rules.text_up_to(markers.closing)} {_NEWLINES}"
+        thought = thought if in_thought else f"({rules.literal(markers.opening)} {thought})?"
     return rules.grammar(f"{thought} ({' | '.join(alternatives)})")
 
 

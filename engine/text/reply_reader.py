@@ -25,9 +25,12 @@ class ReplyReader:
         self._unsettled = ""
         """Text that may yet turn out to be a stop string."""
         last_words = tokenizer.decode(prompt.ids[-4:]).rstrip() if request.prompt is None else ""
-        self._begins_in_thought = last_words.endswith(thinking.OPEN)
-        can_think = request.prompt is None and tokenizer.id_of(thinking.CLOSE) is not None
-        self._splitter = thinking.ThinkingSplitter(begun=self._begins_in_thought) if can_think else None
+        self._markers = markers = tokenizer.thought_markers or thinking.USUAL
+        self._begins_in_thought = last_words.endswith(markers.opening)
+        can_think = request.prompt is None and tokenizer.thought_markers is not None
+        self._splitter = (
+            thinking.ThinkingSplitter(markers, begun=self._begins_in_thought) if can_think else None
+        )
         form = model.template.abilities.tools.form if toolset.tools else None
         self._form, self._banned = form if toolset.callable else None, None
         if self._form:
@@ -35,7 +38,10 @@ class ReplyReader:
         elif form and form.marker:
             self._banned = tokenizer.id_of(form.marker)
         self._parser = ReplyParser(request.sampling.stops, toolset, self._form)
-        self._text = TextStream(tokenizer, kept=self._form.text if self._form else "")
+        kept = (self._form.text if self._form else "") + ("".join(markers) if can_think else "")
+        self._text = TextStream(
+            tokenizer, kept=kept, goes_on=request.prompt is not None or request.continues_reply
+        )
         self._constraint: Constraint | None = None
         self._is_free = request.schema is None and toolset.choice != "required"
         if not self._is_free:
@@ -48,7 +54,7 @@ class ReplyReader:
                 in_thought=self._begins_in_thought and can_think,
                 may_think=can_think
                 and prompt.settings.thinking is not False
-                and not last_words.endswith(thinking.CLOSE),
+                and not last_words.endswith(markers.closing),
             )
 
     @property
@@ -97,7 +103,9 @@ class ReplyReader:
     def as_written(self) -> dict[str, Any]:
         """A reply is stored as it was written, so that its ids still spell it in the next turn."""
         text = "".join(self._written)
-        return {"role": "assistant", "content": text} | thinking.mark(text, begun=self._begins_in_thought)
+        return {"role": "assistant", "content": text} | thinking.mark(
+            text, self._markers, begun=self._begins_in_thought
+        )
 
     def _split(self, text: str, *, final: bool = False) -> list[Delta]:
         return self._splitter.push(text, final=final) if self._splitter else [TextDelta(text)]

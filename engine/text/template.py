@@ -87,13 +87,12 @@ class ChatTemplate:
         kept = list(stored[: spans[-1].end]) if spans else []
         rest = marked[_marked_position(marked, mark, chars) :]
         ids, token_ends = self._encode(rest, mark, kept[-1:])
-        decode = self._tokenizer.decode
-        if kept and decode(kept[-1:] + ids) != decode(kept[-1:]) + text[chars:]:
+        if kept and text[chars:] not in self._tokenizer.spellings(kept[-1:], ids):
             # This tokenizer changes the text where it joins the stored ids, so they cannot be used.
             return self.prompt(messages, tools=tools, continues_reply=continues_reply, settings=given)
         words = list(map(words_of, guarded[len(spans) :]))
         special = self._tokenizer.special
-        closer = last if special.fullmatch(last := decode(kept[-1:])) else ""
+        closer = last if special.fullmatch(last := self._tokenizer.decode(kept[-1:])) else ""
         return kept + ids, spans + locate(words, rest, token_ends, special, len(kept), closer)
 
     def _guarded(self, message: Fields, mark: str) -> Fields:
@@ -135,9 +134,9 @@ class ChatTemplate:
                 break
             # Some tokenizers drop a space at the start, so the id before the message is decoded with it.
             before = stored[max(0, previous - 1) : previous]
-            piece = self._tokenizer.decode([*before, *stored[previous : message.end]])
-            piece = piece[len(self._tokenizer.decode(before)) :]
-            if not piece or not text.startswith(piece, chars):
+            spellings = self._tokenizer.spellings(before, stored[previous : message.end])
+            piece = next((each for each in spellings if text.startswith(each, chars)), "")
+            if not piece:
                 break
             spans.append(Span(message.start, message.end))
             chars, previous = chars + len(piece), message.end

@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from sessionstore.conversation import thinking
 from sessionstore.errors import InvalidInput
 
 _LONG_TEXT_CHARS = 2**16
@@ -43,6 +44,11 @@ class Tokenizer:
             if token.content.strip()
             and (token.special or _MARKER.search(token.content) or token.content in source)
         )
+
+    @cached_property
+    def thought_markers(self) -> thinking.Markers | None:
+        """None for a model that does not think."""
+        return next((each for each in thinking.KNOWN if self.id_of(each.closing) is not None), None)
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
@@ -94,6 +100,17 @@ class Tokenizer:
             return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
+    def spellings(self, before: Sequence[int], ids: Sequence[int]) -> list[str]:
+        """The texts that may have given these ids. Some tokenizers put a space after each added token."""
+        text, lead = self.decode([*before, *ids]), len(self.decode(before))
+        if not self._marks_the_start:
+            return [text[lead:]]
+        return [text[lead:], self._padded.sub(r"\1", text)[lead:]]
+
+    @cached_property
+    def _padded(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(token.content for token in self._added).pattern}) ")
+
     def decode(self, ids: Sequence[int], *, keep_special: bool = True) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not keep_special))
 
@@ -106,13 +123,16 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 class TextStream:
     """Turns a reply's ids into text as they come, and holds back half a character."""
 
-    def __init__(self, tokenizer: Tokenizer, *, kept: str = "") -> None:
-        """Control tokens are left out, but for those that `kept` spells."""
+    def __init__(self, tokenizer: Tokenizer, *, kept: str = "", goes_on: bool = False) -> None:
+        """Control tokens are left out, but for those that `kept` spells.
+
+        Some tokenizers drop a space at the start. Text that `goes_on` from other text needs it, and so gets a lead.
+        """
         self._kept = set(map(tokenizer.id_of, tokenizer.special.findall(kept)))
         self._tokenizer = tokenizer
         # The first `_context` ids are text already. The rest wait for a whole character.
-        self._ids: list[int] = []
-        self._context = 0
+        self._ids = tokenizer.encode(".") if goes_on else []
+        self._context = len(self._ids)
 
     def push(self, token: int) -> str:
         if token in self._tokenizer.special_ids and token not in self._kept:

@@ -129,6 +129,7 @@ class Message:
         if (
             isinstance(written, str)
             and thinking.CLOSE in written
+            and thinking.CLOSED_BY not in self.source
             and not self.source.get("reasoning_content")
         ):
             fields.pop("reasoning_content", None)

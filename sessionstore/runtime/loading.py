@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENGINE, LLAMA_CPP = "engine", "llama.cpp"
+GGUF_MARK = " source=gguf"
+"""In the identity of state that the engine has made from a GGUF file."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class ModelOptions:
         was_llama, was_gguf = session.geometry.model.startswith(LLAMA_CPP), ggufs.is_one(model)
         if self.model is None and self.llama_server is None:
             # Another program may have gone on with the session and left the metadata as it was.
-            ran_gguf = was_llama or (was_gguf and session.model == label_of(model))
+            ran_gguf = was_llama or GGUF_MARK in session.geometry.model
             if ran_gguf != was_gguf or ("model" not in remembered and session.model != model):
                 raise InvalidInput(
                     f"session {session.name!r} was last run with {session.model}, and does not say where that is; "
@@ -191,11 +193,6 @@ def _draft_source(name: str, write_caches: bool) -> "Source":
     except (InvalidInput, ModelError) as error:
         raise ModelError(f"the draft must be lookup, off, or a model that the engine runs: {error}") from None
     return source
-
-
-def label_of(model: str) -> str:
-    """What the engine's state is listed under."""
-    return (Path(model).name if os.path.isabs(model) else model)[: checks.MAX_NAME_CHARS] or model
 
 
 def _note_model(backend: "Backend") -> None:

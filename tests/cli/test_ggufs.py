@@ -88,7 +88,7 @@ def test_a_session_stays_on_the_engine_when_llama_server_is_installed(tmp_path, 
     path = f"{tmp_path}:{os.environ['PATH']}"
     assert "I was started" in run(*chat, "-m", model, "hello", PATH=path, status=1).stderr
     run(*chat, "-s", "s", "-m", model, "--backend", "Engine", "hello", PATH=path)
-    for named in [], ["-m", model]:
+    for named in ["-m", model.rename(tmp_path / "renamed.gguf")], []:
         assert "resumed" in run(*chat, "-s", "s", *named, "again", PATH=path).stderr
 
 

@@ -9,14 +9,18 @@ import numpy as np
 import pytest
 
 from sessionstore import InvalidInput, StoreError
+from sessionstore.conversation.events import TextDelta, ThinkingDelta
+from sessionstore.conversation.messages import Message
 from sessionstore.engine import Chat, Engine
 from sessionstore.engine.kernels import best_kernels, blocks
 from sessionstore.engine.kernels.reference import Kernels, widen
 from sessionstore.engine.model import find_source
 from sessionstore.errors import ModelError
+from sessionstore.runtime import turn
+from sessionstore.runtime.requests import Request, Sampling, SessionOptions
 from tests.support import gguf_file, mixed_gguf
 from tests.support.bits import LONG, in_cuts, random_blocks
-from tests.support.models import REAL, prompt_ids, prose
+from tests.support.models import REAL, prompt_ids, prose, script_reply
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -96,18 +100,82 @@ def test_stop_tokens_sampling_and_the_first_token_come_from_the_file(mixed, tmp_
     assert other.tokenizer.encode("hello", add_special_tokens=True) == [0, mixed_gguf.WORDS.index("hello")]
 
 
-def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_on_bytes(tmp_path):
-    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "bc": -1.0, "ab": -2.0, "▁a": -3.0}
-    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
-    own = {"model": "llama", "tokens": words, "scores": [0.0] * 259 + [*pieces.values()], "bos_token_id": 1}
-    own["token_type"] = [2, 3, 3] + [6] * 256 + [1] * len(pieces)
-    path = mixed_gguf.write(
-        tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+def test_suppressed_tokens_are_never_written(mixed, tmp_path):
+    usual = Engine.load(mixed).generate(LONG[:9], max_tokens=5).tokens
+    other = Engine.load(mixed_gguf.write(tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": usual}))
+    assert not {*usual} & {*other.generate(LONG[:9], max_tokens=5).tokens}
+
+
+@pytest.mark.parametrize("schema", [None, {"const": 7}])
+@pytest.mark.parametrize(
+    ("opening", "after", "closing"), [("<|channel>", "thought\n", "<channel|>"), ("[THINK]", "", "[/THINK]")]
+)
+def test_a_thought_is_known_by_the_models_own_markers(opening, after, closing, schema, tmp_path, store):
+    kinds = [*mixed_gguf.KEYS["tokenizer.ggml.token_type"][:-2], 3, 3]
+    keys = {
+        "tokenizer.ggml.tokens": [*mixed_gguf.WORDS[:-2], opening, closing],
+        "tokenizer.ggml.token_type": kinds,
+    }
+    engine = Engine.load(mixed_gguf.write(tmp_path / "m.gguf", keys), store=store)
+    script_reply(engine, engine.tokenizer.encode(f"{opening}{after}a plan{closing}7<|im_end|>"))
+    request = Request(
+        sampling=Sampling(),
+        messages=[Message.of("user", "hello")],
+        schema=schema,
+        session=SessionOptions("s"),
     )
-    tokenizer = Engine.load(path).tokenizer
-    ids = tokenizer.encode("abc é</s>ab", add_special_tokens=True)
-    assert [words[id_] for id_ in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>", "▁", "ab"]
-    assert tokenizer.decode(ids[1:6]) == "abc é"
+    deltas = []
+    turn.run(engine.backend, request, deltas.append)
+    assert "".join(each.text for each in deltas if isinstance(each, ThinkingDelta)) == "a plan"
+    assert "".join(each.text for each in deltas if isinstance(each, TextDelta)) == "7"
+    stored = turn.read_history(engine.backend, request.user, "s").messages[-1]
+    assert stored.for_template() == {"role": "assistant", "content": "7", "reasoning_content": "a plan"}
+
+
+PIECES = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "bc": -1.0, "ab": -2.0, "▁a": -3.0}
+SENTENCEPIECE = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *PIECES]
+
+
+@pytest.fixture
+def sentencepiece(tmp_path, store):
+    own = {"model": "llama", "tokens": SENTENCEPIECE, "scores": [0.0] * 259 + [*PIECES.values()]}
+    own |= {"token_type": [2, 3, 3] + [6] * 256 + [1] * len(PIECES), "bos_token_id": 1, "eos_token_id": 2}
+    template = (
+        "{% for each in messages %}{{ '[%s]' % each.content if each.role == 'user' else ' %s</s>' % each.content }}"
+        "{% endfor %}"
+    )
+    keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()} | {
+        "tokenizer.chat_template": template
+    }
+    return Engine.load(mixed_gguf.write(tmp_path / "m.gguf", keys), store=store)
+
+
+def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_on_bytes(sentencepiece):
+    ids = sentencepiece.tokenizer.encode("abc é</s>ab", add_special_tokens=True)
+    assert [SENTENCEPIECE[id_] for id_ in ids] == [
+        "<s>",
+        "▁a",
+        "bc",
+        "▁",
+        "<0xC3>",
+        "<0xA9>",
+        "</s>",
+        "▁",
+        "ab",
+    ]
+    assert sentencepiece.tokenizer.decode(ids[1:6]) == "abc é"
+
+
+def test_with_sentencepiece_a_continuation_keeps_its_space_and_a_chat_its_sampled_ids(sentencepiece):
+    reply = [
+        SENTENCEPIECE.index(piece) for piece in ("▁", "a", "b", "c", "</s>")
+    ]  # No tokenizer would choose these.
+    script_reply(sentencepiece, reply * 4)
+    assert sentencepiece.generate([1, 260], max_tokens=9).text == " abc"
+    chat = Chat(sentencepiece, "s")
+    first, second, third = (chat.say("ab", max_tokens=9) for _ in range(3))
+    assert first.text == "abc"
+    assert second.cached_tokens >= first.prompt_tokens + 4 and third.cached_tokens >= second.prompt_tokens + 4
 
 
 @pytest.mark.parametrize(

@@ -321,6 +321,13 @@ FURTHER_CONFIGS = {
         "top_k_experts": 2,
         "moe_intermediate_size": 7,
     },
+    "gemma4-unified": {
+        "model_type": "gemma4_unified",
+        "vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2, "mm_posemb_size": 4},
+        "text_config": COMMON
+        | {key: value for key, value in GEMMA4.items() if "per_layer" not in key}
+        | {"model_type": "gemma4_unified_text"},
+    },
     "gemma4-vision": {
         "model_type": "gemma4",
         "vision_config": SIGLIP | {"head_dim": 4, "num_key_value_heads": 2, "position_embedding_size": 4},

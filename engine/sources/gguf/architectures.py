@@ -13,12 +13,14 @@ from sessionstore.store.geometry import MAX_PLANES
 Values = dict[str, Any]
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-# For text, every axis of a RoPE with sections holds the position.
+# For text, every axis of a RoPE with sections holds the position. llama.cpp ignores yarn_attn_factor for these
+# architectures, as transformers does the attn_factor that it is converted from.
 _WITHOUT_EFFECT = (
     "vocab_size",
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
+    "rope.scaling.yarn_attn_factor",
     "rope.dimension_sections",
     "n_deepstack_layers",
 )
@@ -101,7 +103,6 @@ def _rope(file: Settings) -> Values:
         ),
         "beta_fast": file.get("rope.scaling.yarn_beta_fast"),
         "beta_slow": file.get("rope.scaling.yarn_beta_slow"),
-        "attention_factor": file.get("rope.scaling.yarn_attn_factor"),
         "truncate": file.get("rope.scaling.yarn_truncate"),
     }
     if (divisors := file.tensors.get("rope_freqs.weight")) is not None:
@@ -110,6 +111,7 @@ def _rope(file: Settings) -> Values:
 
 
 def _rope_by_kind(file: Settings) -> Values:
+    file.number("rope.freq_base")  # The usual default would be far off.
     local = {"rope_theta": file.number("rope.freq_base_swa", 10_000)}
     return {"rope_parameters": {_FULL: _rope(file), _SLIDING: local}}
 
@@ -163,6 +165,11 @@ def _mistral3(file: Settings) -> Values:
     overall = file.number("rope.scaling.yarn_log_multiplier", 0)
     config["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": overall, "llama_4_scaling_beta": growth}
     return config
+
+
+def _qwen3_moe(file: Settings) -> Values:
+    file.choice("expert_shared_feed_forward_length", 0)
+    return _dense(file, "qwen3_moe") | _experts(file) | {"norm_topk_prob": True}
 
 
 def _qwen35(file: Settings, model_type: str = "qwen3_5_text") -> Values:
@@ -336,7 +343,7 @@ ARCHITECTURES: dict[str, Callable[[Settings], Values]] = {
     "mistral3": _mistral3,
     "qwen2": lambda file: _dense(file, "qwen2"),
     "qwen3": lambda file: _dense(file, "qwen3"),
-    "qwen3moe": lambda file: _dense(file, "qwen3_moe") | _experts(file) | {"norm_topk_prob": True},
+    "qwen3moe": _qwen3_moe,
     "qwen3vl": lambda file: _dense(file, "qwen3_vl"),
     "qwen35": _qwen35,
     "qwen35moe": _qwen35_moe,

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sessionstore.engine.kernels.reference import Stored
 from sessionstore.engine.sources.checkpoint import Checkpoint, MappedFile
 from sessionstore.engine.sources.gguf import architectures, tensors
@@ -92,7 +94,7 @@ class Gguf(Source):
         vocabulary = Vocabulary(self._keys)
         read = vocabulary.tokenizer(), vocabulary.end_tokens
         # The lists take tens of megabytes, and the tokenizer has them now.
-        self._keys = {key: value for key, value in self._keys.items() if not key.startswith("tokenizer.")}
+        self._keys = {key: value for key, value in self._keys.items() if not isinstance(value, list)}
         return read
 
     @property
@@ -102,6 +104,10 @@ class Gguf(Source):
     @property
     def end_tokens(self) -> frozenset[int]:
         return self._text[1]
+
+    def _suppressed(self) -> list[Any]:
+        listed = self._keys.get("tokenizer.ggml.suppress_tokens")
+        return listed.tolist() if isinstance(listed, np.ndarray) else []
 
     def _recommended(self) -> dict[str, Any]:
         given = {ours: self._keys.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}

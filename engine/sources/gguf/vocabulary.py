@@ -103,7 +103,6 @@ class Vocabulary:
         self._keys, self._settings = keys, Config(own, prefix=prefix)
         for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
             self._settings.choice(key, False)
-        self._settings.choice("suppress_tokens", None)
         self._model = self._settings.choice("model", "gpt2", "llama", "gemma4")
         self._splitting = Splitting((), adds_bos=True)
         if self._model == "gpt2":
@@ -141,8 +140,11 @@ class Vocabulary:
     def end_tokens(self) -> frozenset[int]:
         """In some vocabularies </s> is only a tag of HTML."""
         ends = {*map(self._id_of, ("eos", "eot", "eom")), *map(self._ids.get, _USUAL_ENDS)}
-        if "</s>" in self._ids and self._kinds[self._ids["</s>"]] == Kind.CONTROL:
-            ends.add(self._ids["</s>"])
+        tag = self._ids.get("</s>")
+        if tag is not None and (
+            self._kinds[tag] == Kind.CONTROL or self._ids.get("<s>", -1) == self._id_of("bos")
+        ):
+            ends.add(tag)
         return frozenset(end for end in ends if end is not None)
 
     def tokenizer(self) -> Tokenizer:
@@ -223,7 +225,7 @@ class Vocabulary:
             if Kind.UNKNOWN <= kind <= Kind.USER_DEFINED
         }
         if self._model != "gemma4" and "</s>" in self._ids:
-            is_control.setdefault(self._ids["</s>"], False)
+            is_control[self._ids["</s>"]] = self._ids["</s>"] in self.end_tokens
         is_control |= {self._ids[end]: True for end in _USUAL_ENDS if end in self._ids}
         built.add_tokens(
             [
