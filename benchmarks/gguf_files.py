@@ -7,7 +7,7 @@ import sys
 from benchmarks import llama_bench, quantised, startup
 from benchmarks.beside_llama import Ours
 from benchmarks.llama_peer import FLASH, load_llama, quantise
-from benchmarks.measure import CAPABLE, HISTORY, LARGEST, Spread, compared, in_turn, label_of, seconds
+from benchmarks.measure import CAPABLE, LARGEST, Spread, compared, in_turn, label_of, seconds
 from sessionstore import Store
 from sessionstore.engine import Engine
 from sessionstore.engine.sources import hub
@@ -81,22 +81,22 @@ def run(results, work, model=LARGEST):
     with Store(work / "store") as store:
         tokenizer = Engine.load(model, store=store, weights="int4").tokenizer
         ids = tokenizer.encode(prose())
-        history = tokenizer.decode(ids[: HISTORY - 24])
+        history = tokenizer.decode(ids[:TOKENS])
         original = quantised.their_predictions(wide, ids[:SCORED])
         for kind, weights in KINDS.items():
             gguf, label = quantise(wide, kind), f"{label_of(model)} {kind}"
             engine = Engine.load(gguf, store=store, kv_type="float16")
             cells = speed_cells(results, label, engine, gguf, ids)
             ours, theirs = (
-                quantised.divergence(original, found)
+                quantised.divergence(original[SCORED // 2 :], found[SCORED // 2 :])
                 for found in (
                     quantised.our_predictions(engine.model, ids[:SCORED]),
                     quantised.their_predictions(gguf, ids[:SCORED]),
                 )
             )
-            peaks = quantised.peaks(gguf, "original", gguf, work)
+            peaks = quantised.peaks(gguf, "original", gguf, work, TOKENS)
             plain = Engine.load(model, store=store, weights=weights, kv_type="float16")
-            starts = in_turn(5, {each: startup.chat_on(each, history) for each in (engine, plain)})
+            starts = in_turn(9, {each: startup.chat_on(each, history) for each in (engine, plain)})
             for measure, ratio, bound, shown in (
                 ("KL divergence", ours / theirs, 1.05, f"{ours:.4f}"),
                 ("peak memory", peaks[0] / peaks[1], 1.15, f"{peaks[0]:,.0f} MiB"),
@@ -110,9 +110,10 @@ def run(results, work, model=LARGEST):
         "Each engine has the same file, float16 state and the same threads, and a cell has our ratio and then our "
         f"figure. Speeds are in tokens a second without drafts, for a prefill of {TOKENS} and decoding after it, "
         "against the peer's quicker setting of flash attention. The KL divergence is from llama.cpp's 16-bit model, "
-        f"over {SCORED} tokens of Python's manual, against llama.cpp's. Peak memory is that of a turn of 2,080 "
+        f"against llama.cpp's, over the second half of {SCORED} tokens of Python's manual. llama-perplexity scores that "
+        f"half too, since the first token alone can outweigh hundreds. Peak memory is that of a turn of {TOKENS} "
         "tokens, less the interpreter's, against llama.cpp's. The start of `chat` is timed to its first token on a "
-        "stored conversation of 2K, against the same model from safetensors with int4 or int8 weights.",
+        "stored conversation as long, against the same model from safetensors with int4 or int8 weights.",
         ["model", *cells],
         rows,
     )

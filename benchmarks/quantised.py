@@ -17,21 +17,21 @@ CONTEXT, SCORED = 2304, 1024
 OUR_IMPORTS = "from sessionstore import Store\nfrom sessionstore.engine import Engine\n"
 OUR_TURN = """
 engine = Engine.load(sys.argv[1], store=Store(sys.argv[2]), weights=sys.argv[3], kv_type="float16")
-engine.generate(range(100, 2180), max_tokens=16)
+engine.generate(range(100, 100 + int(sys.argv[4])), max_tokens=16)
 """
 THEIR_IMPORTS = "import llama_cpp\n"
 THEIR_TURN = f"""
-llama = llama_cpp.Llama(sys.argv[1], n_ctx={CONTEXT}, n_threads={THREADS}, n_threads_batch={THREADS},
+llama = llama_cpp.Llama(sys.argv[1], n_ctx=int(sys.argv[2]) + 224, n_threads={THREADS}, n_threads_batch={THREADS},
                         flash_attn=True, use_mmap=False, verbose=False)
-llama.eval(range(100, 2180))
+llama.eval(range(100, 100 + int(sys.argv[2])))
 [llama.eval([100]) for _ in range(16)]
 """
 
 
-def peaks(model, weights, gguf, work):
+def peaks(model, weights, gguf, work, tokens=2080):
     """Ours and llama.cpp's, in MiB."""
-    ours = in_process(OUR_IMPORTS + OUR_TURN, model, work / f"peak-{gguf.stem}", weights)[1]
-    theirs = in_process(THEIR_IMPORTS + THEIR_TURN, gguf)[1]
+    ours = in_process(OUR_IMPORTS + OUR_TURN, model, work / f"peak-{gguf.stem}", weights, tokens)[1]
+    theirs = in_process(THEIR_IMPORTS + THEIR_TURN, gguf, tokens)[1]
     return ours - in_process(OUR_IMPORTS)[1], theirs - in_process(THEIR_IMPORTS)[1]
 
 

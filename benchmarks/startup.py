@@ -36,7 +36,7 @@ def chat_on(engine, text):
             chat.stdout.read(1)
             taken = time.perf_counter() - began
             chat.send_signal(signal.SIGINT)
-            assert b"resumed 2," in chat.communicate()[1]
+            assert b" tokens from disk" in chat.communicate()[1]
         return taken
 
     return once
