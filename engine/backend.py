@@ -1,5 +1,7 @@
 """The bundled engine as a back end for turns: a model, its slots and its scheduler."""
 
+import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from sessionstore.engine.slots import EngineSlot
 from sessionstore.engine.speculation.draft_model import DraftModel
 from sessionstore.engine.speculation.drafter import MOST_FROM_A_MODEL, Speculator
 from sessionstore.errors import Unsupported
+from sessionstore.runtime.backend import Embeddings
 from sessionstore.runtime.pool import SlotPool
 from sessionstore.runtime.requests import Request
 from sessionstore.store import tokens
@@ -66,6 +69,7 @@ class EngineBackend:
             self.checkpoint_rows += memory.checkpoint_rows(
                 size, small.family.recurrent_shapes, MOST_FROM_A_MODEL
             )
+        self._draft_bytes = small.resident_bytes if small else 0
         weights_bytes = sum(each.resident_bytes for each in models)
         self.context, rows = memory.context_and_rows(
             model.family, size, self.checkpoint_rows, weights_bytes, context, serves=serves, limit=limit
@@ -91,6 +95,13 @@ class EngineBackend:
     @property
     def abilities(self) -> Abilities:
         return self.model.template.abilities
+
+    @property
+    def least_state_bytes(self) -> int:
+        return (self.context + self.checkpoint_rows) * self._row_bytes + self._draft_bytes
+
+    def keep_state_within(self, size: int) -> None:
+        self.slots.resize((size - self._draft_bytes) // self._row_bytes)
 
     def refresh(self) -> None:
         """Each pass checks the weights itself."""
@@ -137,6 +148,11 @@ class EngineBackend:
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> EngineGeneration:
         return EngineGeneration(request, prompt, emit, self)
+
+    def embed(
+        self, inputs: Sequence[str | list[int]], *, truncates: bool, cancel: threading.Event
+    ) -> Embeddings:
+        raise Unsupported("embedding", "it takes a GGUF file of a model for embeddings, on llama.cpp")
 
     def health(self) -> dict[str, Any]:
         self.model.require_same_weights()

@@ -83,9 +83,9 @@ class EngineSlot(Slot):
             self.draft.user, self.draft.rows = self.user, self.capacity
             self.draft.reserve()
 
-    def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
+    def restore(self, store: Store | None, prompt: list[int], *, is_ahead: bool = False) -> Reuse:
         self.reserve()
-        return super().restore(store, prompt)
+        return super().restore(store, prompt, is_ahead=is_ahead)
 
     def next_chunk(self, ids: list[int], most: int) -> Chunk:
         """The next of `ids` that it lacks, up to a stop."""
@@ -118,7 +118,9 @@ class EngineSlot(Slot):
     def load(self, store: Store, ids: list[int]) -> Hit:
         held = len(self.ids)
         into = {name: rows[held:] for name, rows in self.state.items()}
-        hit = store.load(self.geometry, ids, user=self.user, into=into, start=held, fetch=False)
+        hit = store.load(
+            self.geometry, ids, user=self.user, into=into, start=held, fetch=False, is_use=not self.is_ahead
+        )
         if hit.checkpoint and hit.length > held:
             if shapes_of(hit.checkpoint) != self._shapes:  # The kernels would read past its arrays.
                 store.discard(self.geometry, ids, start=hit.length - 1, user=self.user)

@@ -33,6 +33,18 @@ class ModelError(StoreError):
     """A model that cannot be found, read or computed right."""
 
 
+class ModelNotFound(StoreError, LookupError):
+    """A server offers no model of that name."""
+
+
+class LoadFailed(ModelError):
+    """One of a server's models did not load. The others go on."""
+
+
+class LoadCancelled(StoreError):
+    """A request was cancelled before it had anything to give."""
+
+
 class ContextFull(StoreError):
     """The prompt, with room for the reply, does not fit the context."""
 

@@ -73,24 +73,28 @@ def tokenizer_in(folder: Path) -> Tokenizer:
         read = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # The library raises nothing narrower.
         raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
-    settings = hub.read_json(folder / "special_tokens_map.json") | hub.read_json(
-        folder / "tokenizer_config.json"
-    )
+    settings = hub.read_json(folder / "special_tokens_map.json") | _settings_in(folder)
     spelt = {
         key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()
     }
     named = {key: value for key, value in spelt.items() if key.endswith("_token") and isinstance(value, str)}
-    return Tokenizer(read, named, lambda: _templates_in(folder, settings.get("chat_template")))
+    return Tokenizer(read, named, lambda: templates_in(folder))
 
 
-def _templates_in(folder: Path, in_settings: Any) -> dict[str, str]:
+def _settings_in(folder: Path) -> dict[str, Any]:
+    return hub.read_json(folder / "tokenizer_config.json")
+
+
+def templates_in(folder: Path) -> dict[str, str]:
     if (file := folder / "chat_template.jinja").exists():
         named = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
         return {
             name: path.read_text(encoding="utf-8-sig", errors="replace")
             for name, path in (named | {"default": file}).items()
         }
-    given = in_settings or hub.read_json(folder / "chat_template.json").get("chat_template")
+    given = _settings_in(folder).get("chat_template") or hub.read_json(folder / "chat_template.json").get(
+        "chat_template"
+    )
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
     return {
         str(entry.get("name")): entry["template"]

@@ -1,20 +1,28 @@
 """The commands that serve a model to others: `serve`, and `warm` for its system prompts."""
 
 import contextlib
+import gc
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sessionstore import InvalidInput, Store
+from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.cli import models, options, output, text_input
 from sessionstore.cli.models import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, KvType, StoreDir, User
+from sessionstore.common import checks
 from sessionstore.common.units import plural
-from sessionstore.runtime.loading import ModelOptions
+from sessionstore.runtime.loading import DEFAULT_MODEL, ModelOptions
 from sessionstore.store.results import DEFAULT_USER
+
+if TYPE_CHECKING:
+    from sessionstore.runtime.backend import Backend
+    from sessionstore.runtime.offers import Listing, Offer
+    from sessionstore.runtime.registry import OfferedModel
 
 commands = typer.Typer()
 
@@ -22,7 +30,25 @@ commands = typer.Typer()
 @commands.command()
 def serve(
     store: StoreDir = None,
-    model: Model = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            "-m",
+            metavar="[NAME=]MODEL",
+            help=f"A model as `chat` takes it. It may be repeated. By default {DEFAULT_MODEL}.",
+        ),
+    ] = None,
+    models_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also offer the models in this folder, or in Ollama's.")
+    ] = None,
+    model_options: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file with a table of options for each model.")
+    ] = None,
+    max_models: Annotated[int | None, options.count_option("Keep at most so many loaded.")] = None,
+    idle_unload: Annotated[
+        float | None, options.age_option("Unload a model that is idle for so long.")
+    ] = None,
     runs_on: models.BackendChoice = None,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs users with keys.")
@@ -35,7 +61,10 @@ def serve(
         ),
     ] = None,
     memory: Annotated[
-        int | None, options.size_option("For conversations; by default what fits beside the weights.")
+        int | None,
+        options.size_option(
+            "For conversations, and with several models for their weights too; by default what is free."
+        ),
     ] = None,
     context: Context = None,
     weights: options.Weights = None,
@@ -57,18 +86,26 @@ def serve(
         bool, typer.Option("--no-save", help="Keep no state or session; only read the store's keys.")
     ] = False,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs and a chat page, with everyone's conversations kept warm."""
+    """Serve the APIs of OpenAI, Anthropic and Ollama, and a chat page, with everyone's conversations kept warm."""
+    from sessionstore.runtime.registry import Budget, Registry
     from sessionstore.runtime.requests import Policy
     from sessionstore.server import hosting
     from sessionstore.server.access import Gate, checked_origin
     from sessionstore.server.app import create_app
 
-    choice = ModelOptions(
-        model, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft, runs_on
-    ).check()
-    origins = list(map(checked_origin, cors_origin or ()))
-    if memory is not None and choice.is_llama:
+    usual = ModelOptions(
+        None, context, kv_type, threads, llama_server, slot_dir, llama_args, weights, draft, runs_on
+    )
+    listings = _listings(model or [], models_dir, model_options, usual)
+    if (
+        len(listings) == 1
+        and replace(usual, model=listings[0].own.get("model")).check().is_llama
+        and memory is not None
+    ):
         raise typer.BadParameter("llama-server's memory follows its slots and --context, not --memory")
+    if max_models is not None:
+        checks.integer(max_models, "--max-models", low=1)
+    origins = list(map(checked_origin, cors_origin or ()))
     output.Notices.always_from = logging.WARNING  # Nobody else tells the operator of damage or a full disk.
     path = options.store_path(store)
     output.note(f"store: {path} (not saving)" if no_save else f"store: {path}")
@@ -79,12 +116,44 @@ def serve(
         kept = None if no_save else opened
         if kept:
             kept.remote.start()
-        backend = stack.enter_context(contextlib.closing(choice.start(kept, serves=True, memory=memory)))
-        models.warn_of_small_limits(backend, kept, DEFAULT_USER)
+        registry = Registry(_offers(listings, usual), kept, Budget(memory, max_models, idle_unload), _tell_of)
+        stack.callback(registry.close)
+        app = create_app(registry, kept, gate, Policy(thinking, date, truncate))
+        gc.freeze()  # What exists by now is here to stay, so collections need not look at it. A model is not.
+        if not registry.has_several:
+            registry.load(registry.models[0])
+        hosting.run(app, listener, lambda url: output.note(f"serving {registry.names} at {url}"))
+
+
+def _listings(
+    arguments: list[str], folder: Path | None, options_file: Path | None, usual: ModelOptions
+) -> list["Listing"]:
+    from sessionstore.runtime import model_folders, offers
+
+    sees = replace(usual, model="any.gguf").is_llama
+    found = model_folders.listings_in(folder, takes_projectors=sees) if folder else []
+    return offers.listed(arguments, found, options_file) or [offers.Listing(None, {})]
+
+
+def _offers(listings: list["Listing"], usual: ModelOptions) -> list["Offer"]:
+    from sessionstore.runtime.offers import offer_of
+
+    found = []
+    for listing in listings:
+        try:
+            found.append(offer_of(listing, usual, is_alone=len(listings) == 1))
+        except (StoreError, OSError) as error:
+            if not listing.is_optional or (listing is listings[-1] and not found):
+                raise
+            output.note(f"{listing.name} is not offered: {error}")
+    return found
+
+
+def _tell_of(model: "OfferedModel", backend: "Backend") -> None:
+    if not model.offer.description.embeds:
+        models.warn_of_small_limits(backend, backend.store, DEFAULT_USER)
         if ours := backend.abilities.tools.ours:
             output.note(f"for tools, sessionstore writes what the chat template does not: {', '.join(ours)}")
-        app = create_app(backend, kept, gate, Policy(thinking, date, truncate))
-        hosting.run(app, listener, lambda url: output.note(f"serving {backend.name} at {url}"))
 
 
 @commands.command()

@@ -1,8 +1,9 @@
 """What a turn needs of a back end, and of a reply that one is making. The back ends are the engine and llama.cpp."""
 
 import abc
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -33,6 +34,12 @@ class SlotState(NamedTuple):
     start: int
     stop: int
     checkpoints: Mapping[int, State] = {}
+
+
+class Embeddings(NamedTuple):
+    vectors: list[NDArray[np.float32]]
+    """As the model gives them, of any length."""
+    tokens: int
 
 
 class Generation(abc.ABC, Generic[OwnSlot]):
@@ -161,6 +168,13 @@ class Backend(Protocol):
     def abilities(self) -> Abilities:
         """Those of its chat template."""
 
+    @property
+    def least_state_bytes(self) -> int:
+        """The memory that it needs beside its weights, to serve a whole context."""
+
+    def keep_state_within(self, size: int) -> None:
+        """Give up idle conversations, or keep more of them. `size` is no less than `least_state_bytes`."""
+
     def refresh(self) -> None:
         """Notice a model that has changed since the last turn, before anything is rendered for it."""
 
@@ -177,6 +191,10 @@ class Backend(Protocol):
         """The ids of the request's prompt, or else those that ask for a reply to the history's messages."""
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> Generation[Any]: ...
+
+    def embed(
+        self, inputs: Sequence[str | list[int]], *, truncates: bool, cancel: threading.Event
+    ) -> Embeddings: ...
 
     def health(self) -> dict[str, Any]:
         """Facts for an operator. Raises StoreError if it cannot answer requests."""

@@ -45,6 +45,15 @@ def parts(path: Path) -> list[Path]:
     return found
 
 
+def models_in(folder: Path) -> list[Path]:
+    """The file, or the first part, of each."""
+    return [folder / name for name in _with_quant(_ggufs_in(folder), "")]
+
+
+def stem_of(path: Path) -> str:
+    return _PART.sub("", path.name).rpartition(".")[0]
+
+
 def _on_disk(model: str) -> tuple[Path | None, str]:
     """The file or folder, and the quantisation that follows a folder's name."""
     text = os.path.expanduser(model.strip())

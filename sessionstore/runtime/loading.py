@@ -5,10 +5,10 @@ import functools
 import logging
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.adapters.llamacpp import flags, program
@@ -29,6 +29,28 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENGINE, LLAMA_CPP = "engine", "llama.cpp"
 GGUF_MARK = " source=gguf"
 """In the identity of state that the engine has made from a GGUF file."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model's files say of it. Of a llama-server that runs already, nothing is known."""
+
+    format: str = "gguf"
+    family: str = "unknown"
+    parameters: int = 0
+    quantisation: str = "unknown"
+    file_bytes: int = 0
+    modified: float = 0.0
+    context: int = 0
+    """The longest that it was trained for."""
+    width: int = 0
+    template: str = ""
+    embeds: bool = False
+    fills_in: bool = False
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    weights_bytes: int = 0
+    token_bytes: int = 0
+    """These two are of memory."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +143,22 @@ class ModelOptions:
             flags.refuse_clashes(flags.split(self.llama_args), ours)
         return self
 
+    def described(self) -> tuple[Self, Description]:
+        """Download the model if need be. The options then name it as a session remembers it."""
+        from sessionstore.engine import describing
+        from sessionstore.engine.sources import hub
+
+        model = DEFAULT_MODEL if self.model is None else self.model
+        kv_type = str(self.kv_type or ("float16" if self.is_llama else "float32"))
+        if not ggufs.is_one(model):
+            return replace(self, model=hub.canonical(model)), describing.of_folder(
+                model, str(self.weights or "original"), kv_type
+            )
+        if self.is_llama:
+            program.require()  # Its absence is told before gigabytes are downloaded.
+        file = ggufs.locate(model)
+        return replace(self, model=str(file)), describing.of_gguf(file, kv_type)
+
     def start(self, store: Store | None, *, serves: bool = False, memory: int | None = None) -> "Backend":
         """On the bundled engine, one that `serves` keeps many conversations, within `memory` bytes."""
         backend: Backend
@@ -181,6 +219,13 @@ class ModelOptions:
     def only_to_ask(self) -> Self:
         """For a llama-server that is only asked about its model. Its weights then stay on the disk."""
         return replace(self, context=256, llama_args="--no-warmup --no-repack")
+
+
+def free_memory() -> int:
+    """For weights and state, beside what the process needs to work."""
+    from sessionstore.engine import memory
+
+    return memory.rows_that_fit(1, 0)
 
 
 def _draft_source(name: str, write_caches: bool) -> "Source":

@@ -86,8 +86,34 @@ class SlotPool:
             with self._changed:
                 self._claims.remove(claim)
                 claim.twin = None
-                self._idle += [claim.slot] if claim.slot else []
+                if claim.slot:  # What nobody has asked for yet is the first to make room.
+                    self._idle.insert(
+                        sum(not each.user for each in self._idle) if claim.slot.is_ahead else len(self._idle),
+                        claim.slot,
+                    )
+                self._keep_within_budget()
                 self._changed.notify_all()
+
+    def can_spare_a_slot(self, generation: Generation[Any]) -> bool:
+        """Whether an empty one can take its state, which none has yet, with nothing pushed out."""
+        claim = _Claim(generation, tokens.pack(generation.ids), None)
+        with self._changed:
+            has_room = (
+                not all(slot.user for slot in self._idle)
+                and generation.rows_needed <= self.max_rows - self.rows
+            )
+            return (
+                has_room
+                and not self._claims
+                and not any(_continued_tokens(slot, claim) for slot in self._idle)
+            )
+
+    def resize(self, max_rows: int) -> None:
+        """Requests that are running keep what they have."""
+        with self._changed:
+            self.max_rows = max_rows
+            self._keep_within_budget()
+            self._changed.notify_all()
 
     def is_awaited(self, generation: Generation[Any]) -> bool:
         """Whether another request with much the same prompt waits for this one's state."""
@@ -180,9 +206,12 @@ class SlotPool:
         if rows - slot.rows > self._free_rows():
             return False
         slot.rows = max(slot.rows, rows)
-        while self.rows > self.max_rows:
-            _release(next(idle for idle in self._idle if idle.rows))
+        self._keep_within_budget()
         return True
+
+    def _keep_within_budget(self) -> None:
+        while self.rows > self.max_rows and (idle := next((each for each in self._idle if each.rows), None)):
+            _release(idle)
 
 
 def _owner(claim: _Claim) -> tuple[str, Any]:

@@ -24,6 +24,8 @@ Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 BANNING_BIAS = -100
+SERVED_AS = "served_as"
+"""The key under which a session remembers the name of its model on a server with several."""
 
 _LARGEST_BIAS = 1e30
 _BOUNDS = {
@@ -128,6 +130,10 @@ class Request:
     user: str = DEFAULT_USER
     messages: Sequence[Message] = ()
     prompt: str | Tokens | None = None
+    suffix: str | None = None
+    """The reply fills the gap between the prompt, which is then text, and this."""
+    served_as: str | None = None
+    """The model's name on a server with several."""
     session: SessionOptions | None = None
     quotes: str | None = None
     """Another session whose words the messages repeat, so that its delete erases this state too."""
@@ -199,6 +205,8 @@ class Reply:
     """How far the store has the state of the prompt and the reply."""
     was_moved: bool = False
     """Whether someone moved or renamed the session meanwhile, so that the turn was saved under another name."""
+    load_seconds: float = 0.0
+    """How long it waited for its model."""
 
     @property
     def written_tokens(self) -> int:

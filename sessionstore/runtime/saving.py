@@ -10,7 +10,7 @@ from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Message
 from sessionstore.runtime.backend import Backend, Generation, SlotState
 from sessionstore.runtime.misses import Reuse
-from sessionstore.runtime.requests import cache_report
+from sessionstore.runtime.requests import SERVED_AS, cache_report
 from sessionstore.runtime.slots import Slot
 
 log = logging.getLogger(__name__)
@@ -74,11 +74,11 @@ class TurnSaver:
                 log.info("%s", error)
 
     def _save_with(self, rows: SlotState | None, reuse: Reuse) -> History | None:
-        generation, request, remembered = (
-            self._generation,
-            self._request,
-            dict(self._backend.session_metadata),
-        )
+        generation, request = self._generation, self._request
+        remembered = {
+            **self._backend.session_metadata,
+            **({SERVED_AS: request.served_as} if request.served_as else {}),
+        }
         options = request.session if generation.finish_reason else None
         if options and request.prompt is None and (generation.completion_tokens or generation.deltas):
             ids, messages = self._transcript(reuse, keeps_report=options.keeps_report)

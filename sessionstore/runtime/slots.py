@@ -29,6 +29,8 @@ class Slot(abc.ABC):
         """The store's count of deletes when it was last known to hold nothing deleted."""
         self.tokens_a_second: float | None = None
         """How fast the back end computed its last long prompt."""
+        self.is_ahead = False
+        """Whether its state was loaded before any request asked for it."""
 
     @abc.abstractmethod
     def clear(self) -> None:
@@ -43,9 +45,10 @@ class Slot(abc.ABC):
         self.ids = self.ids[:length]
         return length
 
-    def restore(self, store: Store | None, prompt: list[int]) -> Reuse:
+    def restore(self, store: Store | None, prompt: list[int], *, is_ahead: bool = False) -> Reuse:
         """Hold as much of the prompt as memory or the store has, but for its last token, which gives the logits."""
         began, wanted = time.perf_counter(), prompt[:-1]
+        was_ahead, self.is_ahead = self.is_ahead, is_ahead
         matched = tokens.common_length(self.ids, wanted)
         if matched == len(wanted):
             reason, detail = Reason.COMPLETE, "all but the last token were in memory"
@@ -56,7 +59,7 @@ class Slot(abc.ABC):
         held = self.rewind(matched)
         fetched = 0
         try:
-            if store and held < len(wanted):
+            if store and held < len(wanted) and not is_ahead:
                 fetched = store.remote.fetch(
                     self.geometry, wanted, user=self.user, tokens_a_second=self.tokens_a_second
                 )
@@ -72,7 +75,7 @@ class Slot(abc.ABC):
         if self.geometry.checkpointed and matched > len(self.ids) and reason is not Reason.DAMAGED:
             reason, detail = Reason.NO_CHECKPOINT, no_checkpoint(matched, len(self.ids))
         source: Source = "memory" if self.ids else "none"
-        if len(self.ids) > held:
+        if len(self.ids) > held or (was_ahead and held):
             source = "remote" if fetched else "disk"
         return Reuse(len(self.ids), source, time.perf_counter() - began, reason, detail, matched)
 

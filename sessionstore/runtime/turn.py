@@ -11,7 +11,7 @@ from sessionstore.conversation.messages import Media, Message
 from sessionstore.conversation.prompts import Prompt
 from sessionstore.conversation.tools import Toolset
 from sessionstore.errors import ContextFull, StaleSession
-from sessionstore.runtime import checkpoints, forking, misses, rendering
+from sessionstore.runtime import checkpoints, forking, infill, misses, rendering
 from sessionstore.runtime.backend import Backend
 from sessionstore.runtime.requests import Reply, Request, SessionOptions
 from sessionstore.runtime.saving import TurnSaver
@@ -26,6 +26,8 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
     request knew, or is deleted here meanwhile. If someone else moves it meanwhile, the turn is saved as a branch.
     """
     _check(request)
+    if request.suffix is not None:
+        request = replace(request, prompt=infill.prompt(str(request.prompt), request.suffix, backend.encode))
     start, history, asked, prompt = _read_and_render(backend, request)
     generation = backend.start(request, prompt, emit)
     saver = TurnSaver(backend, generation, start, asked)

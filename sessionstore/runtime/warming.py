@@ -1,4 +1,4 @@
-"""Get state ready before a request asks for it: a preamble in the store for everyone, or a session in a slot.
+"""Get state ready before a request asks for it: a preamble in the store for everyone, or a conversation in a slot.
 
 A preamble is a system prompt with its tools.
 """
@@ -8,17 +8,27 @@ import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
-from sessionstore import Saved, Session, SessionConflict, SessionSummary, Store, StoreError, StoreFull
+from sessionstore import (
+    Geometry,
+    Saved,
+    Session,
+    SessionConflict,
+    SessionSummary,
+    Store,
+    StoreError,
+    StoreFull,
+)
 from sessionstore.conversation.events import Event, Prefill
 from sessionstore.conversation.history import History, starting, stored_session
 from sessionstore.conversation.messages import Message
 from sessionstore.conversation.prompts import Prompt, Settings
 from sessionstore.conversation.tools import Toolset
-from sessionstore.runtime import rendering, turn
-from sessionstore.runtime.backend import Backend
+from sessionstore.runtime import loading, rendering, turn
+from sessionstore.runtime.backend import Backend, Generation
 from sessionstore.runtime.requests import Policy, Request, Sampling
 from sessionstore.store import tokens
 from sessionstore.store.results import Progress
@@ -89,7 +99,7 @@ def warm(
         yield store.session(each, user=user)
 
 
-def renew(backend: Backend, store: Store, today: datetime.date, cancel: threading.Event) -> None:
+def renew(backend: Backend, store: Store, *, today: datetime.date, cancel: threading.Event) -> None:
     """Compute the pinned preambles of other days for this one. What a cancelled call has computed is kept."""
     if not backend.caches or not backend.abilities.prints_date:
         return
@@ -105,16 +115,48 @@ def renew(backend: Backend, store: Store, today: datetime.date, cancel: threadin
 def preload(backend: Backend, store: Store, user: str, name: str) -> None:
     """Read a slow disk while the person types. It computes nothing, and does nothing unless a slot is free at once."""
     erasures, session = store.erasures(), store.session(name, user=user)
-    request = Request(sampling=Sampling(max_tokens=1), user=user, prompt=[0])
-    request.cancel.set()  # A cancelled request does not queue.
     backend.refresh()
-    geometry = backend.render(request, History(), Settings(), session).geometry
-    ids = [*session.tokens, 0]  # A restore leaves out the last token.
-    if backend.caches and geometry == session.geometry and 1 < len(ids) < backend.context - 1:
-        generation = backend.start(request, Prompt(ids, geometry), lambda event: None)
+    geometry = backend.render(
+        Request(sampling=_NO_REPLY, prompt=[0]), History(), Settings(), session
+    ).geometry
+    if geometry == session.geometry and (
+        generation := _only_to_restore(backend, user, geometry, session.tokens)
+    ):
         with backend.slots.hold(generation, erasures) as slot:
             if slot:
-                slot.restore(store, ids)
+                slot.restore(store, generation.ids)
+
+
+def read_ahead(backend: Backend, store: Store, *, cancel: threading.Event) -> None:
+    """Read the latest conversations into half of the free memory: into slots while some are empty, and else only into
+    the page cache. A slot is held only once the slow part is over, so a request never waits for the disk."""
+    erasures, room = store.erasures(), loading.free_memory() // 2
+    for latest in store.latest(backend.geometry) if backend.caches else ():
+        room -= len(latest.tokens) * latest.geometry.bytes_per_token
+        if room < 0 or any(
+            slot.user == latest.user and slot.ids == latest.tokens for slot in backend.slots.in_use
+        ):
+            continue
+        for _ in store.read_ahead(latest.geometry, latest.tokens, user=latest.user):
+            if cancel.is_set():
+                return
+        generation = _only_to_restore(backend, latest.user, latest.geometry, latest.tokens)
+        if generation and backend.slots.can_spare_a_slot(generation):
+            with backend.slots.hold(generation, erasures) as slot:
+                if slot:
+                    slot.restore(store, generation.ids, is_ahead=True)
+
+
+def _only_to_restore(
+    backend: Backend, user: str, geometry: Geometry, ids: list[int]
+) -> Generation[Any] | None:
+    request = Request(sampling=Sampling(max_tokens=1), user=user, prompt=[0])
+    request.cancel.set()  # A cancelled request does not queue.
+    if not backend.caches or not 0 < len(ids) < backend.context - 2:
+        return None
+    return backend.start(
+        request, Prompt([*ids, 0], geometry), lambda event: None
+    )  # A restore leaves out the last.
 
 
 def _renew(

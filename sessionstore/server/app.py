@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import gc
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import prometheus_client
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -18,15 +18,18 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sessionstore import Store, StoreError
-from sessionstore.runtime.backend import Backend
+from sessionstore.runtime.loading import ENGINE, LLAMA_CPP
+from sessionstore.runtime.registry import OfferedModel, Registry
 from sessionstore.runtime.requests import Policy
 from sessionstore.server.access import Gate
 from sessionstore.server.bodies import BodyReader
-from sessionstore.server.dialects import anthropic, openai
+from sessionstore.server.chores import Chores
+from sessionstore.server.dialects import anthropic, ollama, openai
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
-from sessionstore.server.routes import completions, responses, sessions, storage
+from sessionstore.server.routes import completions, embeddings, responses, sessions, storage
+from sessionstore.server.routes import ollama as ollama_routes
 from sessionstore.server.services import Served, Services
 
 _PAGE = Path(__file__).parent / "page"
@@ -44,28 +47,37 @@ _HEADERS = [
 router = APIRouter()
 
 
-@router.get("/")
+@router.api_route("/", methods=["GET", "HEAD"])
 async def page() -> Response:
     return FileResponse(_PAGE / "index.html")
 
 
 @router.get("/health")
 async def health(services: Served) -> Response:
-    backend = services.backend
+    """The facts at the top are the first model's. With several, a model that is down does not take the server down."""
+    registry = services.registry
+    models = [await asyncio.to_thread(_health_of, registry, model) for model in registry.models]
+    facts = {name: value for name, value in models[0].items() if name != "state"}
     try:
-        facts = {"status": "ok", "needs_key": services.gate.needs_key()} | await asyncio.to_thread(
-            backend.health
-        )
+        facts |= {"needs_key": services.gate.needs_key()} | ({"status": "ok"} if registry.has_several else {})
     except StoreError as error:
-        facts = {"status": "down", "detail": str(error)}
-    is_up = facts["status"] == "ok"
-    facts |= {"backend": backend.kind, "model": backend.name, "context": backend.context}
-    facts |= {
-        "queue": len(services.dispatcher),
-        "saving": services.store is not None,
-        "caching": is_up and backend.caches,
-    }
-    return JSONResponse(facts, 200 if is_up else 503)
+        facts |= {"status": "down", "detail": str(error), "caching": False}
+    facts |= {"queue": len(services.dispatcher), "saving": services.store is not None, "models": models}
+    return JSONResponse(facts, 200 if facts["status"] == "ok" else 503)
+
+
+def _health_of(registry: Registry, model: OfferedModel) -> dict[str, Any]:
+    try:
+        facts = (
+            registry.run_if_loaded(model, lambda backend: backend.health() | {"caching": backend.caches})
+            or {}
+        )
+        if model.state == "failed":
+            raise StoreError(model.failure)
+    except StoreError as error:
+        facts = {"status": "down", "detail": str(error), "caching": False}
+    about = {"status": "ok", "model": model.name, "state": model.state, "context": model.context}
+    return about | {"backend": LLAMA_CPP if model.offer.options.is_llama else ENGINE} | facts
 
 
 @router.get("/metrics")
@@ -77,6 +89,8 @@ def metrics(services: Served) -> Response:
 ROUTERS = (
     router,
     completions.router,
+    embeddings.router,
+    ollama_routes.router,
     responses.router,
     sessions.router,
     storage.router,
@@ -85,7 +99,7 @@ ROUTERS = (
 
 def _error_response(scope: Scope, error: Exception) -> Response:
     refusal = refusal_of(error)
-    dialect = anthropic if scope["path"].startswith(anthropic.PATH) else openai
+    dialect = next((each for each in (anthropic, ollama) if scope["path"].startswith(each.PATH)), openai)
     return JSONResponse(dialect.error(refusal), refusal.status, refusal.headers)
 
 
@@ -113,26 +127,18 @@ class _SecurityMiddleware:
             await self._app({**scope, "path": scope["raw_path"].decode("latin-1")}, receive, with_headers)
 
 
-def create_app(backend: Backend, store: Store | None, gate: Gate, policy: Policy) -> FastAPI:
-    measures = Metrics(store)
-    services = Services(
-        backend,
-        store,
-        gate,
-        BodyReader(backend.context),
-        measures,
-        Dispatcher(backend, store, measures),
-        policy,
-    )
+def create_app(registry: Registry, store: Store | None, gate: Gate, policy: Policy) -> FastAPI:
+    measures, chores = Metrics(store, registry), Chores(registry, store, policy)
+    bodies = BodyReader(lambda: max(model.context for model in registry.models))
+    dispatcher = Dispatcher(registry, store, measures, chores)
+    services = Services(registry, store, gate, bodies, measures, dispatcher, policy, registry.find(None))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(
             ThreadPoolExecutor(_IO_THREADS, "sessionstore-server")
         )
-        gc.freeze()  # What exists by now is here to stay, so collections need not look at it.
-        chores = services.dispatcher.watch_store(), services.dispatcher.renew_preambles(policy)
-        tasks = list(map(asyncio.create_task, chores))
+        tasks = list(map(asyncio.create_task, (services.dispatcher.watch_store(), chores.run())))
         yield
         for task in tasks:
             task.cancel()

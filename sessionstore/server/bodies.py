@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -35,10 +35,14 @@ class Body(BaseModel):
 
 
 class BodyReader:
-    def __init__(self, context: int) -> None:
-        self._max_values = MAX_VALUES + context
+    def __init__(self, longest_context: Callable[[], int]) -> None:
+        self._longest_context = longest_context
         self._shares: dict[Request, int] = {}
         self._freed = asyncio.Event()
+
+    @property
+    def _max_values(self) -> int:
+        return MAX_VALUES + self._longest_context()
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[dict[str, Any]]:

@@ -2,38 +2,58 @@
 
 import asyncio
 import contextlib
-import logging
-import math
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from sessionstore import Removed, Store, StoreError
-from sessionstore.conversation.events import Accepted, Event
+from sessionstore import Removed, Store
+from sessionstore.conversation.events import Accepted, Emit, Event
+from sessionstore.errors import LoadCancelled
 from sessionstore.runtime import turn, warming
 from sessionstore.runtime.backend import Backend
-from sessionstore.runtime.requests import Policy, Reply, Request
+from sessionstore.runtime.registry import OfferedModel, Registry
+from sessionstore.runtime.requests import Reply, Request, Sampling
+from sessionstore.server.chores import Chores
 from sessionstore.server.errors import Refusal, refusal_of
 from sessionstore.server.metrics import Metrics
-
-log = logging.getLogger(__name__)
 
 MAX_TURNS = 64
 MAX_TURNS_OF_A_USER = 16
 _GRACE_SECONDS = 10
 _WATCH_SECONDS = 1
-_IDLE_SECONDS = 5  # An agent leaves shorter gaps between its requests.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatedSampling(Sampling):
+    """It knows what its request has said, since a model's defaults are certain only once that is loaded."""
+
+    usual: Mapping[str, Any] = field(hash=False)
+    stated: Mapping[str, Any] = field(hash=False)
+
+    def under(self, defaults: Mapping[str, Any]) -> "StatedSampling":
+        return StatedSampling(
+            usual=self.usual, stated=self.stated, **{**self.usual, **defaults, **self.stated}
+        )
+
+
+class Done(NamedTuple):
+    outcome: Any
 
 
 @dataclass(eq=False)
 class RunningTurn:
     request: Request
     has_valid_key: Callable[[], bool]
-    events: asyncio.Queue[Event | Reply | Refusal] = field(default_factory=asyncio.Queue)
-    """The last is a Reply or a Refusal."""
+    model: OfferedModel
+    keep_seconds: float | None = None
+    job: Callable[[Backend], Any] | None = None
+    """What it does in place of a turn."""
+    events: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
+    """The last is a Refusal, or else a turn's Reply or a job's Done."""
 
     @property
     def session(self) -> tuple[str, str] | None:
@@ -45,31 +65,27 @@ class RunningTurn:
 
 
 class Dispatcher:
-    def __init__(self, backend: Backend, store: Store | None, metrics: Metrics) -> None:
-        self._backend, self._store = backend, store
-        self._metrics = metrics
+    def __init__(self, registry: Registry, store: Store | None, metrics: Metrics, chores: Chores) -> None:
+        self._registry, self._store, self._metrics, self._chores = registry, store, metrics, chores
         self._threads = ThreadPoolExecutor(MAX_TURNS, "sessionstore-turn")
         self._running: dict[RunningTurn, asyncio.Task[None]] = {}
         self._session_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._to_preload: dict[str, str] = {}
         self._closing = False
-        self._busy_at = -math.inf
-        self._renewal, self._stop_renewal = asyncio.Lock(), threading.Event()
         metrics.queue.set_function(lambda: len(self._running))
 
     def __len__(self) -> int:
         return len(self._running)
 
-    def start(self, request: Request, has_valid_key: Callable[[], bool]) -> RunningTurn:
+    def start(self, running: RunningTurn) -> RunningTurn:
         """It runs as a task of its own, so that its work is saved also when its client has gone."""
         if self._closing:
             raise _shutting_down()
-        own = sum(other.request.user == request.user for other in self._running)
+        own = sum(other.request.user == running.request.user for other in self._running)
         if len(self) >= MAX_TURNS or own >= MAX_TURNS_OF_A_USER:
             limits = f"{MAX_TURNS} requests at once, and {MAX_TURNS_OF_A_USER} from one user"
             raise Refusal(429, "queue_full", f"the server takes {limits}; try again shortly")
-        self._stop_renewal.set()
-        running = RunningTurn(request, has_valid_key)
+        self._chores.pause()
         self._running[running] = asyncio.create_task(self._run(running))
         return running
 
@@ -95,9 +111,20 @@ class Dispatcher:
                 self._to_preload[user] = ""
                 if not (lock := self.session_lock(user, wanted)).locked():
                     async with lock:
-                        await asyncio.to_thread(warming.preload, self._backend, store, user, wanted)
+                        await asyncio.to_thread(self._preload, store, user, wanted)
         finally:
             del self._to_preload[user]
+
+    def _preload(self, store: Store, user: str, name: str) -> None:
+        """Looking at a conversation swaps no model."""
+        registry = self._registry
+        model = (
+            registry.of_session(store.session(name, user=user))
+            if registry.has_several
+            else registry.models[0]
+        )
+        if model:
+            registry.run_if_loaded(model, partial(warming.preload, store=store, user=user, name=name))
 
     async def erase(self, store: Store, user: str, name: str, revision: int | None = None) -> Removed:
         """Stop the session's turn, and delete the session with all that the turn has saved.
@@ -113,7 +140,11 @@ class Dispatcher:
         return removed
 
     async def forget_deleted(self) -> None:
-        await asyncio.to_thread(self._backend.slots.forget_deleted)
+        for model in self._registry.models:
+            if model.backend:
+                await asyncio.to_thread(
+                    self._registry.run_if_loaded, model, lambda backend: backend.slots.forget_deleted()
+                )
 
     async def watch_store(self) -> None:
         """Notice what other processes do: deletes, keys that are taken away, and a remote that is connected."""
@@ -121,23 +152,9 @@ class Dispatcher:
             await asyncio.sleep(_WATCH_SECONDS)
             self._cancel(lambda running: not running.has_valid_key())
             await self.forget_deleted()
+            await asyncio.to_thread(self._registry.unload_idle)
             if self._store:
                 await asyncio.to_thread(self._store.remote.refresh)
-
-    async def renew_preambles(self, policy: Policy) -> None:
-        """Once a day, while nobody is waiting. Any request interrupts it, and it then goes on later."""
-        renewed_for = None
-        while self._store and not self._closing:
-            is_idle = not self._running and time.monotonic() - self._busy_at > _IDLE_SECONDS
-            if is_idle and renewed_for != (today := policy.today):
-                self._stop_renewal = stop = threading.Event()
-                try:
-                    async with self._renewal:
-                        await asyncio.to_thread(warming.renew, self._backend, self._store, today, stop)
-                except StoreError as error:  # The day's first request then computes it.
-                    log.warning("a warmed preamble was not renewed: %s", error)
-                renewed_for = None if stop.is_set() else today
-            await asyncio.sleep(_WATCH_SECONDS)
 
     def _cancel(self, is_unwanted: Callable[[RunningTurn], object]) -> None:
         for running in filter(is_unwanted, self._running):
@@ -146,22 +163,22 @@ class Dispatcher:
     async def finish(self) -> None:
         """Let replies end if they soon will, and stop and save the others."""
         self._closing = True
-        self._stop_renewal.set()
+        self._chores.pause()
         if self._running:
             await asyncio.wait(self._running.values(), timeout=_GRACE_SECONDS)
         self._cancel(lambda running: True)
-        async with self._renewal:
-            await asyncio.gather(*self._running.values())
+        await asyncio.gather(*self._running.values())
+        await self._chores.end()
 
     async def _run(self, running: RunningTurn) -> None:
-        request, loop = running.request, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
 
         def emit(event: Event) -> None:
             if isinstance(event, Accepted):  # The user may have been erased while the request waited.
                 running.require_valid_key()
             loop.call_soon_threadsafe(running.events.put_nowait, event)
 
-        last: Reply | Refusal
+        last: Reply | Done | Refusal
         try:
             lock = self.session_lock(*running.session) if running.session else None
             # Its checks must wait for the turn before it, but its stream need not.
@@ -169,18 +186,42 @@ class Dispatcher:
                 running.events.put_nowait(Accepted())
             try:
                 async with lock or contextlib.nullcontext():
-                    last = await loop.run_in_executor(self._threads, turn.run, self._backend, request, emit)
+                    last = await loop.run_in_executor(self._threads, self._work, running, emit)
             finally:
                 running.require_valid_key()
-            self._metrics.record(last)
-            if last.result.finish_reason == "cancelled" and self._closing:
-                last = _shutting_down()
+            if isinstance(last, Reply):
+                self._metrics.record(last, running.model.name)
+                if last.result.finish_reason == "cancelled" and self._closing:
+                    last = _shutting_down()
         except Exception as error:
-            last = refusal_of(error)
+            last = (
+                _shutting_down() if self._closing and isinstance(error, LoadCancelled) else refusal_of(error)
+            )
             self._metrics.requests.labels("error").inc()
         del self._running[running]
-        self._busy_at = time.monotonic()
+        if not self._running and not self._closing:
+            self._chores.resume()
         running.events.put_nowait(last)
+
+    def _work(self, running: RunningTurn, emit: Emit) -> Reply | Done:
+        request, began = running.request, time.perf_counter()
+
+        def on(backend: Backend) -> Reply | Done:
+            if running.job:
+                running.require_valid_key()
+                return Done(running.job(backend))
+            waited, sampling = time.perf_counter() - began, request.sampling
+            if isinstance(sampling, StatedSampling):
+                sampling = sampling.under(running.model.sampling_defaults)
+            return replace(turn.run(backend, replace(request, sampling=sampling), emit), load_seconds=waited)
+
+        try:
+            return self._registry.run(
+                running.model, on, user=request.user, cancel=request.cancel, keep_seconds=running.keep_seconds
+            )
+        finally:
+            if running.keep_seconds == 0:
+                self._registry.unload_idle()
 
 
 def _shutting_down() -> Refusal:

@@ -6,13 +6,16 @@ from starlette.exceptions import HTTPException
 
 from sessionstore import InvalidInput, SessionConflict, SessionNotFound, StoreError, StoreFull
 from sessionstore.adapters.llamacpp.endpoint import Rejected, Unreachable
-from sessionstore.errors import ContextFull, Unsupported
+from sessionstore.errors import ContextFull, LoadCancelled, LoadFailed, ModelNotFound, Unsupported
 
 log = logging.getLogger(__name__)
 
 _KNOWN: list[tuple[type[Exception], int, str]] = [
     (InvalidInput, 400, "invalid_value"),
     (SessionNotFound, 404, "session_not_found"),
+    (ModelNotFound, 404, "model_not_found"),
+    (LoadFailed, 503, "model_failed"),
+    (LoadCancelled, 503, "cancelled"),
     (SessionConflict, 409, "session_conflict"),
     (StoreFull, 507, "store_full"),
     (Unreachable, 502, "backend_unreachable"),

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from sessionstore import Store
 from sessionstore.runtime.misses import NEVER_RAN
+from sessionstore.runtime.registry import Registry
 from sessionstore.runtime.requests import Reply
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -21,13 +22,14 @@ _WAITING = (
 
 
 class Metrics:
-    def __init__(self, store: Store | None) -> None:
+    def __init__(self, store: Store | None, models: Registry) -> None:
         self.registry = registry = prometheus.CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(name, meaning, labels, "sessionstore", registry=registry)
 
         self.requests = counter("requests", "Requests for a reply, by how they ended.", "outcome")
+        self._replies = counter("model_replies", "Replies, by their model.", "model")
         self._lookups = counter(
             "lookups", "Prompts by where their prefix came from; none is a miss.", "source"
         )
@@ -47,11 +49,13 @@ class Metrics:
             "sessionstore_queue", "Requests that are waiting or running.", registry=registry
         )
         prometheus.ProcessCollector(registry=registry)
+        registry.register(_ModelCollector(models))
         if store:
             registry.register(_StoreCollector(store))
 
-    def record(self, reply: Reply) -> None:
+    def record(self, reply: Reply, model: str) -> None:
         result = reply.result
+        self._replies.labels(model).inc()
         self.requests.labels(result.finish_reason).inc()
         if result.reuse is NEVER_RAN:
             return
@@ -64,6 +68,19 @@ class Metrics:
         self._save_failures.inc(bool(result.warning))
         if result.first_token_seconds is not None:
             self._first_token.observe(result.first_token_seconds)
+
+
+class _ModelCollector(Collector):
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        loaded = GaugeMetricFamily("sessionstore_model_loaded", "Whether it is in memory.", labels=["model"])
+        loads = CounterMetricFamily("sessionstore_model_loads", "How often it was loaded.", labels=["model"])
+        for model in self._registry.models:
+            loaded.add_metric([model.name], model.backend is not None)
+            loads.add_metric([model.name], model.loads)
+        yield from (loaded, loads)
 
 
 class _StoreCollector(Collector):

@@ -1,9 +1,10 @@
-"""Send a turn's events over HTTP, as one JSON object or as server-sent events. A dialect says what they look like."""
+"""Send a turn's events over HTTP, as one JSON object or as a stream. A dialect says what they look like."""
 
 import asyncio
 import contextlib
 import json
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -15,7 +16,21 @@ from sessionstore.server.errors import Refusal
 
 KEEP_ALIVE_SECONDS = 3.0
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+
+class Framing(NamedTuple):
+    media_type: bytes
+    framed: Callable[[object], str]
+
+
+def _compact(item: object) -> str:
+    return json.dumps(item, separators=(",", ":"))
+
+
+EVENTS = Framing(
+    b"text/event-stream; charset=utf-8",
+    lambda item: f"{item if isinstance(item, str) else f'data: {_compact(item)}'}\n\n",
+)
+JSON_LINES = Framing(b"application/x-ndjson", lambda item: f"{_compact(item)}\n")
 
 
 class Dialect(Protocol):
@@ -35,7 +50,7 @@ class Dialect(Protocol):
 
 def named(fields: dict[str, Any]) -> str:
     """An item that also gives its type as the event's name."""
-    return f"event: {fields['type']}\ndata: {json.dumps(fields, separators=(',', ':'))}"
+    return f"event: {fields['type']}\ndata: {_compact(fields)}"
 
 
 def cache_object(reply: Reply) -> dict[str, Any]:
@@ -43,28 +58,42 @@ def cache_object(reply: Reply) -> dict[str, Any]:
     return cache_report(reply.result) | {"warning": reply.result.warning or None}
 
 
+@contextlib.contextmanager
+def _cancelled_with_its_client(turn: RunningTurn, receive: Receive) -> Iterator[None]:
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        turn.request.cancel.set()
+
+    watcher = asyncio.create_task(cancel_on_disconnect())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        turn.request.cancel.set()
+
+
+async def outcome_of(turn: RunningTurn, receive: Receive) -> Any:
+    """Of one that has a job."""
+    with _cancelled_with_its_client(turn, receive):
+        if isinstance(last := await turn.events.get(), Refusal):
+            raise last
+        return last.outcome
+
+
 class TurnResponse(Response):
     """A client that goes away cancels the turn, whether it streams or not."""
 
-    def __init__(self, turn: RunningTurn, dialect: Dialect) -> None:
+    def __init__(self, turn: RunningTurn, dialect: Dialect, framing: Framing) -> None:
         super().__init__()
-        self._turn, self._dialect = turn, dialect
+        self._turn, self._dialect, self._framing = turn, dialect, framing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self._turn.request.cancel.set()
-
-        watcher = asyncio.create_task(cancel_on_disconnect())
-        try:
+        with _cancelled_with_its_client(self._turn, receive):
             if self._dialect.streams:
                 await self._stream(send)
             else:
                 await JSONResponse(await self._whole())(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._turn.request.cancel.set()
 
     async def _whole(self) -> dict[str, Any]:
         events = []
@@ -76,11 +105,7 @@ class TurnResponse(Response):
 
     async def _stream(self, send: Send) -> None:
         async def write(items: list[object], *, more: bool = True) -> None:
-            lines = (
-                item if isinstance(item, str) else f"data: {json.dumps(item, separators=(',', ':'))}"
-                for item in items
-            )
-            body = "".join(f"{line}\n\n" for line in lines).encode()
+            body = "".join(map(self._framing.framed, items)).encode()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         event: Event | Reply | Refusal = Accepted()
@@ -88,7 +113,8 @@ class TurnResponse(Response):
             event = await asyncio.wait_for(self._turn.events.get(), KEEP_ALIVE_SECONDS)
         if isinstance(event, Refusal):
             raise event
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        headers = [(b"content-type", self._framing.media_type), (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(self._dialect.opening())
         while not isinstance(event, Reply | Refusal):
             try:

@@ -2,7 +2,8 @@
 
 The least recently used goes first, and the end of a path before its start. There are two exceptions to that order.
 Rows that lead to no checkpoint serve nobody, and go first. And while one-off prompts hold more than a quarter of a
-limit, the oldest of them goes next, so that they cannot push out a conversation.
+limit, the oldest of them goes next, so that they cannot push out a conversation. It also goes before any conversation
+of another model, if the room is for a one-off prompt.
 
 A path is also limited in its checkpoints. It keeps its last two, those that other paths resume from, and the rest at
 gaps that grow with their distance from its tip. An edit far from the tip makes many tokens new anyway, so it can
@@ -259,7 +260,12 @@ def _entry_to_evict(db: Db, bound: Bounds, protected: Protected) -> entries.Entr
         if others and len(one_offs) > _ONE_OFF_SHARE * bound.max_sessions:
             return others[0]
         if entry := entries.oldest(db, user=bound.user, spare=protected.entry):
-            return entry
+            is_spared = (
+                others
+                and entry not in others
+                and _is_for_another_models_one_off(db, protected, entry.segment)
+            )
+            return others[0] if is_spared else entry
     if bound.unused_since is None:
         return None
     return entries.oldest(db, user=bound.user, spare=protected.entry, before=bound.unused_since)
@@ -270,13 +276,18 @@ def _tail_to_evict(db: Db, bound: Bounds, protected: Protected, *, is_over: bool
         return segments.oldest_tails(db, bound.user, protected.segment, protected.stop, before)
 
     if is_over and bound.max_bytes is not None and (tails := oldest(None)):
-        if (
-            bound.cause != "prune"
-            and segments.one_off_bytes(db, bound.user) > _ONE_OFF_SHARE * bound.max_bytes
+        if bound.cause != "prune" and (
+            segments.one_off_bytes(db, bound.user) > _ONE_OFF_SHARE * bound.max_bytes
+            or _is_for_another_models_one_off(db, protected, tails[0].id)
         ):
             return max(tails, key=lambda tail: tail.one_off)
         return tails[0]
     return None if bound.unused_since is None else next(iter(oldest(bound.unused_since)), None)
+
+
+def _is_for_another_models_one_off(db: Db, protected: Protected, segment: int) -> bool:
+    saved, other = segments.get(db, protected.segment), segments.get(db, segment)
+    return bool(saved and other and saved.one_off and saved.geometry != other.geometry)
 
 
 def _begin_pruning(db: Db, extra: Bounds, tally: Tally) -> list[Bounds]:

@@ -56,6 +56,7 @@ def load(
     into: PlaneRows | None,
     *,
     rows_only: bool = False,
+    is_use: bool = True,
 ) -> Hit:
     """`rows_only` is for copying state, and gives the rows whether or not they end in a checkpoint."""
     for _ in range(_LOOKUPS):
@@ -71,7 +72,8 @@ def load(
         if not attempt.is_stale:
             break
     length = attempt.path.length
-    folder.catalogue.note(lambda db: _record(db, attempt, user, start, diverged=diverged))
+    if is_use:
+        folder.catalogue.note(lambda db: _record(db, attempt, user, start, diverged=diverged))
     log.debug("loaded %d of %d tokens: %s", length, tokens.count(ids), attempt.detail)
     arrays = rows.arrays if into else [array[: max(0, length - start)] for array in rows.arrays]
     state = {plane.name: array for plane, array in zip(geometry.planes, arrays, strict=True)}

@@ -48,6 +48,15 @@ def no_checkpoint(matched: int, length: int) -> str:
 
 
 @dataclass(frozen=True)
+class Latest:
+    """A conversation whose state is stored, with a name or without."""
+
+    user: str
+    geometry: Geometry
+    tokens: list[int] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Hit:
     """What `load` has found."""
 

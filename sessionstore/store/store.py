@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,19 @@ from numpy.typing import NDArray
 from sessionstore.common import checks
 from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.remote.remote import Remote
-from sessionstore.store import erasure, eviction, load, prefix, recent, removal, save, search, sessions, words
+from sessionstore.store import (
+    ahead,
+    erasure,
+    eviction,
+    load,
+    prefix,
+    recent,
+    removal,
+    save,
+    search,
+    sessions,
+    words,
+)
 from sessionstore.store import tokens as token_ids
 from sessionstore.store.catalogue import database, geometries, ledger, reports
 from sessionstore.store.catalogue import sessions as session_rows
@@ -33,6 +45,7 @@ from sessionstore.store.results import (
     Compacted,
     Found,
     Hit,
+    Latest,
     Limit,
     Limits,
     Message,
@@ -292,6 +305,7 @@ class Store:
         into: Arrays | None = None,
         start: int = 0,
         fetch: bool = True,
+        is_use: bool = True,
     ) -> Hit:
         """Read the longest stored prefix of these tokens, and verify it.
 
@@ -303,6 +317,8 @@ class Store:
                 made.
             start: The position of row 0 of the arrays. Earlier rows are not read.
             fetch: Whether to bring down first what the remote has, if the store has one.
+            is_use: False for a load that nobody has asked for yet, which changes neither the counters nor the order of
+                eviction.
 
         Returns:
             The length of the prefix, its state, and why it is no longer. Rows past that length are unspecified.
@@ -315,7 +331,7 @@ class Store:
         if fetch:
             self.remote.fetch(geometry, tokens, user=user)
         with self.folder.doing("load from") as folder:
-            return load.load(folder, geometry, ids, user, start, rows)
+            return load.load(folder, geometry, ids, user, start, rows, is_use=is_use)
 
     def discard(
         self, geometry: Geometry, tokens: Tokens, *, start: int = 0, user: str = DEFAULT_USER
@@ -593,6 +609,26 @@ class Store:
         user, limit = _user_name(user), checks.integer(limit, "limit")
         with self.folder.reading() as db:
             return [np.frombuffer(ids, "<i4") for ids in recent.recent_ids(db, geometry.label, user, limit)]
+
+    def latest(self, geometry: Geometry | None = None, *, limit: int = 16) -> list[Latest]:
+        """List the conversations that all users have used last, the latest first, so that they can be loaded ahead.
+
+        Args:
+            geometry: Only those of this one. It looks among the store's latest thousand.
+            limit: The most conversations.
+        """
+        with self.folder.reading() as db:
+            return ahead.latest(db, geometry, checks.integer(limit, "limit"))
+
+    def read_ahead(self, geometry: Geometry, tokens: Tokens, *, user: str = DEFAULT_USER) -> Iterator[int]:
+        """Bring the files that `load` would read into the system's page cache.
+
+        Returns:
+            An iterator that reads up to 1 MiB at each step, and gives the number of bytes. Stop at any time.
+        """
+        ids = _request(geometry, tokens, user)
+        with self.folder.doing("read ahead in") as folder:
+            yield from ahead.read_files(folder, geometry, ids, user)
 
     def erasures(self) -> int:
         """Count the deletes of all processes. An engine that holds state in memory watches this number."""

@@ -45,6 +45,7 @@ class Header(NamedTuple):
     """A list of numbers is an array."""
     tensors: dict[str, NDArray[Any] | str]
     """Each as a read-only view, or just its type's name if that is none of TYPES."""
+    parameters: int
 
 
 def read_header(memory: mmap.mmap, path: Path) -> Header:
@@ -79,7 +80,7 @@ def read_header(memory: mmap.mmap, path: Path) -> Header:
         if end > len(memory):
             reader.fail(f"tensor {name!r:.80} would end at byte {end:,} of {len(memory):,}")
         tensors[name] = np.ndarray((*shape[:-1], records), TYPES[kind], memory, start + offset)
-    return Header(keys, tensors)
+    return Header(keys, tensors, sum(math.prod(shape) for *_, shape in entries.values()))
 
 
 class _Reader:

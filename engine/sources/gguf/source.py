@@ -38,7 +38,7 @@ class Gguf(Source):
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {error}") from None
         headers = [read_header(file.memory, file.path) for file in self._files]
-        self._keys = headers[0].keys
+        self.keys, self.parameters = headers[0].keys, sum(header.parameters for header in headers)
         self._tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
         for number, (file, header) in enumerate(zip(self._files, headers, strict=True)):
             place = [str(header.keys.get(f"split.{key}", 0)) for key in ("no", "count")]
@@ -60,14 +60,14 @@ class Gguf(Source):
 
     @cached_property
     def _architecture(self) -> str:
-        name, kind = self._keys.get("general.architecture"), self._keys.get("general.type", "model")
+        name, kind = self.keys.get("general.architecture"), self.keys.get("general.type", "model")
         if str(kind) != "model":
             raise ModelError(f"it holds no model, but has the type {kind!r:.40}")
         if not isinstance(name, str) or name not in architectures.ARCHITECTURES:
             raise ModelError(
                 f"its architecture {name!r:.40} is none of {', '.join(architectures.ARCHITECTURES)}"
             )
-        for key in filter(lambda key: key.startswith(_TRANSFORMED_WEIGHTS), self._keys):
+        for key in filter(lambda key: key.startswith(_TRANSFORMED_WEIGHTS), self.keys):
             raise ModelError(f"the setting {key!r:.100} is not supported")
         return name
 
@@ -81,7 +81,7 @@ class Gguf(Source):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return architectures.config_of(self._architecture, self._keys, self._known_tensors)
+        return architectures.config_of(self._architecture, self.keys, self._known_tensors)
 
     def checkpoint(self) -> Checkpoint:
         named = tensors.renamed(self._architecture, self.config, self._known_tensors)
@@ -89,12 +89,12 @@ class Gguf(Source):
 
     @cached_property
     def _text(self) -> tuple[Tokenizer | None, frozenset[int]]:
-        if str(self._keys.get("tokenizer.ggml.model", "none")) in ("none", "no_vocab"):
+        if str(self.keys.get("tokenizer.ggml.model", "none")) in ("none", "no_vocab"):
             return None, frozenset()
-        vocabulary = Vocabulary(self._keys)
+        vocabulary = Vocabulary(self.keys)
         read = vocabulary.tokenizer(), vocabulary.end_tokens
         # The lists take tens of megabytes, and the tokenizer has them now.
-        self._keys = {key: value for key, value in self._keys.items() if not isinstance(value, list)}
+        self.keys = {key: value for key, value in self.keys.items() if not isinstance(value, list)}
         return read
 
     @property
@@ -106,10 +106,10 @@ class Gguf(Source):
         return self._text[1]
 
     def _suppressed(self) -> list[Any]:
-        listed = self._keys.get("tokenizer.ggml.suppress_tokens")
+        listed = self.keys.get("tokenizer.ggml.suppress_tokens")
         return listed.tolist() if isinstance(listed, np.ndarray) else []
 
     def _recommended(self) -> dict[str, Any]:
-        given = {ours: self._keys.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
+        given = {ours: self.keys.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
         # A float32 of 0.6 stands for 0.6.
         return {name: round(value, 6) if isinstance(value, float) else value for name, value in given.items()}

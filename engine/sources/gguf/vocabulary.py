@@ -31,6 +31,9 @@ _USUAL_ENDS = frozenset(
         "<turn|>",
         "<|tool_response>",
         "<|EOT|>",
+        "<|fim_pad|>",
+        "<|repo_name|>",
+        "<|file_sep|>",
         "<｜end▁of▁sentence｜>",
     ]
 )

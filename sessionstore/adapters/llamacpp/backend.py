@@ -2,11 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sessionstore import Geometry, InvalidInput, Session, Store
-from sessionstore.adapters.llamacpp import flags, media, probing, prompts, template
+from sessionstore.adapters.llamacpp import embedding, flags, media, probing, prompts, template
 from sessionstore.adapters.llamacpp.endpoint import Attached, Endpoint
 from sessionstore.adapters.llamacpp.generation import LlamaGeneration
 from sessionstore.adapters.llamacpp.slots import LlamaSlot
@@ -14,6 +14,7 @@ from sessionstore.conversation.events import Emit
 from sessionstore.conversation.history import History
 from sessionstore.conversation.messages import Media
 from sessionstore.conversation.prompts import Prompt, Settings, require_tokenisable, texts_in
+from sessionstore.runtime.backend import Embeddings
 from sessionstore.runtime.pool import SlotPool
 from sessionstore.runtime.requests import Request
 from sessionstore.store import pictures, tokens
@@ -71,6 +72,13 @@ class LlamaBackend:
             "model": str(self.endpoint.model_file or self.probed.facts.model_path),
             "llama_args": flags.of_model(self.endpoint.flags),
         }
+
+    @property
+    def least_state_bytes(self) -> int:
+        return self.probed.facts.slots * self.context * self.geometry.bytes_per_token
+
+    def keep_state_within(self, size: int) -> None:
+        """llama-server's slots have a fixed size."""
 
     def refresh(self) -> None:
         """Notices a restart, a swapped model and changed adapters."""
@@ -148,6 +156,12 @@ class LlamaBackend:
 
     def start(self, request: Request, prompt: Prompt, emit: Emit) -> LlamaGeneration:
         return LlamaGeneration(request, prompt, emit, self)
+
+    def embed(
+        self, inputs: Sequence[str | list[int]], *, truncates: bool, cancel: threading.Event
+    ) -> Embeddings:
+        self.refresh()
+        return embedding.embed(self.endpoint, self.context, inputs, truncates=truncates, cancel=cancel)
 
     def health(self) -> dict[str, Any]:
         self.refresh()

@@ -179,7 +179,10 @@ class LlamaSlot(Slot):
         """The file's size follows from the number of tokens, so the rows are read straight into it."""
         hit = Hit(store.match(self.geometry, ids, user=self.user), {}, Reason.NOT_STORED, "")
         if not hit.length:
-            hit = replace(store.load(self.geometry, ids, fetch=False, user=self.user), length=0)
+            hit = replace(
+                store.load(self.geometry, ids, fetch=False, user=self.user, is_use=not self.is_ahead),
+                length=0,
+            )
         while (length := hit.length) > held:
             listed = TokenList(ids[:length], files.layout.is_packed)
             with (
@@ -213,7 +216,7 @@ class LlamaSlot(Slot):
         )
 
     def _load_sound_rows(self, layout: Layout, store: Store, ids: list[int], into: State | None) -> Hit:
-        hit = store.load(self.geometry, ids, fetch=False, user=self.user, into=into)
+        hit = store.load(self.geometry, ids, fetch=False, user=self.user, into=into, is_use=not self.is_ahead)
         sound = layout.finite_rows(hit.state, hit.length)
         if hit.checkpoint and not layout.is_finite(hit.checkpoint):
             sound = min(sound, hit.length - 1)

@@ -78,7 +78,7 @@ class _Asked(_Counted):
 def read(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, Dialect]:
     asked = checked(body, _Asked)
     sampling = asked.sampling(services, max_tokens=asked.max_tokens, stop=asked.stop_sequences)
-    answer = _Answer(services.backend.name, asked.max_tokens, streams=asked.stream)
+    answer = _Answer(services.model.name, asked.max_tokens, streams=asked.stream)
     return _request(services, user, asked, body, sampling), answer
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -82,6 +83,7 @@ class ChatRequest(Options):
 
 class CompletionRequest(Options):
     prompt: Any
+    suffix: str = ""
     max_tokens: Annotated[int, Field(ge=-1)] | None = 16
 
 
@@ -110,7 +112,10 @@ def read_completion(services: Services, user: str, body: dict[str, Any]) -> tupl
         raise Unsupported("tools", "a prompt without messages has no place for them")
     if options.truncation == "auto":
         raise Unsupported("truncation", "a prompt without messages has no turns to drop")
-    return read(services, user, options, body, prompt=prompt)
+    if options.suffix and not isinstance(prompt, str):
+        raise Unsupported("suffix", "it goes with a prompt of text")
+    request, answer = read(services, user, options, body, prompt=prompt)
+    return replace(request, suffix=options.suffix or None), answer
 
 
 def read(
@@ -150,7 +155,7 @@ def read(
         logprobs=options.rivals(),
         options=passed,
     )
-    return request, _Answer(options, services.backend.name, is_chat=prompt is None)
+    return request, _Answer(options, services.model.name, is_chat=prompt is None)
 
 
 def error(refusal: Refusal) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def read(services: Services, user: str, asked: Asked, body: dict[str, Any]) -> t
     fields: dict[str, Any] = {"object": "response", "created_at": int(time.time())}
     fields |= asked.model_dump(include=_ECHOED)
     fields |= {
-        "model": services.backend.name,
+        "model": services.model.name,
         "tools": tools,
         "store": asked.store and services.store is not None,
     }

@@ -5,6 +5,7 @@ import { partsOf, pictureOf } from "./content.js";
 import { ask, button, byId, element } from "./dom.js";
 import { drawLog, followEnd } from "./log.js";
 import { editorView, growingView, messageView, pictureView } from "./messages.js";
+import { modelFields, showModel } from "./models.js";
 import { guarded, notify } from "./notice.js";
 import { linkTo, list, markCurrent } from "./sidebar.js";
 import { freeName, holds, storedAfter, Turn } from "./turns.js";
@@ -70,7 +71,10 @@ function actionsOf(messages, index) {
 // Opening
 
 function show(session) {
-  if (keyOf(session) !== keyOf(current)) followEnd();
+  if (keyOf(session) !== keyOf(current)) {
+    followEnd();
+    showModel(session.offered_as);
+  }
   current = session;
   history.replaceState(null, "", session.id ? linkTo(session.id) : location.pathname);
   draw();
@@ -86,6 +90,7 @@ async function enter(session) {
 // A session of null is a new conversation.
 export function open(session) {
   show(session ?? blank());
+  if (session && !session.offered_as && !byId("model").hidden) notify(`This conversation's model, ${session.model}, is not offered here. It will go on with the one that is chosen above.`);
   if (session?.outlived_delete) notify("You erased this conversation, but another board had added turns, so it is back. Erase it again to erase those too.");
   if (session) call("POST", sessionPath(session, "/load")).catch(() => null); // If it fails, the next turn loads.
 }
@@ -176,7 +181,7 @@ function explain(error, session, message) {
 
 async function fork(settings) {
   const name = await freeName(current.name.replace(/ \(\d+\)$/, ""));
-  return readSession(await call("POST", sessionPath(current, "/fork"), { name, ...settings }));
+  return readSession(await call("POST", sessionPath(current, "/fork"), { name, model: modelFields().model, ...settings }));
 }
 
 async function sendInFork(message, { carries = false } = {}) {
@@ -188,7 +193,7 @@ async function sendInFork(message, { carries = false } = {}) {
   const forked = await fork({ keep, room_for: carries ? message.text : null }).finally(() => (main.inert = false));
   if (keyOf(current) !== keyOf(before)) return;
   takeOut(message);
-  enter(forked).catch(() => null);
+  enter({ ...forked, offered_as: modelFields().model }).catch(() => null);
   await send({ ...message, index: forked.messages.length });
 }
 

@@ -4,10 +4,10 @@ import { call, readSession, RETRY_MS } from "./api.js";
 import { attach, changeDraft, erase, open, openInsteadOf, rename, resume, sendDraft, stop, togglePin } from "./conversation.js";
 import { byId } from "./dom.js";
 import { key, signIn } from "./identity.js";
+import { chooseModel, listModels } from "./models.js";
 import { guarded, notify, report } from "./notice.js";
 import { list } from "./sidebar.js";
 import { showStorage } from "./storage.js";
-import { sampling } from "./turns.js";
 import { sentBeforeLoad } from "./unsent.js";
 
 const SEARCH_PAUSE_MS = 200;
@@ -28,9 +28,8 @@ function linkedSession() {
 }
 
 async function start() {
-  const [{ data: [model] }] = await Promise.all([call("GET", "v1/models"), list()]);
-  Object.assign(sampling, model.sampling_defaults);
-  [byId("attach").hidden, byId("sign-out").hidden] = [!model.takes_pictures, !key];
+  await Promise.all([listModels(), list()]);
+  byId("sign-out").hidden = !key;
   hasStarted = true;
 }
 
@@ -73,6 +72,7 @@ const clicks = {
   "sign-out": () => signIn(null),
 };
 for (const [id, action] of Object.entries(clicks)) byId(id).onclick = guarded(action);
+byId("model").onchange = chooseModel;
 byId("menu").onclick = () => showMenu(!document.body.classList.contains("menu-open"));
 
 byId("conversations").onclick = (event) => {

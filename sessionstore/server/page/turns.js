@@ -2,13 +2,12 @@
 
 import { call, pause, readSession, RETRY_MS, sessionPath, stream } from "./api.js";
 import { contentOf, partsOf } from "./content.js";
+import { modelFields } from "./models.js";
 import { giveBack, setOnItsWay } from "./unsent.js";
 
 const NAME_LENGTH = 40;
 const RENDER_PAUSE_MS = 150;
 const RENDER_SHARE = 10; // The server waits this many times as long as it renders, since the model needs its cores.
-
-export const sampling = { temperature: 0.6, top_p: 0.9 };
 
 export async function freeName(text) {
   const plain = text.toWellFormed().replace(/[\s\p{Cc}]+/gu, " ").replace(/^\s*resp_api_/, "resp api ");
@@ -47,6 +46,7 @@ export class Turn {
   movedTo = null; // The name under which it was saved, if the conversation was changed elsewhere meanwhile.
   error = null;
   isInDoubt = false;
+  #model = modelFields();
   #wasAccepted = false;
   #isRendering = false;
   #hasEnded = false;
@@ -81,7 +81,7 @@ export class Turn {
     const { id, revision } = this.session;
     if (!id) this.sent.name = await freeName(this.sent.text);
     setOnItsWay(this.sent, true);
-    const request = { content: contentOf(this.sent), keep: this.sent.index, revision, ...sampling };
+    const request = { content: contentOf(this.sent), keep: this.sent.index, revision, ...this.#model };
     try {
       for await (const chunk of stream(sessionPath({ id, name: this.sent.name }, "/messages"), request)) this.#take(chunk);
     } catch (error) {

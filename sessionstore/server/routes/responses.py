@@ -35,7 +35,8 @@ _EXPIRED_AT_ONCE = 20  # Every erasure empties the catalogue's log, which costs 
 
 @router.post("")
 async def create(http: HttpRequest, services: Served, user: User, body: Json) -> Response:
-    return services.answer(http, *await asyncio.to_thread(_prepare, services, user, body))
+    services, request, answer = await asyncio.to_thread(_prepare, services, user, body)
+    return services.answer(http, request, answer)
 
 
 @router.get("/{response_id}")
@@ -54,19 +55,20 @@ async def delete(services: Served, user: User, response_id: str) -> dict[str, An
     raise _not_found(store, response_id, "response_id")
 
 
-def _prepare(services: Services, user: str, body: dict[str, Any]) -> tuple[Request, ResponseAnswer]:
+def _prepare(services: Services, user: str, body: dict[str, Any]) -> tuple[Services, Request, ResponseAnswer]:
     asked, store, previous = responses.checked_fields(body), services.store, None
     if asked.previous_response_id is not None:
         previous = _find(store, user, asked.previous_response_id, "previous_response_id")
+    services = services.on_session(previous, body.get("model"))
     request, fields = responses.read(services, user, asked, body)
     fields = {"id": RESPONSE_PREFIX + os.urandom(16).hex()} | fields
     history, answer = _history_for(fields, previous), ResponseAnswer(fields, streams=asked.stream)
     if not (store and asked.store):
-        return replace(request, messages=[*history.messages, *request.messages]), answer
+        return services, replace(request, messages=[*history.messages, *request.messages]), answer
     metadata_text(history.metadata)  # One that is too large is refused before its reply is made.
     _make_room(store, user, previous)
     session = SessionOptions(history.name, history=history, keeps_report=True, is_response=True)
-    return replace(request, session=session), answer
+    return services, replace(request, session=session), answer
 
 
 def _find(store: Store | None, user: str, response_id: str, param: str) -> Session:

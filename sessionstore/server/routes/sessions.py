@@ -15,6 +15,7 @@ from sessionstore import InvalidInput, Session, SessionSummary, StoreFull
 from sessionstore.common import checks
 from sessionstore.common.units import parse_count
 from sessionstore.conversation import thinking
+from sessionstore.conversation.history import stored_session
 from sessionstore.conversation.messages import Message, Text, ToolResult
 from sessionstore.errors import Unsupported
 from sessionstore.runtime import forking, requests
@@ -75,6 +76,8 @@ class Fork(Body):
     keep: Count | None = None
     room_for: str | None = None
     """The next message. With it, the fork has only as many of the latest turns as leave half of the context free."""
+    model: str | None = None
+    """Whose context that is. By default it is the session's own."""
 
 
 class Markdown(Body):
@@ -160,8 +163,10 @@ def list_sessions(
 
 
 @router.get("/sessions/{session}")
-def read_session(store: Kept, user: User, name: Name, html: str = "") -> dict[str, Any]:
-    return _whole(store.session(name, user=user), html=html.strip().lower() in ("1", "true"))
+def read_session(services: Served, store: Kept, user: User, name: Name, html: str = "") -> dict[str, Any]:
+    session = store.session(name, user=user)
+    model = services.registry.of_session(session)
+    return _whole(session, html=html.strip().lower() in ("1", "true")) | {"offered_as": model and model.name}
 
 
 @router.post("/sessions/{session}/load", status_code=204)
@@ -171,7 +176,7 @@ async def load_session(services: Served, store: Kept, user: User, name: Name) ->
 
 @router.post("/sessions/{session}/messages")
 async def continue_session(
-    http: Request, services: Served, _: Kept, user: User, name: Name, body: Json
+    http: Request, services: Served, store: Kept, user: User, name: Name, body: Json
 ) -> Response:
     new = checked(body, NewMessage)
     for field in ("tool_calls", "messages", "prompt"):
@@ -191,7 +196,12 @@ async def continue_session(
     elif new.content is not None:
         part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
         messages.append(Message(new.role, (part,)))
-    session = SessionOptions(name, new.system, new.keep, new.revision, new.continue_as, keeps_report=True)
+    stored = None
+    if services.registry.has_several or services.model.offer.system:
+        stored = await asyncio.to_thread(stored_session, store, user, name)
+    services = services.on_session(stored, new.model)
+    system = new.system if stored or new.system is not None else services.model.offer.system or None
+    session = SessionOptions(name, system, new.keep, new.revision, new.continue_as, keeps_report=True)
     return services.answer(http, *openai.read(services, user, new, body, messages=messages, session=session))
 
 
@@ -220,10 +230,13 @@ async def change_session(services: Served, store: Kept, user: User, name: Name, 
 
 
 @router.post("/sessions/{session}/fork", status_code=201)
-def fork_session(services: Served, store: Kept, user: User, name: Name, body: Json) -> dict[str, Any]:
+async def fork_session(
+    http: Request, services: Served, store: Kept, user: User, name: Name, body: Json
+) -> dict[str, Any]:
     fork = checked(body, Fork)
     if fork.room_for is None:
-        return _whole(forking.fork(store, user, name, fork.name, fork.keep))
+        return await asyncio.to_thread(lambda: _whole(forking.fork(store, user, name, fork.name, fork.keep)))
+    services = services.on_session(await asyncio.to_thread(store.session, name, user=user), fork.model)
     asked = requests.Request(
         sampling=services.sampling(),
         user=user,
@@ -231,7 +244,9 @@ def fork_session(services: Served, store: Kept, user: User, name: Name, body: Js
         session=SessionOptions(name, keep=fork.keep),
         policy=services.policy,
     )
-    return _whole(forking.fork_with_room(services.backend, store, asked, fork.name))
+    return await services.ask(
+        http, user, lambda backend: _whole(forking.fork_with_room(backend, store, asked, fork.name))
+    )
 
 
 @router.delete("/sessions/{session}")

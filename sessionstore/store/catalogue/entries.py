@@ -55,6 +55,15 @@ def oldest(db: Db, *, user: str | None, spare: int | None, before: float | None 
     return next(iter(_select(db, condition, (user, spare, before))), None)
 
 
+def latest(db: Db, geometry: int | None, limit: int, among: int) -> list[Entry]:
+    """The latest first. It looks at so many that are pinned, and as many that are not."""
+    of_kind = "SELECT * FROM (SELECT id FROM entries WHERE pinned = {} ORDER BY last_use DESC LIMIT ?3)"
+    condition = f"""id IN ({of_kind.format(0)} UNION ALL {of_kind.format(1)})
+                    AND (?1 IS NULL OR ?1 = (SELECT geometry FROM segments WHERE id = segment))
+                    ORDER BY +last_use DESC LIMIT ?2"""
+    return _select(db, condition, (geometry, limit, among))
+
+
 def one_offs(db: Db) -> list[Entry]:
     """The anonymous prompts that no conversation has gone on from, oldest first."""
     condition = "segment IN (SELECT id FROM segments WHERE one_off) AND +session IS NULL ORDER BY +last_use"
