@@ -38,6 +38,7 @@ SUITES = {
     "chat": "long_chat",
     "scale": "scale",
     "server": "serving",
+    "swapping": "swapping",
     "batching": "batching",
     "overload": "overload",
     "adapters": "adapters",

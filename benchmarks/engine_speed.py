@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from unittest import mock
@@ -40,16 +41,19 @@ Engine.load(sys.argv[1], store=Store(sys.argv[2])).generate(range(100, 2180), ma
 """
 
 
-def slow_disk():
-    """All reads of the store wait in one queue, as they do for one card."""
-    queue, read, free_at = threading.Lock(), disk.read, 0
+def slow_disk(*, has_page_cache=False):
+    """All reads of the store wait in one queue, as they do for one card. With a page cache, each byte waits once."""
+    queue, read, free_at, cached_to = threading.Lock(), disk.read, 0, {}
 
     def held_back(descriptor, buffers, offset):
         nonlocal free_at
         with queue:
-            done_at = free_at = (
-                max(free_at, time.perf_counter()) + sum(map(len, buffers)) / DISK_BYTES_A_SECOND
-            )
+            size, file = sum(map(len, buffers)), os.fstat(descriptor).st_ino
+            if has_page_cache:  # Files are read from front to back.
+                before = cached_to.get(file, 0)
+                cached_to[file] = max(before, offset + size)
+                size = cached_to[file] - before
+            done_at = free_at = max(free_at, time.perf_counter()) + size / DISK_BYTES_A_SECOND
         end = read(descriptor, buffers, offset)
         time.sleep(max(0, done_at - time.perf_counter()))
         return end

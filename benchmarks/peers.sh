@@ -13,3 +13,5 @@ CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" pip install --quiet "$bin"/llama
 
 micromamba create --yes --quiet --prefix "$bin/../seaweed" --channel conda-forge seaweedfs
 ln -sf "$bin/../seaweed/bin/weed" "$bin"
+micromamba create --yes --quiet --prefix "$bin/../ollama" --channel conda-forge 'ollama=*=cpu*'
+ln -sf "$bin/../ollama/bin/ollama" "$bin"

@@ -104,6 +104,7 @@ SHOWN = {
     "The first token at 32K": table,
     "What quantising costs in accuracy": table,
     "The adapters": table,
+    "Two models in room for one": table,
     "An agent's run": table,
     "A real model at an agent's tasks": table,
     "Save and load: SmolLM2-135M": short_and_long,

@@ -1,4 +1,4 @@
-"""Sixteen users chat through random kills, constant eviction and flipped payload bytes.
+"""Sixteen users chat with three models in room for two, through random kills, eviction and flipped payload bytes.
 
 Every reply is compared with a cold run's, and every finished turn is looked for in the store. The kills stop after
 60% of the time, so that one process lives long enough to show a leak.
@@ -8,13 +8,13 @@ import argparse
 import contextlib
 import json
 import random
-import statistics
 import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import httpx
 import psutil
@@ -28,6 +28,8 @@ from tests.support.server import Server, text_of
 USERS, TURNS_OF_A_CHAT = 16, 5
 TOKENS_ON_DISK, TOKENS_IN_MEMORY = 2500, 5000
 WORDS = ["river", "city", "bread", "winter", "music", "garden", "story", "of", "the", "why", "how", "tell"]
+MODELS = ("original", "int8", "int4")
+"""One checkpoint with each type of weights, so that no two have the same state."""
 MOST_WAL_BYTES = 8 * 2**20
 
 
@@ -38,8 +40,21 @@ class Soak:
         self.keys = [Keyring(store).add(str(user)) for user in range(USERS)]
         row_bytes = Engine.load(model, store=store).geometry.bytes_per_token
         store.limits(max_bytes=TOKENS_ON_DISK * row_bytes)
-        self.cold, self.counts = Engine.load(model, threads=1), Counter()
-        self.server = Server("--store", store.path, "-m", model, "--memory", TOKENS_IN_MEMORY * row_bytes)
+        self.cold = {weights: Engine.load(model, threads=1, weights=weights) for weights in MODELS}
+        self.counts, options = Counter(), store.path.with_name(f"{store.path.name}.toml")
+        options.write_text("".join(f'[{each}]\nmodel = "{model}"\nweights = "{each}"\n' for each in MODELS))
+        memory = TOKENS_IN_MEMORY * row_bytes + sum(each.model.resident_bytes for each in self.cold.values())
+        flags = [
+            "--model-options",
+            options,
+            "--max-models",
+            2,
+            "--memory",
+            memory,
+            "--context",
+            TOKENS_IN_MEMORY // 3,
+        ]
+        self.server = Server("--store", store.path, *flags)
 
     def insist(self, request):
         while True:
@@ -50,13 +65,15 @@ class Soak:
 
     def check_reply(self, prompt, sampling, answer):
         with self.checking:
-            self.cold.backend.slots.clear()
-            assert self.cold.generate(prompt, **sampling).text == text_of(answer), (
+            cold = self.cold[answer["model"]]
+            cold.backend.slots.clear()
+            assert cold.generate(prompt, **sampling).text == text_of(answer), (
                 "a reply differs from a cold run's"
             )
             self.counts.update(
                 ["replies", f"from {answer['cache']['source']}", f"reason {answer['cache']['reason']}"]
             )
+            self.counts[f"by {answer['model']}"] += 1
 
     def stored(self, name, user, finished):
         session = self.store.session(name, user=str(user))
@@ -67,7 +84,7 @@ class Soak:
 
     def chat(self, user, name, choose):
         """Even users have named sessions; odd ones resend their history."""
-        messages, key, is_named = [], self.keys[user], user % 2 == 0
+        messages, key, is_named, model = [], self.keys[user], user % 2 == 0, choose.choice(MODELS)
         while len(messages) < 2 * TURNS_OF_A_CHAT and not self.over.is_set():
             self.over.wait(
                 choose.choice([0, 0, 0, 3])
@@ -78,17 +95,20 @@ class Soak:
                 "temperature": 0.8,
                 "seed": choose.getrandbits(32),
             }
+            model = choose.choice([model] * 9 + [choose.choice(MODELS)])
             asked = [*messages, {"role": "user", "content": text}]
             if is_named:
                 if messages:
                     self.stored(name, user, messages)
                 answer = self.insist(
-                    partial(self.server.say, name, text, key=key, keep=len(messages), **sampling)
+                    partial(self.server.say, name, text, key=key, keep=len(messages), model=model, **sampling)
                 )
             else:
-                answer = self.insist(partial(self.server.chat, asked, key=key, **sampling))
+                answer = self.insist(partial(self.server.chat, asked, key=key, model=model, **sampling))
             messages = [*asked, {"role": "assistant", "content": text_of(answer)}]
-            ids = self.stored(name, user, messages).tokens if is_named else prompt_ids(self.cold, asked)
+            ids = (
+                self.stored(name, user, messages).tokens if is_named else prompt_ids(self.cold[model], asked)
+            )
             self.check_reply(ids[: answer["usage"]["prompt_tokens"]], sampling, answer)
         return messages if is_named else []
 
@@ -142,10 +162,11 @@ class Soak:
         return self.verdict(samples)
 
     def verdict(self, samples):
-        def typical(column, start, stop):
-            return statistics.median(sample[column] for sample in samples if start <= sample[0] < stop)
+        def highest(column, start, stop):
+            """Both depend on which models are loaded."""
+            return max(sample[column] for sample in samples if start <= sample[0] < stop)
 
-        memory, files = ([typical(column, 0.7, 0.85), typical(column, 0.85, 1)] for column in (1, 2))
+        memory, files = ([highest(column, 0.7, 0.85), highest(column, 0.85, 1)] for column in (1, 2))
         wal = max(sample[3] for sample in samples)
         assert memory[1] <= 1.1 * memory[0] and files[1] <= files[0] + USERS and wal <= MOST_WAL_BYTES, (
             memory,
@@ -173,7 +194,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the disk to use")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.dir) as folder, Store(folder) as store:
+    with tempfile.TemporaryDirectory(dir=options.dir) as folder, Store(Path(folder) / "store") as store:
         print(
             json.dumps(
                 Soak(store, options.model, options.seed).run(

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.steps import begin, box, button, let_reply, press, questions, send, transcript, visit
+from tests.support.server import Server
 
 LONG = "3141592653" * 2000  # A token each, and so a prefill that takes a while.
 
@@ -158,3 +159,17 @@ def test_a_turn_that_came_meanwhile_costs_no_reply_and_is_not_erased_unseen(page
         page.get_by_role("dialog").get_by_role("button", name="Erase").click()
         expect(page.locator("#notice" if notice else "#title")).to_contain_text(notice or "New conversation")
     assert list(questions(store)) == ["s"]
+
+
+def test_a_conversation_shows_its_model_and_can_be_moved_to_another(browser, endless, tiny, store):
+    with Server("--store", store.path, "-m", f"first={endless}", "-m", f"second={tiny}") as server:
+        server.say("earlier", "Hi", model="second")
+        page = browser.new_page()
+        visit(page, server.url)
+        expect(choice := page.get_by_label("Model")).to_have_value("first")
+        page.get_by_role("link", name="earlier").click()
+        expect(choice).to_have_value("second")
+        choice.select_option("first")
+        send(page, "Go on")
+        assert server.call("GET", "/v1/sessions/earlier")["offered_as"] == "first"
+        page.close()

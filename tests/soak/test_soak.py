@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import overload
-from benchmarks.soak import Soak
+from benchmarks.soak import MODELS, Soak
 from tests.support import commands
 from tests.support.models import tiny_copy
 
@@ -16,6 +16,7 @@ def test_a_short_soak(store, tmp_path, cached_kernels, monkeypatch, family):
     seen = Soak(store, model, seed=1).run(60, 4)
     print(seen)
     assert all(seen[event] for event in ("kills", "evictions", "from disk", "from memory", "reason damaged"))
+    assert all(seen[f"by {model}"] for model in MODELS)
 
 
 def test_the_costliest_input_is_answered_under_a_memory_cap(tmp_path, cached_kernels):

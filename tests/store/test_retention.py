@@ -198,6 +198,16 @@ def test_a_conversation_outlasts_one_off_prompts_and_a_new_one_still_gets_in(sto
                 assert save(store, next(one_offs) + tokens).length == 30 + len(tokens)
 
 
+@pytest.mark.parametrize("limit", [{"max_bytes": 20 * ENTRY}, {"max_sessions": 20}])
+def test_one_models_one_off_prompts_push_out_none_of_anothers_conversations(store, limit):
+    store.limits(**limit)
+    for number in range(18):
+        save(store, entry(number), f"chat {number}")
+    for number in range(30):
+        assert save(store, entry(100 + number), geometry=Geometry("titles", GEOMETRY.planes)).length == 100
+    assert cached(store) == {f"chat {number}": 100 for number in range(18)}
+
+
 def test_a_turns_own_early_saves_do_not_make_its_prompt_a_conversation(store):
     store.limits(max_bytes=5 * ENTRY)
     save(store, entry(0, 200), turn=store.begin_turn(continues=True))

@@ -10,10 +10,11 @@ import httpx
 
 @contextlib.contextmanager
 def llama_server(model, slot_dir, *flags, port=0):
+    """Without a model it is a router, which must get the time to stop its own servers."""
     with socket.create_server(("127.0.0.1", port)) as free:
         port = free.getsockname()[1]
-    own = ["--port", port, "-c", 4096, "--cache-ram", 0, "--slot-save-path", slot_dir]
-    command = ["llama-server", "-m", model, *own, *flags]
+    own = ["-m", model, "-c", 4096, "--cache-ram", 0, "--slot-save-path", slot_dir] if model else []
+    command = ["llama-server", "--port", port, *own, *flags]
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
@@ -26,4 +27,4 @@ def llama_server(model, slot_dir, *flags, port=0):
                     time.sleep(0.05)
                 yield client
         finally:
-            process.kill()
+            process.kill() if model else process.terminate()
