@@ -110,10 +110,10 @@ def run(results, work, model=LARGEST):
         "Each engine has the same file, float16 state and the same threads, and a cell has our ratio and then our "
         f"figure. Speeds are in tokens a second without drafts, for a prefill of {TOKENS} and decoding after it, "
         "against the peer's quicker setting of flash attention. The KL divergence is from llama.cpp's 16-bit model, "
-        f"against llama.cpp's, over the second half of {SCORED} tokens of Python's manual. llama-perplexity scores that "
-        f"half too, since the first token alone can outweigh hundreds. Peak memory is that of a turn of {TOKENS} "
-        "tokens, less the interpreter's, against llama.cpp's. The start of `chat` is timed to its first token on a "
-        "stored conversation as long, against the same model from safetensors with int4 or int8 weights.",
+        f"against llama.cpp's, over the second half of {SCORED} tokens of Python's manual. llama-perplexity scores "
+        "that half too, since the first token alone can outweigh hundreds. Peak memory is that of a turn of "
+        f"{TOKENS} tokens, less the interpreter's, against llama.cpp's. The start of `chat` is timed to its first "
+        "token on a stored conversation as long, against the same model from safetensors with int4 or int8 weights.",
         ["model", *cells],
         rows,
     )

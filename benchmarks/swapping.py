@@ -139,8 +139,9 @@ def run(results, work):
             )
     results.table(
         "Two models in room for one",
-        f"SmolLM2-135M and 360M at Q8_0, each with a conversation of {HISTORY:,} tokens, with float16 state and the same "
-        f"threads. The wait is the sum of the times to the first token, over {TURNS} turns that alternate between them.",
+        f"SmolLM2-135M and 360M at Q8_0, each with a conversation of {HISTORY:,} tokens, with float16 state and "
+        f"the same threads. The wait is the sum of the times to the first token, over {TURNS} turns that alternate "
+        "between them.",
         ["server", "the total wait"],
         [[name, f"{wait:.1f} s"] for name, wait in waits.items()],
     )

@@ -120,26 +120,23 @@ def _checked(name: str, table: Any, path: Path) -> dict[str, Any]:
             cause = "is given twice" if wanted else f"is none of {', '.join(_OPTION_TYPES)}"
             advice = '; quote a name that has a dot, as in ["a.b"]' if isinstance(value, dict) else ""
             raise InvalidInput(f"in {name!r:.60}, the key {typed!r:.60} {cause}{advice}")
-        own[key] = str(value).strip().lower() if isinstance(wanted, tuple) else value
-        if (
-            own[key] not in wanted
-            if isinstance(wanted, tuple)
-            else type(value) is not wanted or (wanted is int and value < 1)
-        ):
-            kind = (
-                " or ".join(wanted)
-                if isinstance(wanted, tuple)
-                else "text"
-                if wanted is str
-                else "a number above 0"
-            )
-            raise InvalidInput(f"in {name!r:.60}, {key} must be {kind}, not {value!r:.40}")
-        if (
-            key in ("model", "draft")
-            and (beside := path.expanduser().absolute().parent / value.strip()).exists()
-        ):
-            own[key] = str(beside)
+        own[key] = _checked_value(value, wanted, f"in {name!r:.60}, {key}")
+        if key in ("model", "draft"):
+            beside = path.expanduser().absolute().parent / value.strip()
+            own[key] = str(beside) if beside.exists() else value
     return own
+
+
+def _checked_value(value: Any, wanted: type | tuple[str, ...], what: str) -> Any:
+    if isinstance(wanted, tuple):
+        if (word := str(value).strip().lower()) in wanted:
+            return word
+        raise InvalidInput(f"{what} must be {' or '.join(wanted)}, not {value!r:.40}")
+    if type(value) is not wanted or (isinstance(value, int) and value < 1):
+        raise InvalidInput(
+            f"{what} must be {'text' if wanted is str else 'a number above 0'}, not {value!r:.40}"
+        )
+    return value
 
 
 def offer_of(listing: Listing, usual: ModelOptions, *, is_alone: bool) -> Offer:

@@ -74,15 +74,9 @@ class OfferedModel:
 
     @property
     def state(self) -> str:
-        return (
-            "loaded"
-            if self.backend
-            else "loading"
-            if self.is_loading
-            else "failed"
-            if self.failure
-            else "unloaded"
-        )
+        if self.backend:
+            return "loaded"
+        return "loading" if self.is_loading else "failed" if self.failure else "unloaded"
 
 
 @dataclass(eq=False)

@@ -154,9 +154,8 @@ def _only_to_restore(
     request.cancel.set()  # A cancelled request does not queue.
     if not backend.caches or not 0 < len(ids) < backend.context - 2:
         return None
-    return backend.start(
-        request, Prompt([*ids, 0], geometry), lambda event: None
-    )  # A restore leaves out the last.
+    # A restore leaves out the last id.
+    return backend.start(request, Prompt([*ids, 0], geometry), lambda event: None)
 
 
 def _renew(

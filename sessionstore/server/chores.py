@@ -64,11 +64,8 @@ class Chores:
         def job(backend: Backend) -> bool:
             try:
                 chore(backend, self._store, cancel=stop)
-            except (
-                StoreError,
-                OSError,
-                MemoryError,
-            ) as error:  # The request that needs it then does the work.
+            except (StoreError, OSError, MemoryError) as error:
+                # The request that needs it then does the work.
                 log.warning("%s", error)
             return not stop.is_set()
 

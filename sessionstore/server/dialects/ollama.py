@@ -306,7 +306,7 @@ class _Answer:
     def _ending(self, reply: Reply) -> dict[str, Any]:
         result, total = reply.result, time.perf_counter() - self._arrived
         first = total if result.first_token_seconds is None else result.first_token_seconds
-        ending = {
+        ending: dict[str, Any] = {
             "done": True,
             "done_reason": "length" if result.finish_reason == "length" else "stop",
             "total_duration": nanoseconds(total),
