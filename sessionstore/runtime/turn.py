@@ -36,7 +36,7 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
     # This goes round again only if the reply outgrows the free memory. It is then saved, and queues anew.
     while generation.finish_reason is None:
         with backend.slots.hold(generation, start.erasures if start else 0) as slot:
-            held = slot.ids if slot else []
+            held = slot.ids if slot and not slot.is_ahead else []
             if slot:
                 generation.run(slot, saver.save_early)
             if generation.finish_reason is None and request.cancel.is_set():

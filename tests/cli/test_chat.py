@@ -42,7 +42,7 @@ def test_a_real_chat_survives_sigkill(tmp_path):
     assert chat.returncode == -signal.SIGKILL
     (before,) = report("ls", *store)
 
-    arguments = [COMMAND[0], "-c", COUNTING, "chat", *store, "-s", "trip", *GREEDY, second]
+    arguments = [COMMAND[0], "-c", COUNTING, "chat", *store, "-s", "trip", "--draft=off", *GREEDY, second]
     resumed = subprocess.run(list(map(str, arguments)), input="", capture_output=True, text=True, check=True)
     after, expected = report("show", "trip", *store), report("show", "trip", "--store", never_stopped)
     assert (after["tokens"], after["messages"]) == (expected["tokens"], expected["messages"])

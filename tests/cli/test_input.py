@@ -53,7 +53,7 @@ def test_no_command_takes_an_option_of_one_value_twice(refused):
                 words = [*context.command_path.split()[1:], f"{option.opts[0]}=1", option.opts[-1], "2"]
                 assert f"{option.opts[0]} takes one value" in refused(*words)
                 tried.append(" ".join([*words[:-3], option.opts[0]]))
-    assert {"warm --file", "serve --model", "chat --llama-args", "users adopt --from"} <= set(tried)
+    assert {"warm --file", "serve --context", "chat --llama-args", "users adopt --from"} <= set(tried)
     assert "one of --thinking and --no-thinking" in refused("chat", "--thinking", "--no-thinking")
 
 

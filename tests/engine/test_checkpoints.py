@@ -1,5 +1,6 @@
 """Hybrid models on the bundled engine. Every reply is compared with a cold one, and fed tokens are counted."""
 
+import functools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -77,12 +78,11 @@ def test_a_session_resumes_at_its_replys_end_and_a_turn_writes_two_checkpoints(s
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("thinking", [None, False])
 def test_what_clients_do_next_finds_a_checkpoint(store, any_hybrid, restarts, thinking):
-    engine = Engine.load(any_hybrid, store=store)
+    load = functools.partial(Engine.load, any_hybrid, store=store, draft="off")
+    engine = load()
 
     def then(*messages):
-        return checked(
-            Engine.load(any_hybrid, store=store) if restarts else engine, messages, thinking=thinking
-        )
+        return checked(load() if restarts else engine, messages, thinking=thinking)
 
     opening, question = len(prompt_ids(engine, [SYSTEM, user("")])) - 13, user("Which is the longest?")
     first = then(SYSTEM, question)

@@ -71,7 +71,7 @@ def test_renewal_shares_only_the_words_that_were_warmed(engine, store):
     ask(engine, HI, session=SessionOptions("mine", system="A secret. " * 9))
     store.truncate("mine", store.session("mine").messages[0]["end"])
     store.pin("mine")
-    warming.renew(engine.backend, store, TOMORROW, threading.Event())
+    warming.renew(engine.backend, store, today=TOMORROW, cancel=threading.Event())
     assert store.session("rules").metadata["started"] == TOMORROW.isoformat()
     mine = store.session("mine")
     assert store.match(engine.geometry, mine.tokens, user="bob") < mine.length // 2
@@ -80,7 +80,9 @@ def test_renewal_shares_only_the_words_that_were_warmed(engine, store):
 def test_a_preamble_that_cannot_be_renewed_holds_up_no_other(engine, store, tiny):
     for name, system in (("a", WORDS * 2), ("b", "Be brief."), ("c", WORDS[::-1])):
         warm(engine, store, name, system)
-    warming.renew(Engine.load(tiny, store=store, context=64).backend, store, TOMORROW, threading.Event())
+    warming.renew(
+        Engine.load(tiny, store=store, context=64).backend, store, today=TOMORROW, cancel=threading.Event()
+    )
     assert store.session("b").metadata["started"] == TOMORROW.isoformat()
 
 

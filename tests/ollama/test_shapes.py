@@ -14,7 +14,7 @@ from tests.support.real_ollama import real_ollama
 from tests.support.server import Server
 
 ASKED = [{"role": "user", "content": "What is the capital of Italy? Answer in one word."}]
-FEW = {"temperature": 0, "num_predict": 12}
+FEW = {"temperature": 0, "num_predict": 12, "repeat_penalty": 1}
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
 CALLS = {
     "list": lambda client: sorted(client.list().models, key=lambda each: each.model),

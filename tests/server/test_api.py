@@ -100,7 +100,7 @@ def test_bad_requests_are_refused_by_name_before_any_work(server, store):
     ]:
         response = server.http.post("/v1/completions", content=body, headers={"Connection": "keep-alive"})
         assert response.status_code == status and cause in response.json()["error"]["message"]
-    assert server.call("GET", "/v1/embeddings", status=404)["error"]["code"] == "no_such_route"
+    assert server.call("GET", "/v1/audio", status=404)["error"]["code"] == "no_such_route"
     assert not payloads(store.path)
     harmless = {"prompt": "a", "n": 1, "tools": [], "seed": None, "logit_bias": {}, "anything": {"else": 1}}
     marked = b"\xef\xbb\xbf" + json.dumps(harmless).encode()

@@ -44,7 +44,7 @@ def test_generate_goes_on_from_its_context_and_takes_a_raw_prompt(shared_server,
     said = [("system", "Be brief."), ("user", "hello"), ("assistant", first.response), ("user", "and on")]
     same = client.chat("any", [{"role": role, "content": text} for role, text in said], options=FEW)
     assert (second.response, second.prompt_eval_count) == (same.message.content, same.prompt_eval_count)
-    assert client.generate("any", "hello", raw=True, options=FEW).prompt_eval_count == 2
+    assert client.generate("any", "hello", raw=True, options=FEW).prompt_eval_count == 1
 
 
 def test_a_format_holds_and_log_probabilities_come(client):

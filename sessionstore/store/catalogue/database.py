@@ -198,6 +198,10 @@ def refuse_unless_ours(db: Db, path: Path) -> int:
     return version
 
 
+# A damaged row must stop neither a migration nor a repair.
+_DAMAGED_JSON = (ValueError, TypeError, KeyError, RecursionError)
+
+
 def _terms_of(*values: Any) -> bytes:
     return words.listed(words.terms_of_text(*values))
 
@@ -207,14 +211,14 @@ def _crc32(*values: Any) -> int:
 
 
 def _has_guessed_ends(*values: Any) -> bool:
-    with contextlib.suppress(ValueError, TypeError, KeyError):  # A damaged row must not stop a migration.
+    with contextlib.suppress(*_DAMAGED_JSON):
         geometry, metadata = map(json.loads, values)
         return transcript.has_guessed_ends(geometry["model"], metadata)
     return False
 
 
 def _hash_of_messages(*values: Any) -> bytes | None:
-    with contextlib.suppress(ValueError, TypeError):
+    with contextlib.suppress(*_DAMAGED_JSON):
         return transcript.Transcript(json.loads(b"[" + values[0] + b"]"), 0).digest
     return None
 
