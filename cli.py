@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import sessionstore
-from sessionstore.cli import main
+from sessionstore.__main__ import main
 
 if __name__ == "__main__":
     # engine/ and migrations/ lie beside the package here, and inside it once installed.

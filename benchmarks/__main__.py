@@ -42,6 +42,8 @@ SUITES = {
     "batching": "batching",
     "overload": "overload",
     "adapters": "adapters",
+    "paged": "other_engines:paged",
+    "mlx": "other_engines:mlx",
     "hybrid": "hybrid",
     "hybrid-server": "hybrid_server",
     "agents": "agents",
@@ -50,7 +52,7 @@ SUITES = {
     "remote": "remote",
     "growth": "growth",
 }
-PACKAGES = ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch")
+PACKAGES = ("numpy", "numba", "llama-cpp-python", "safetensors", "transformers", "torch", "mlx-lm")
 
 
 def machine(folder):

@@ -5,7 +5,7 @@ set -eu
 "${PYTHON:-python3}" -m venv "$1"
 bin=$(cd "$1/bin" && pwd)
 export PATH="$bin:$PATH"
-pip install --quiet --editable '.[dev,transformers]' torch==2.13.0 matplotlib cmake sentencepiece
+pip install --quiet --editable '.[dev,mlx,transformers]' torch==2.13.0 matplotlib cmake sentencepiece
 
 sh tests/support/build_llama_server.sh "$bin"
 # The same llama.cpp again, as a library.

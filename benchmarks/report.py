@@ -104,6 +104,8 @@ SHOWN = {
     "The first token at 32K": table,
     "What quantising costs in accuracy": table,
     "The adapters": table,
+    "A paged cache": table,
+    "mlx-lm": table,
     "Two models in room for one": table,
     "An agent's run": table,
     "A real model at an agent's tasks": table,

@@ -16,7 +16,7 @@ from sessionstore.engine.slots import EngineSlot
 from sessionstore.engine.speculation.draft_model import DraftState
 from sessionstore.engine.speculation.drafter import Drafter
 from sessionstore.engine.text.reply_reader import ReplyReader
-from sessionstore.runtime import checkpoints
+from sessionstore.runtime import landmarks
 from sessionstore.runtime.backend import Generation, SlotState
 from sessionstore.runtime.misses import NEVER_RAN, Reuse
 from sessionstore.runtime.requests import Finish, Request
@@ -104,7 +104,7 @@ class EngineGeneration(Generation[EngineSlot]):
         self._sequence.place(slot)
 
     def _stops_after(self, reuse: Reuse) -> list[int]:
-        return checkpoints.positions(self.prompt.ids, self.prompt.landmarks, reuse.tokens, reuse.matched)
+        return landmarks.checkpoints_for(self.prompt, reuse)
 
     def _decode(self, slot: EngineSlot, save_early: Callable[[SlotState], None]) -> None:
         try:

@@ -13,6 +13,7 @@ from sessionstore.errors import (
 )
 from sessionstore.remote.remote import Remote
 from sessionstore.store.divergence import Divergence
+from sessionstore.store.dlpack import as_array
 from sessionstore.store.geometry import Geometry, Plane
 from sessionstore.store.results import (
     UNLIMITED,
@@ -36,6 +37,7 @@ from sessionstore.store.results import (
     TurnStart,
     Usage,
 )
+from sessionstore.store.spacing import checkpoint_positions
 from sessionstore.store.store import Store
 
 __all__ = [
@@ -71,6 +73,8 @@ __all__ = [
     "Transcripts",
     "TurnStart",
     "Usage",
+    "as_array",
+    "checkpoint_positions",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

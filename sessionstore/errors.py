@@ -1,5 +1,8 @@
 """Every error that the package raises on purpose. Each message says what to do about it."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class StoreError(Exception):
     """The base of all errors."""
@@ -63,3 +66,21 @@ class Unsupported(InvalidInput):
 
 class BadOptions(InvalidInput):
     """Options that do not go together. A command reports it as wrong usage."""
+
+
+class MissingPart(StoreError, ModuleNotFoundError):
+    """A part of the product needs a package that is not installed."""
+
+
+@contextlib.contextmanager
+def needing(part: str, extra: str = "") -> Iterator[None]:
+    """Around the imports of a part that the store alone lacks, or that comes with an extra."""
+    try:
+        yield
+    except MissingPart:
+        raise
+    except ModuleNotFoundError as error:
+        wanted = f'".[{extra}]"' if extra else "."
+        raise MissingPart(
+            f"{part} needs {error.name}, which is not installed; run `pip install {wanted}` in sessionstore's folder"
+        ) from None

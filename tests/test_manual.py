@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/checkpoints.md", "docs/files.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("library", "checkpoints", "files", "own-engine"))]
+)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -36,6 +38,18 @@ def test_the_example_engine_computes_only_what_the_store_lacks(store):
     assert (restarted.fed, cold.fed, tuned.fed) == (2 + 3, len(history) + 3, len(history) + 3)
     rows = [store.load(cold.geometry, history, user=user).state["k.0"] for user in ("ada", "bob")]
     assert np.array_equal(*rows) and len(path.read_text().splitlines()) < 60
+
+
+def test_the_paged_example_resumes_into_other_blocks_and_uses_them_again_once_saved(store):
+    example = runpy.run_path(str(ROOT / "examples/paged_engine.py"))
+    busy, restarted, cold = (example["PagedEngine"](0, blocks) for blocks in (4, 9, 9))
+    histories = [[*example["reply"](busy, store, list(range(n, n + 40)), "ada"), 7] for n in range(5)]
+    busy.saving[-1][0].result()
+    for history in histories:
+        assert example["reply"](restarted, store, history, "ada") == example["reply"](
+            cold, store, history, "bob"
+        )
+    assert (restarted.fed, cold.fed) == (5 * (2 + 3), 5 * (45 + 3))
 
 
 def test_the_recurrent_example_resumes_from_a_checkpoint(store):

@@ -14,6 +14,7 @@ MODULES = [
     "sessionstore.engine",
     "sessionstore.formats",
     "sessionstore.adapters.transformers",
+    "sessionstore.adapters.mlx",
 ]
 FIRST = ["Store", "Remote", "Geometry", "Plane", "Engine", "Chat"]
 COMMON = {
@@ -49,7 +50,7 @@ def with_notes(body):
 
 def definition(module, name):
     body = parsed(module).body
-    for node in body:
+    for node in [*body, *(inner for node in body if isinstance(node, ast.With) for inner in node.body)]:
         if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
             return definition(node.module, name)
         if getattr(node, "name", None) == name:

@@ -18,6 +18,7 @@ from sessionstore.errors import BadOptions, StoreError
 _COMMANDS_BY_MODULE = {
     "chat": ["chat"],
     "serve": ["serve", "warm"],
+    "mlx": ["mlx-server"],
     "listing": ["ls", "show", "tree", "stats", "search"],
     "why": ["why"],
     "bench": ["bench"],

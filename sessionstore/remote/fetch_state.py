@@ -87,7 +87,7 @@ class _Batch:
             cut = [(part, edge) for (_, part, _), edge in zip(parts, edges, strict=True)]
             arrays = [
                 np.concatenate([part.plane_rows(plane, part.start, edge) for part, edge in cut])
-                for plane in range(len(rows.arrays))
+                for plane in range(len(rows.planes))
             ]
             rows = PlaneRows(rows.geometry, arrays, parts[0][1].start)
         return self._save(self._request, record, rows, stop)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sessionstore.common import checks
-from sessionstore.errors import InvalidInput, RemoteError, StoreError
+from sessionstore.errors import InvalidInput, RemoteError, StoreError, needing
 from sessionstore.store import tokens as token_ids
 from sessionstore.store.catalogue import remote_log
 from sessionstore.store.files.folder import Folder
@@ -52,7 +52,8 @@ class Remote:
             RemoteError: The remote cannot be reached or written, or the key is not its own.
             InvalidInput: The URL or the key file is malformed, or the store has another remote.
         """
-        from sessionstore.remote import connecting
+        with needing("a remote"):
+            from sessionstore.remote import connecting
 
         with self._folder.doing("connect") as folder:
             made_key = connecting.connect(folder, url, Path(key_file).expanduser().absolute())
@@ -151,9 +152,10 @@ class Remote:
                 self._stop(0)
                 self._settings = settings
             if settings and self._wants_background and not self._background:
-                from sessionstore.remote.sync import Background
-
                 try:
+                    with needing("a remote"):
+                        from sessionstore.remote.sync import Background
+
                     self._background = Background(self._folder, self._get_syncer())
                 except StoreError as error:
                     self._warn(error)
@@ -186,7 +188,8 @@ class Remote:
             if self._settings is None:
                 raise InvalidInput("this store has no remote; `sessionstore remote connect` gives it one")
             if self._syncer is None:
-                from sessionstore.remote.sync import Syncer
+                with needing("a remote"):
+                    from sessionstore.remote.sync import Syncer
 
                 try:
                     self._syncer = Syncer(self._folder, self._settings)

@@ -18,11 +18,12 @@ from sessionstore.errors import RemoteError
 from sessionstore.remote.bucket import MAX_OBJECT_BYTES, Bucket, each, outcome
 from sessionstore.remote.cipher import OVERHEAD, Key
 from sessionstore.store import tokens
+from sessionstore.store.blocks import byte_view
 from sessionstore.store.catalogue import versions
 from sessionstore.store.catalogue.pieces import Kind, Piece
 from sessionstore.store.catalogue.remote_log import Settings
 from sessionstore.store.catalogue.remote_state import Record
-from sessionstore.store.files.rows import PlaneRows, byte_view
+from sessionstore.store.files.rows import PlaneRows
 from sessionstore.store.geometry import Geometry, State, numpy_dtype, shapes_of
 from sessionstore.store.transcript import Transcript, has_guessed_ends, without_positions
 

@@ -11,7 +11,7 @@ from sessionstore.conversation.messages import Media, Message
 from sessionstore.conversation.prompts import Prompt
 from sessionstore.conversation.tools import Toolset
 from sessionstore.errors import ContextFull, StaleSession
-from sessionstore.runtime import checkpoints, forking, infill, misses, rendering
+from sessionstore.runtime import forking, infill, landmarks, misses, rendering
 from sessionstore.runtime.backend import Backend
 from sessionstore.runtime.requests import Reply, Request, SessionOptions
 from sessionstore.runtime.saving import TurnSaver
@@ -148,6 +148,6 @@ def _render(
     # Shared state is computed once and for its end alone.
     if backend.takes_checkpoints and not request.shared:
         bare = replace(request, toolset=Toolset(), schema=None, continues_reply=False)
-        marks = checkpoints.landmarks(prompt, asked, lambda other: rendering.render(backend, bare, other))
+        marks = landmarks.of(prompt, asked, lambda other: rendering.render(backend, bare, other))
         prompt = replace(prompt, landmarks=marks, find_spans=prompt.spans.copy)
     return asked, prompt

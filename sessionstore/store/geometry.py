@@ -1,5 +1,6 @@
 """The shape of a model's per-token state. The store knows planes, not models."""
 
+import functools
 import hashlib
 import json
 import math
@@ -7,7 +8,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from sessionstore.common import checks
 from sessionstore.common.tensorfile import DTYPES
 from sessionstore.errors import InvalidInput
+from sessionstore.store.blocks import Blocks
 from sessionstore.store.tokens import MAX_TOKENS
 
 State: TypeAlias = dict[str, NDArray[Any]]
@@ -57,7 +58,7 @@ class Plane:
         Args:
             name: Its key in the dictionaries of state.
             shape: The shape of one token's row.
-            dtype: The type of its values, such as "float16", "bfloat16" or "int8".
+            dtype: The type of its values, such as "float16", "bfloat16", "float8_e4m3fn" or "int8".
         """
         if checks.name(name, "a plane's name").startswith("__"):
             raise InvalidInput(f"plane names that start with __ are reserved: {name!r}")
@@ -68,7 +69,7 @@ class Plane:
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", _dtype_name(dtype))
 
-    @cached_property
+    @functools.cached_property
     def row_bytes(self) -> int:
         """The size of one token's row."""
         return math.prod(self.shape) * DTYPES[self.dtype][1]
@@ -206,12 +207,12 @@ class Geometry:
         kind = {"checkpointed": True} if self.checkpointed else {}
         return json.dumps({"model": self.model, "planes": planes, **kind}, separators=(",", ":"))
 
-    @cached_property
+    @functools.cached_property
     def fingerprint(self) -> str:
         """The SHA-256 that keys all state of this geometry."""
         return hashlib.sha256(b"sessionstore geometry 1\n" + self.to_json().encode()).hexdigest()
 
-    @cached_property
+    @functools.cached_property
     def bytes_per_token(self) -> int:
         """The size of one token's rows in all planes."""
         return sum(plane.row_bytes for plane in self.planes)
@@ -231,16 +232,16 @@ class Geometry:
         }
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name.startswith(("bfloat16", "float8_")):
         import ml_dtypes  # It is slow to import, and most commands never need it.
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 
-def shapes_of(arrays: Mapping[str, NDArray[Any]]) -> Shapes:
+def shapes_of(arrays: Mapping[str, NDArray[Any] | Blocks]) -> Shapes:
     return {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
 
 
@@ -290,29 +291,6 @@ def difference(stored: Geometry, wanted: Geometry) -> str:
     return f"its model is {stored.model:.200}, not {wanted.model:.200}"
 
 
-def checked_arrays(geometry: Geometry, state: Mapping[str, NDArray[Any]], what: str) -> list[NDArray[Any]]:
-    """The caller's arrays in the geometry's order, if they are its planes and no others."""
-    if not isinstance(state, Mapping):
-        raise InvalidInput(f"{what} must map plane names to arrays, as geometry.allocate() does")
-    arrays = []
-    for plane in geometry.planes:
-        array = state.get(plane.name)
-        if array is None:
-            raise InvalidInput(f"{what} lacks plane {plane.name!r}")
-        if not isinstance(array, np.ndarray):
-            raise InvalidInput(f"plane {plane.name!r} must be a NumPy array, not {type(array).__name__}")
-        if array.dtype != numpy_dtype(plane.dtype):
-            raise InvalidInput(f"plane {plane.name!r} must have dtype {plane.dtype}, not {array.dtype}")
-        if array.ndim == 0 or array.shape[1:] != plane.shape:
-            wanted = ", ".join(map(str, ("tokens", *plane.shape)))
-            raise InvalidInput(f"plane {plane.name!r} must have shape ({wanted}), not {array.shape}")
-        arrays.append(array)
-    if len(state) != len(arrays):
-        extra = next(name for name in state if all(name != plane.name for plane in geometry.planes))
-        raise InvalidInput(f"{what} has plane {extra!r}, which the geometry does not")
-    return arrays
-
-
 def finite_rows(planes: Iterable[NDArray[Any]], length: int) -> int:
     """How many of the first `length` rows come before any NaN or infinity."""
     for rows in planes:
@@ -321,25 +299,11 @@ def finite_rows(planes: Iterable[NDArray[Any]], length: int) -> int:
     return length
 
 
-def checked_checkpoint(arrays: Mapping[str, NDArray[Any]], position: int) -> State:
-    what = f"the checkpoint at {position:,}"
-    if not isinstance(arrays, Mapping) or not 1 <= len(arrays) <= MAX_CHECKPOINT_ARRAYS:
-        raise InvalidInput(f"{what} must map 1 to {MAX_CHECKPOINT_ARRAYS:,} names to arrays")
-    for name, array in arrays.items():
-        if checks.name(name, f"the name of an array in {what}").startswith("__"):
-            raise InvalidInput(f"names that start with __ are reserved: {name!r} in {what}")
-        if not isinstance(array, np.ndarray):
-            raise InvalidInput(f"{name!r} in {what} must be a NumPy array, not {type(array).__name__}")
-        if array.dtype.name not in DTYPES or not array.dtype.isnative:
-            raise InvalidInput(f"{name!r} in {what} must be one of {', '.join(DTYPES)}, not {array.dtype}")
-    if (size := sum(array.nbytes for array in arrays.values())) > MAX_CHECKPOINT_BYTES:
-        raise InvalidInput(f"{what} has {size:,} bytes, more than the limit of {MAX_CHECKPOINT_BYTES:,}")
-    return dict(arrays)
-
-
 def _dtype_name(dtype: Any) -> str:
+    """It also takes another library's type that prints as `torch.bfloat16` does."""
     try:
-        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+        printed = str(dtype).rpartition(".")[2]
+        name = printed if printed in DTYPES else np.dtype(dtype).name
     except (TypeError, ValueError):
         name = None
     if dtype is None or name not in DTYPES:

@@ -11,9 +11,9 @@ from sessionstore.store.catalogue.database import Db
 from sessionstore.store.catalogue.segments import Segment
 from sessionstore.store.files import reading
 from sessionstore.store.files.folder import Folder
-from sessionstore.store.files.layout import Damage, Place
+from sessionstore.store.files.layout import CheckpointArrays, Damage, Place
 from sessionstore.store.files.rows import PlaneRows
-from sessionstore.store.geometry import Geometry, State, difference
+from sessionstore.store.geometry import Geometry, State, describe_arrays, difference, shapes_of
 from sessionstore.store.prefix import Path
 from sessionstore.store.results import Hit, Reason, no_checkpoint
 
@@ -57,8 +57,12 @@ def load(
     *,
     rows_only: bool = False,
     is_use: bool = True,
+    checkpoint_into: CheckpointArrays | None = None,
 ) -> Hit:
-    """`rows_only` is for copying state, and gives the rows whether or not they end in a checkpoint."""
+    """`rows_only` is for copying state, and gives the rows whether or not they end in a checkpoint.
+
+    The hit has only the arrays that were made for it, and none of those that were given to be filled.
+    """
     for _ in range(_LOOKUPS):
         with folder.catalogue.read() as db:
             attempt = _look_up(db, geometry, ids, user, into)
@@ -68,15 +72,15 @@ def load(
         rows = into or PlaneRows.allocate(geometry, start, max(start, attempt.path.length))
         _read_rows(folder, attempt, ids, rows)
         if attempt.candidates is not None:
-            _read_checkpoint(folder, attempt, geometry, ids)
+            _read_checkpoint(folder, attempt, geometry, ids, checkpoint_into)
         if not attempt.is_stale:
             break
     length = attempt.path.length
     if is_use:
         folder.catalogue.note(lambda db: _record(db, attempt, user, start, diverged=diverged))
     log.debug("loaded %d of %d tokens: %s", length, tokens.count(ids), attempt.detail)
-    arrays = rows.arrays if into else [array[: max(0, length - start)] for array in rows.arrays]
-    state = {plane.name: array for plane, array in zip(geometry.planes, arrays, strict=True)}
+    made = () if into else geometry.planes
+    state = {plane.name: rows.plane_rows(at, start, max(start, length)) for at, plane in enumerate(made)}
     matched = length if attempt.candidates is None else attempt.matched
     return Hit(length, state, attempt.reason, attempt.detail, attempt.checkpoint, matched)
 
@@ -101,14 +105,16 @@ def _end_at_checkpoint(db: Db, attempt: _Attempt, user: str, ids: bytes) -> None
     attempt.path = attempt.path.up_to(length)
 
 
-def _read_checkpoint(folder: Folder, attempt: _Attempt, geometry: Geometry, ids: bytes) -> None:
+def _read_checkpoint(
+    folder: Folder, attempt: _Attempt, geometry: Geometry, ids: bytes, into: CheckpointArrays | None
+) -> None:
     """The deepest sound one that the rows reach."""
     reached = [found for found in attempt.candidates or () if found.position <= attempt.path.length]
     for found in reversed(reached):
         token_hash = tokens.token_hash(tokens.cut(ids, 0, found.position))
         place = Place(geometry, found.owner, found.position, token_hash)
         try:
-            attempt.checkpoint = reading.read_checkpoint(folder.root, found.file, place)
+            attempt.checkpoint = reading.read_checkpoint(folder.root, found.file, place, into)
         except Damage as damage:
             with folder.catalogue.read() as db:
                 is_current = checkpoints.is_current(db, found)
@@ -117,6 +123,12 @@ def _read_checkpoint(folder: Folder, attempt: _Attempt, geometry: Geometry, ids:
                 f"the checkpoint at token {found.position:,}", found.path, damage, is_current=is_current
             )
         else:
+            if into and attempt.checkpoint:
+                theirs, ours = (describe_arrays(shapes_of(each)) for each in (attempt.checkpoint, into))
+                raise InvalidInput(
+                    f"the checkpoint at {found.position:,} has {theirs}, and checkpoint_into has {ours}; "
+                    "the names must agree too, or leave checkpoint_into out"
+                )
             attempt.path = attempt.path.up_to(found.position)
             return
     attempt.path = prefix.EMPTY

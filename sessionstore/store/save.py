@@ -18,9 +18,9 @@ from sessionstore.store.catalogue.segments import SHARED, Segment
 from sessionstore.store.eviction import Protected
 from sessionstore.store.files import layout, reserve
 from sessionstore.store.files.folder import Folder
-from sessionstore.store.files.layout import Draft, File, Place, Written
+from sessionstore.store.files.layout import CheckpointArrays, Draft, File, Place, Written
 from sessionstore.store.files.rows import PlaneRows
-from sessionstore.store.geometry import Geometry, State
+from sessionstore.store.geometry import Geometry
 from sessionstore.store.prefix import Path
 from sessionstore.store.removal import Remover, Tally
 from sessionstore.store.results import Saved, TurnStart
@@ -51,7 +51,7 @@ class SaveRequest:
     metadata: str | None = None
     if_revision: int | None = None
     turn: TurnStart | None = None
-    checkpoints: Mapping[int, State] = field(default_factory=dict)
+    checkpoints: Mapping[int, CheckpointArrays] = field(default_factory=dict)
     if_erasures: int | None = None
     """Refuse the save if anything was deleted since the store counted so many deletes."""
     beside: Geometry | None = None

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from sessionstore.errors import CatalogueDamaged, InvalidInput, StoreError
 from sessionstore.remote.remote import Remote
 from sessionstore.store import (
     ahead,
+    arguments,
     erasure,
     eviction,
     load,
@@ -28,6 +30,8 @@ from sessionstore.store import (
     words,
 )
 from sessionstore.store import tokens as token_ids
+from sessionstore.store.arguments import Arrays
+from sessionstore.store.background import BackgroundSaves
 from sessionstore.store.catalogue import database, geometries, ledger, reports
 from sessionstore.store.catalogue import sessions as session_rows
 from sessionstore.store.catalogue.database import Db
@@ -36,7 +40,7 @@ from sessionstore.store.divergence import Divergence
 from sessionstore.store.files import disk
 from sessionstore.store.files.folder import Folder, explained, has_lost_catalogue
 from sessionstore.store.files.rows import PlaneRows
-from sessionstore.store.geometry import Geometry, State, checked_arrays, checked_checkpoint
+from sessionstore.store.geometry import Geometry
 from sessionstore.store.maintenance import backup, compaction, rebuilding, recovery, verification
 from sessionstore.store.removal import Tally
 from sessionstore.store.results import (
@@ -63,10 +67,7 @@ from sessionstore.store.results import (
 from sessionstore.store.tokens import Tokens
 from sessionstore.store.transcript import Transcript, metadata_text
 
-Arrays = Mapping[str, NDArray[Any]]
 StrPath = str | os.PathLike[str]
-
-MAX_OFFERED_CHECKPOINTS = 1024
 
 
 class Store:
@@ -112,6 +113,7 @@ class Store:
                 self._set_limits(limits)
             self.remote = Remote(self.folder)
             """Connects the store to others."""
+            self._background = BackgroundSaves(self._save)
             on_failure.pop_all()
 
     @staticmethod
@@ -126,8 +128,9 @@ class Store:
             return bool(disk.size(root / database.FILE_NAME)) or has_lost_catalogue(root)
 
     def close(self) -> None:
-        """Close the store. Nothing waits to be written, but after `remote.start()` it sends for up to ten seconds."""
+        """Finish any saves, and close the store. After `remote.start()` it sends for up to ten seconds."""
         if self.folder.pid == os.getpid():
+            self._background.close()
             self.remote.close()
             self.folder.close()
 
@@ -164,7 +167,7 @@ class Store:
         _user_name(user)
         for name in (session, quotes):
             if name is not None:
-                _session_name(name)
+                self._background.finish(user, _session_name(name))
         self.remote.catch_up()
         with self.folder.reading() as db:
             return sessions.begin_turn(db, user, session, continues=continues, quotes=quotes)
@@ -190,7 +193,8 @@ class Store:
         """Store the rows that are missing, and move a session to these tokens. All of it is on the disk on return.
 
         Args:
-            state: An array for each plane, with a row for each token. `None` records the session alone.
+            state: For each plane a row for each token, as an array, a tensor in host memory, or a list of such blocks
+                that follow one another. `None` records the session alone.
             session: The name of the session. Without one, the state is anonymous.
             messages: The session's messages, as JSON objects with a `role`. `None` leaves them as they are. A
                 message's `end` is the position where it ends. The first one after the system prompt may give the
@@ -203,7 +207,7 @@ class Store:
             turn: What `begin_turn` returned. If someone else has moved the session since then, and there is no
                 `if_revision`, the save makes a branch with a name of its own.
             checkpoints: For a checkpointed geometry, the arrays that hold the state after so many tokens, by
-                position.
+                position. Each may be a tensor or a list too.
             beside: For a draft model's state, the main model's geometry, whose state of this turn is saved already.
                 It never evicts that, counts as no session, and goes when the turn's session is deleted.
 
@@ -215,39 +219,50 @@ class Store:
                 was erased.
             StoreFull: The disk has no room, even after evicting.
         """
-        ids = _request(geometry, tokens, user)
-        length = token_ids.count(ids)
-        stop = length if stop is None else checks.integer(stop, "stop", high=length)
-        start = checks.integer(start, "start", high=stop)
-        taken = {} if checkpoints is None else _checkpoints(geometry, checkpoints, stop)
-        if state is None and taken and not geometry.planes:
-            state = {}
-        rows = None if state is None else PlaneRows(geometry, checked_arrays(geometry, state, "state"), start)
-        if rows and rows.stop < stop:
-            raise InvalidInput(
-                f"state has {rows.stop - start:,} rows, but these tokens need {stop - start:,}"
-            )
-        if session is None and (messages, metadata, if_revision) != (None, None, None):
-            raise InvalidInput(
-                "messages, metadata and if_revision belong to a session; name one with session="
-            )
-        if beside is not None and (not isinstance(beside, Geometry) or session is not None or shared):
-            raise InvalidInput("beside takes a Geometry, and goes with neither session nor shared")
-        request = save.SaveRequest(
+        request = _save_request(
             geometry,
-            ids,
-            rows,
-            stop,
-            user,
-            owner=SHARED if shared else user,
-            session=None if session is None else _session_name(session),
-            transcript=None if messages is None else Transcript(messages, length),
-            metadata=None if metadata is None else metadata_text(metadata),
-            if_revision=_optional(if_revision, "if_revision"),
+            tokens,
+            state,
+            session=session,
+            user=user,
+            messages=messages,
+            metadata=metadata,
+            start=start,
+            stop=stop,
+            if_revision=if_revision,
+            shared=shared,
             turn=turn,
-            checkpoints=taken,
+            checkpoints=checkpoints,
             beside=beside,
         )
+        self._background.finish(user)
+        return self._save(request)
+
+    def save_in_background(
+        self, geometry: Geometry, tokens: Tokens, state: Arrays | None, **options: Any
+    ) -> Future[Saved]:
+        """Check the arguments as `save` does, and return before anything is written.
+
+        Nothing of the state is copied. So the rows before `stop`, and the checkpoints, must stay as they are until the
+        future is done. All else may change at once: later rows, the tokens, the messages and the lists of blocks.
+
+        Such saves are made in order. A call that reads or changes a session, saves, deletes or closes comes after
+        the earlier ones that concern it. A load or a listing sees only what is on the disk.
+
+        Args:
+            state: As for `save`.
+            options: Those of `save`.
+
+        Returns:
+            A future that has what `save` returns once all is on the disk, or else what it raises.
+        """
+        request = _save_request(geometry, tokens, state, **options)
+        if request.transcript is not None:
+            request.transcript.detach()
+        with self.folder.doing("save to"):
+            return self._background.add(request)
+
+    def _save(self, request: save.SaveRequest) -> Saved:
         with self.folder.doing("save to") as folder:
             saved = save.save(folder, request)
         self.remote.note_change()
@@ -306,6 +321,7 @@ class Store:
         start: int = 0,
         fetch: bool = True,
         is_use: bool = True,
+        checkpoint_into: Arrays | None = None,
     ) -> Hit:
         """Read the longest stored prefix of these tokens, and verify it.
 
@@ -313,25 +329,36 @@ class Store:
         a shorter prefix.
 
         Args:
-            into: Arrays to fill, which must not overlap. No more is read than they hold. By default, new ones are
-                made.
+            into: Arrays, tensors or lists of blocks to fill, which must not overlap. No more is read than they hold.
+                By default, new arrays are made.
             start: The position of row 0 of the arrays. Earlier rows are not read.
             fetch: Whether to bring down first what the remote has, if the store has one.
             is_use: False for a load that nobody has asked for yet, which changes neither the counters nor the order of
                 eviction.
+            checkpoint_into: The same for the checkpoint, whose names, types and shapes they must have. They may hold
+                anything after a hit of length 0.
 
         Returns:
             The length of the prefix, its state, and why it is no longer. Rows past that length are unspecified.
         """
         ids = _request(geometry, tokens, user)
         start = checks.integer(start, "start", high=token_ids.count(ids))
-        rows = None if into is None else PlaneRows(geometry, checked_arrays(geometry, into, "into"), start)
-        if rows:
-            rows.require_fillable()
+        planes = {} if into is None else arguments.planes(geometry, into, "into")
+        taken = (
+            {}
+            if checkpoint_into is None
+            else arguments.checkpoint(geometry, checkpoint_into, "checkpoint_into")
+        )
+        arguments.require_fillable(planes, taken)
+        rows = None if into is None else PlaneRows(geometry, planes.values(), start)
         if fetch:
             self.remote.fetch(geometry, tokens, user=user)
         with self.folder.doing("load from") as folder:
-            return load.load(folder, geometry, ids, user, start, rows, is_use=is_use)
+            hit = load.load(folder, geometry, ids, user, start, rows, is_use=is_use, checkpoint_into=taken)
+        own: dict[str, Any] = {} if into is None else {"state": {name: into[name] for name in planes}}
+        if checkpoint_into and hit.length:
+            own["checkpoint"] = dict(checkpoint_into)
+        return dataclasses.replace(hit, **own)
 
     def discard(
         self, geometry: Geometry, tokens: Tokens, *, start: int = 0, user: str = DEFAULT_USER
@@ -358,6 +385,7 @@ class Store:
         Raises:
             SessionNotFound: The user has no session of that name.
         """
+        self._background.finish(user, name)
         with self.folder.reading() as db:
             return sessions.read(db, _session(db, name, user))
 
@@ -448,6 +476,7 @@ class Store:
         Raises:
             SessionNotFound: The user has no session of that name.
         """
+        self._background.finish(user, name)
         with self.folder.writing(removes=True) as db:
             sessions.truncate(db, _session(db, name, user), checks.integer(length, "length"))
             truncated = sessions.read(db, _session(db, name, user))
@@ -471,6 +500,7 @@ class Store:
             SessionConflict: The new name is taken.
             StoreFull: The user has no more room for transcripts.
         """
+        self._background.finish(user)
         with self.folder.writing() as db:
             sessions.fork(db, _session(db, name, user), _session_name(new_name), length)
             forked = sessions.read(db, _session(db, new_name, user))
@@ -487,6 +517,7 @@ class Store:
             SessionNotFound: The user has no session of that name.
             SessionConflict: The new name is taken.
         """
+        self._background.finish(user)
         with self.folder.writing() as db:
             row = _session(db, name, user)
             if _session_name(new_name) != name:
@@ -503,6 +534,7 @@ class Store:
             SessionNotFound: The user has no session of that name.
             SessionConflict: The other user has a session of that name.
         """
+        self._background.finish()
         user, new_user = _user_name(user), _user_name(new_user)
         with self.folder.doing("change") as folder:
             sessions.hand_over(folder, user, _session_name(name), new_user)
@@ -514,6 +546,7 @@ class Store:
             SessionNotFound: The user has no session of that name.
             StoreFull: The user's pins would pass `max_user_pinned_bytes`.
         """
+        self._background.finish(user, name)
         with self.folder.writing() as db:
             sessions.pin(db, _session(db, name, user))
         self._keep_limits(user)
@@ -524,6 +557,7 @@ class Store:
         Raises:
             SessionNotFound: The user has no session of that name.
         """
+        self._background.finish(user, name)
         with self.folder.writing(removes=True) as db:
             session_rows.set_pinned(db, _session(db, name, user).id, False)
         self.prune()
@@ -534,6 +568,7 @@ class Store:
         Raises:
             SessionNotFound: The user has no session of that name.
         """
+        self._background.finish(user, name)
         with self.folder.doing("change") as folder:
             folder.catalogue.note(
                 lambda db: session_rows.touch(db, _session(db, name, user).id, ledger.tick(db))
@@ -581,6 +616,7 @@ class Store:
         Returns:
             What was removed.
         """
+        self._background.finish()
         _user_name(user)
         with self.folder.doing("change", removes=True) as folder:
             earlier = Tally() if anonymous_only else erasure.erase_most_sessions(folder, user)
@@ -786,7 +822,7 @@ class Store:
         finally:
             with explained("open", self.path):
                 self.folder = Folder(self.path, create=False)
-                self.remote = Remote(self.folder)
+                self.remote, self._background = Remote(self.folder), BackgroundSaves(self._save)
 
     @classmethod
     def rebuild(
@@ -827,12 +863,14 @@ class Store:
         Returns:
             The number of sessions.
         """
+        self._background.finish()
         with self.folder.doing(f"write {_absolute(path)} from") as folder:
             return backup.write(folder, _absolute(path), overwrite=overwrite)
 
     def _remove(
         self, user: str, remove: Callable[[Db, Tally], None], earlier: Tally | None = None
     ) -> Removed:
+        self._background.finish(user)
         with self.folder.doing("change", removes=True) as folder:
             tally = erasure.commit(folder, remove) + (earlier or Tally())
         with self.folder.doing("finish erasing from") as folder:
@@ -870,15 +908,54 @@ def _request(geometry: Geometry, tokens: Tokens, user: str) -> bytes:
     return token_ids.pack(tokens)
 
 
-def _checkpoints(geometry: Geometry, given: Mapping[int, Arrays], stop: int) -> dict[int, State]:
-    if not isinstance(given, Mapping) or len(given) > MAX_OFFERED_CHECKPOINTS:
-        raise InvalidInput(
-            f"checkpoints must map at most {MAX_OFFERED_CHECKPOINTS:,} positions to arrays by name"
-        )
-    if given and not geometry.checkpointed:
-        raise InvalidInput("checkpoints need a Geometry with checkpointed=True")
-    positions = [checks.integer(at, "a checkpoint's position", low=1, high=stop) for at in given]
-    return {at: checked_checkpoint(arrays, at) for at, arrays in zip(positions, given.values(), strict=True)}
+def _save_request(
+    geometry: Geometry,
+    tokens: Tokens,
+    state: Arrays | None,
+    *,
+    session: str | None = None,
+    user: str = DEFAULT_USER,
+    messages: Sequence[Message] | None = None,
+    metadata: dict[str, Any] | None = None,
+    start: int = 0,
+    stop: int | None = None,
+    if_revision: int | None = None,
+    shared: bool = False,
+    turn: TurnStart | None = None,
+    checkpoints: Mapping[int, Arrays] | None = None,
+    beside: Geometry | None = None,
+) -> save.SaveRequest:
+    ids = _request(geometry, tokens, user)
+    length = token_ids.count(ids)
+    stop = length if stop is None else checks.integer(stop, "stop", high=length)
+    start = checks.integer(start, "start", high=stop)
+    taken = {} if checkpoints is None else arguments.checkpoints(geometry, checkpoints, stop)
+    if state is None and taken and not geometry.planes:
+        state = {}
+    planes = {} if state is None else arguments.planes(geometry, state, "state")
+    arguments.require_own_blocks(planes, *taken.values())
+    rows = None if state is None else PlaneRows(geometry, planes.values(), start)
+    if rows and rows.stop < stop:
+        raise InvalidInput(f"state has {rows.stop - start:,} rows, but these tokens need {stop - start:,}")
+    if session is None and (messages, metadata, if_revision) != (None, None, None):
+        raise InvalidInput("messages, metadata and if_revision belong to a session; name one with session=")
+    if beside is not None and (not isinstance(beside, Geometry) or session is not None or shared):
+        raise InvalidInput("beside takes a Geometry, and goes with neither session nor shared")
+    return save.SaveRequest(
+        geometry,
+        ids,
+        rows,
+        stop,
+        user,
+        owner=SHARED if shared else user,
+        session=None if session is None else _session_name(session),
+        transcript=None if messages is None else Transcript(messages, length),
+        metadata=None if metadata is None else metadata_text(metadata),
+        if_revision=_optional(if_revision, "if_revision"),
+        turn=turn,
+        checkpoints=taken,
+        beside=beside,
+    )
 
 
 def _user_name(user: str) -> str:

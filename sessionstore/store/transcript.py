@@ -45,6 +45,10 @@ class Transcript:
     def __len__(self) -> int:
         return len(self._messages)
 
+    def detach(self) -> None:
+        """From here on, the caller may change the messages."""
+        self._messages = json.loads(f"{self._text}]")
+
     def _digest(self, chars: int) -> bytes:
         return xxhash.xxh3_128_digest(self._text[:chars].encode()) + chars.to_bytes(8, "little")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from sessionstore import InvalidInput
+from sessionstore import Geometry, InvalidInput
 from sessionstore.adapters.transformers import generate, identity_of, restore, save
 from sessionstore.adapters.transformers.continuation import cache_argument
 from sessionstore.engine.sources import hub
@@ -165,3 +165,15 @@ def test_stored_rows_that_are_not_finite_are_computed_again(store, dtype):
     model.fed.clear()
     assert torch.equal(generate(model, IDS, store=store, **GREEDY), first) and model.fed[0] == 45
     assert first_fed(model, store) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_the_store_takes_torchs_tensors_in_place(store, dtype):
+    geometry = Geometry.gqa("paged", layers=1, kv_heads=2, head_dim=8, dtype=dtype)
+    pool, other = torch.randn(2, 3, 16, 2, 8).to(dtype), torch.zeros(2, 2, 48, 8, dtype=dtype).transpose(1, 2)
+    store.save(geometry, range(48), {"k.0": list(pool[0]), "v.0": pool[1].reshape(48, 2, 8)})
+    assert store.load(geometry, range(48), into={"k.0": other[0], "v.0": other[1].split(16)}).length == 48
+    assert torch.equal(other.float(), pool.float().reshape(2, 48, 2, 8))
+    for unusable in (other[0].to("meta"), other[0].float().requires_grad_()):
+        with pytest.raises(InvalidInput, match=r"\.detach\(\)\.cpu\(\)"):
+            store.save(geometry, range(48), {"k.0": unusable, "v.0": other[1]})

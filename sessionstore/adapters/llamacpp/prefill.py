@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sessionstore import Reason, Store, StoreError
 from sessionstore.adapters.llamacpp.slots import OWN_CHECKPOINT_DISTANCE, LlamaSlot
 from sessionstore.conversation.prompts import Prompt
-from sessionstore.runtime import checkpoints
+from sessionstore.runtime import landmarks
 from sessionstore.runtime.misses import Reuse
 from sessionstore.runtime.slots import differs_from_last
 from sessionstore.store import pictures, tokens
@@ -86,7 +86,7 @@ class Planner:
         if not self._takes_checkpoints:
             return {end: Stop.SHARE} if self._shares and end - reuse.tokens >= _LONG_PREFILL_TOKENS else {}
         marks, lent = prompt.landmarks, lent_position(self._slot, prompt)
-        wanted = checkpoints.positions(prompt.ids, marks, reuse.tokens, reuse.matched)
+        wanted = landmarks.checkpoints_for(prompt, reuse)
         stops = {at: Stop.CHECKPOINT for at in wanted if lent is None or at != marks.before_reply}
         # For a whole chat request, llama-server would take a checkpoint at the last message. A stop just after does so.
         message = marks.last_message

@@ -1,21 +1,13 @@
 """`model.generate`, with the store in front."""
 
-import logging
 from typing import Any
 
-from sessionstore import InvalidInput, Store, StoreError
+from sessionstore import Store, checkpoint_positions
+from sessionstore.adapters import resuming
 from sessionstore.adapters.transformers import inputs, layers, refusals, transfer
 from sessionstore.adapters.transformers.continuation import cache_argument
-from sessionstore.conversation.prompts import Landmarks
-from sessionstore.runtime import checkpoints
 from sessionstore.store.geometry import State
 from sessionstore.store.results import DEFAULT_USER
-
-log = logging.getLogger(__name__)
-
-# The next prompt may lack the last tokens of this one, such as an opened thought. Only ids are known here, so the
-# checkpoint before the reply lies this far back.
-_REPLY_OPENING_TOKENS = 8
 
 
 def generate(
@@ -47,23 +39,11 @@ def generate(
     options |= {"cache_implementation": None, cache_argument(model): cache}
 
     def save(all_ids: list[int], earlier: dict[int, State], name: str | None) -> None:
-        try:
-            transfer.save_ids(model, all_ids, cache, store, user, earlier, session=name, turn=turn)
-        except InvalidInput:
-            raise
-        except StoreError as error:  # A full disk costs the cache, not the reply.
-            log.warning("the state was not saved: %s", error)
-            if name is not None:
-                save_ids_alone(all_ids, name)
+        offered = transfer.offer_of(model, all_ids, cache, store, user, earlier)
+        resuming.save_or_warn(store, offered, session=name, user=user, turn=turn)
 
-    def save_ids_alone(all_ids: list[int], name: str) -> None:
-        try:
-            store.save(transfer.geometry_of(model, cache), all_ids, None, session=name, user=user, turn=turn)
-        except StoreError as error:
-            log.error("session %r was not saved: %s", name, error)
-
-    before_reply = max(0, len(ids) - _REPLY_OPENING_TOKENS) if layers.is_checkpointed(cache) else 0
-    stops = checkpoints.positions(prompt.store_ids, Landmarks(before_reply=before_reply), fed, matched)
+    is_checkpointed = layers.is_checkpointed(cache)
+    stops = checkpoint_positions(prompt.store_ids, start=fed, matched=matched) if is_checkpointed else []
     prefill_only = {
         name: options[name] for name in (*refusals.CACHE_OPTIONS, "generation_config") if name in options
     }

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from sessionstore import InvalidInput, Plane
-from sessionstore.store.geometry import State, numpy_dtype
+from sessionstore import InvalidInput, Plane, as_array
+from sessionstore.store.geometry import State
 
 _TYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 # These go by name, since older versions of transformers lack them.
@@ -153,6 +153,4 @@ def _tensor(array: NDArray[Any]) -> Any:
 
 
 def _array(tensor: Any) -> NDArray[Any]:
-    bits = tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.int16)
-    array: NDArray[Any] = bits.cpu().numpy().view(numpy_dtype(_type_of(tensor)))
-    return array
+    return as_array(tensor.detach().cpu())

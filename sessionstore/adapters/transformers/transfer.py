@@ -1,17 +1,18 @@
 """Move state between a transformers cache and the store."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import transformers
 
-from sessionstore import Geometry, Hit, InvalidInput, Saved, Store, TurnStart
+from sessionstore import Geometry, InvalidInput, Saved, Store, TurnStart
+from sessionstore.adapters import resuming
 from sessionstore.adapters.transformers import continuation, layers, refusals
 from sessionstore.adapters.transformers.identity import identity_of
 from sessionstore.common import checks
 from sessionstore.store import pictures
-from sessionstore.store.geometry import State, finite_rows
+from sessionstore.store.geometry import State
 from sessionstore.store.results import DEFAULT_USER, Message
 
 
@@ -59,7 +60,8 @@ def save(
         How far the ids can now be resumed.
     """
     ids = refusals.text_only(model, input_ids)
-    return save_ids(model, ids, cache, store, user, {}, session=session, messages=messages, turn=turn)
+    offered = offer_of(model, ids, cache, store, user, {})
+    return store.save(**offered, session=session, user=user, messages=messages, turn=turn)
 
 
 def restore_ids(model: Any, prompt: list[int], store: Store, user: str) -> Restored:
@@ -69,51 +71,37 @@ def restore_ids(model: Any, prompt: list[int], store: Store, user: str) -> Resto
     for module in refusals.with_position_shift(model):
         module.rope_deltas = None
     identity = _identity(model, cache)
-    known = [geometry for geometry in store.geometries() if geometry.model == identity]
-    if not known:
+    geometry = resuming.stored_geometry(store, identity, ids, user)
+    if geometry is None:
         if layers.is_checkpointed(cache):
             continuation.require_continuing(model, identity)
         return Restored(cache)
-    hit = _load_finite(store, max(known, key=lambda one: store.match(one, ids, user=user)), ids, user)
+    hit = resuming.load_finite(store, geometry, ids, user)
     length = hit.length if hit.checkpoint else pictures.outside_pictures(prompt, hit.length)
     if length:
         layers.fill(cache, model, hit.state, hit.checkpoint or {}, length)
     return Restored(cache, length, hit.matched)
 
 
-def _load_finite(store: Store, geometry: Geometry, ids: list[int], user: str) -> Hit:
-    while True:
-        hit = store.load(geometry, ids, user=user)
-        sound = finite_rows(hit.state.values(), hit.length)
-        if not all(np.isfinite(array).all() for array in (hit.checkpoint or {}).values()):
-            sound = min(sound, hit.length - 1)
-        if sound == hit.length:
-            return hit
-        store.discard(geometry, ids, start=sound, user=user)
-        ids = ids[:sound]
-
-
-def save_ids(
-    model: Any, ids: list[int], cache: Any, store: Store, user: str, earlier: Mapping[int, State], **turn: Any
-) -> Saved:
+def offer_of(
+    model: Any, ids: list[int], cache: Any, store: Store, user: str, earlier: Mapping[int, State]
+) -> resuming.Offer:
     """`earlier` are checkpoints that were taken on the way."""
     refusals.check_model(model)
     layers.check(cache)
     refusals.check_positions(model)
-    stop, is_checkpointed = layers.length_of(cache), layers.is_checkpointed(cache)
-    if not 0 < stop <= len(ids):
-        raise InvalidInput(f"the cache has {stop:,} rows for {len(ids):,} ids; give all ids that were fed")
+    stop = layers.length_of(cache)
+    if not stop:
+        raise InvalidInput(f"the cache has 0 rows for {len(ids):,} ids; feed the model first")
     if len(cache.layers) != len(layers.new_cache(model).layers):
         raise InvalidInput(f"the cache has {len(cache.layers)} layers, which this model has not")
-    geometry = geometry_of(model, cache)
-    # Only new rows leave the device, and the one before them, which a checkpoint after shared rows needs.
-    start = max(0, min(stop, store.match(geometry, ids, user=user, rows_only=True)) - 1)
-    taken = {**earlier, stop: layers.checkpoint_of(cache)} if is_checkpointed else None
-    state = layers.state_of(cache, start)
-    return store.save(geometry, ids, state, start=start, stop=stop, user=user, checkpoints=taken, **turn)
+    taken = {**earlier, stop: layers.checkpoint_of(cache)} if layers.is_checkpointed(cache) else None
+    return resuming.offer(
+        store, _geometry_of(model, cache), ids, user, stop, partial(layers.state_of, cache), taken
+    )
 
 
-def geometry_of(model: Any, cache: Any) -> Geometry:
+def _geometry_of(model: Any, cache: Any) -> Geometry:
     label = (model.config.name_or_path or type(model).__name__)[-checks.MAX_NAME_CHARS :]
     return Geometry(
         _identity(model, cache),

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from sessionstore.common import checks, tensorfile
 from sessionstore.common.tensorfile import DTYPES, LENGTH_BYTES
-from sessionstore.store import tokens
+from sessionstore.store import blocks, tokens
+from sessionstore.store.blocks import Blocks
 from sessionstore.store.files import disk
-from sessionstore.store.files.rows import BATCH_BYTES, PlaneRows, byte_view
-from sessionstore.store.geometry import MAX_CHECKPOINT_BYTES, Geometry, Shapes, State, shapes_of
+from sessionstore.store.files.rows import BATCH_BYTES, PlaneRows, bytes_of
+from sessionstore.store.geometry import MAX_CHECKPOINT_BYTES, Geometry, Shapes, shapes_of
 
 SEGMENT_FORMAT = "sessionstore-payload-1"
 CHECKPOINT_FORMAT = "sessionstore-checkpoint-1"
@@ -33,6 +34,8 @@ MAX_SEGMENT_BYTES = 32 * 2**20
 MAX_HEADER_BYTES = 32 * 2**20
 
 _ZSTD_LEVEL = 1  # The gain comes from entropy coding, which higher levels do no better.
+
+CheckpointArrays = Mapping[str, NDArray[Any] | Blocks]
 
 _geometry_json = functools.lru_cache(maxsize=16)(Geometry.to_json)
 _parsed_geometry = functools.lru_cache(maxsize=16)(Geometry.from_json)
@@ -118,7 +121,7 @@ def raw_body_size(geometry: Geometry, rows: int) -> int:
     return rows * (tokens.ID_BYTES + geometry.bytes_per_token) + CHECKSUM_BYTES
 
 
-def checkpoint_size(geometry: Geometry, owner: str, position: int, arrays: State) -> int:
+def checkpoint_size(geometry: Geometry, owner: str, position: int, arrays: CheckpointArrays) -> int:
     """Of its uncompressed file."""
     draft = checkpoint_draft(Place(geometry, owner, position, bytes(32)), arrays)
     return len(draft.head) + draft.size + CHECKSUM_BYTES
@@ -135,19 +138,20 @@ def segment_drafts(
         if codec == RAW:
             header, chunks = _segment_header(place), rows.chunks(start, stop)
         else:
-            frames = [_compress(rows.plane_rows(plane, start, stop)) for plane in range(len(rows.arrays))]
+            frames = [_compress(rows.plane_rows(plane, start, stop)) for plane in range(len(rows.planes))]
             header, chunks = _segment_header(place, frames), map(memoryview, frames)
         size = (stop - start) * rows.geometry.bytes_per_token
         drafts.append(Draft(place, after, codec, header + place.tokens, chunks, size))
     return drafts
 
 
-def checkpoint_draft(place: Place, arrays: State, codec: str = RAW) -> Draft:
+def checkpoint_draft(place: Place, arrays: CheckpointArrays, codec: str = RAW) -> Draft:
+    each = map(blocks.of, arrays.values())
     if codec == RAW:
         header = _checkpoint_header(place, shapes_of(arrays))
-        parts = (byte_view(np.ascontiguousarray(array)) for array in arrays.values())
+        parts = (part for array in each for part in bytes_of(array, 0, len(array)))
     else:
-        frames = [_compress(array) for array in arrays.values()]
+        frames = [_compress(*array.arrays) for array in each]
         header = _checkpoint_header(place, shapes_of(arrays), frames)
         parts = (memoryview(frame) for frame in frames)
     chunks = (part[at : at + BATCH_BYTES] for part in parts for at in range(0, len(part), BATCH_BYTES))

@@ -11,11 +11,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from sessionstore.common.tensorfile import LENGTH_BYTES
-from sessionstore.store import tokens
+from sessionstore.store import blocks, tokens
+from sessionstore.store.blocks import Blocks
 from sessionstore.store.files import disk, layout
-from sessionstore.store.files.layout import Damage, File, Header, Place
-from sessionstore.store.files.rows import BATCH_BYTES, PlaneRows, byte_view
-from sessionstore.store.geometry import State, numpy_dtype
+from sessionstore.store.files.layout import CheckpointArrays, Damage, File, Header, Place
+from sessionstore.store.files.rows import BATCH_BYTES, PlaneRows, batches
+from sessionstore.store.geometry import State, numpy_dtype, shapes_of
 
 Contents = TypeVar("Contents")
 
@@ -48,7 +49,16 @@ class _Stream:
             self._batch = views[first : first + step]
             self.flush()
 
-    def copy_into(self, target: NDArray[Any]) -> None:
+    def fill(self, plane: Blocks, start: int, stop: int) -> None:
+        if plane.views is None:
+            for rows in batches(plane, start, stop):
+                self._copy_into(rows)
+        else:
+            for view in plane.bytes(start, stop):
+                for at in range(0, len(view), BATCH_BYTES):
+                    self.read_into(view[at : at + BATCH_BYTES])
+
+    def _copy_into(self, target: NDArray[Any]) -> None:
         scratch = self._borrow(target.nbytes)
         self._copies.append((target, scratch.view(target.dtype).reshape(target.shape)))
         self.read_into(scratch.data)
@@ -94,9 +104,12 @@ def read_segment(root: Path, file: File, place: Place, rows: PlaneRows | None = 
     _from_file(root, file, lambda descriptor: _read_segment(descriptor, file, place, rows, stop))
 
 
-def read_checkpoint(root: Path, file: File, place: Place) -> State:
-    """Raises Damage unless the whole file is sound, and belongs at this place."""
-    return _from_file(root, file, lambda descriptor: _read_checkpoint(descriptor, file, place))
+def read_checkpoint(root: Path, file: File, place: Place, into: CheckpointArrays | None = None) -> State:
+    """Raises Damage unless the whole file is sound, and belongs at this place.
+
+    If `into` has its names, types and shapes, that is filled, and no new arrays are returned.
+    """
+    return _from_file(root, file, lambda descriptor: _read_checkpoint(descriptor, file, place, into or {}))
 
 
 def verify(root: Path, file: File, place: Place) -> None:
@@ -152,7 +165,7 @@ def _read_segment(descriptor: int, file: File, place: Place, rows: PlaneRows | N
     in_place = head.startswith(layout.header_opening(place), LENGTH_BYTES)
     if not in_place or not head.startswith(place.tokens, header_size):
         raise Damage("belongs to another place in the tree, or has a damaged header")
-    if rows is None or not rows.arrays:
+    if rows is None or not rows.planes:
         stream.skip(file.size - len(head) - layout.CHECKSUM_BYTES)
     elif plane_sizes is None:
         _queue_raw(stream, file, place, rows, stop)
@@ -168,47 +181,48 @@ def _queue_raw(stream: _Stream, file: File, place: Place, rows: PlaneRows, stop:
     if not rows_before and not rows_after and rows.are_contiguous:
         # This is the usual case, and it needs no loop over the planes.
         return stream.read_all_into(list(rows.chunks(start, stop)))
-    for index, (plane, view) in enumerate(zip(rows.geometry.planes, rows.views, strict=True)):
-        width = plane.row_bytes
-        if rows_before:
-            stream.skip(rows_before * width)
-        if view is None:
-            for block in rows.blocks(index, start, stop):
-                stream.copy_into(block)
-        else:
-            stream.read_into(view[first * width : last * width])
-        if rows_after:  # These are another branch's rows, which must never touch the caller's arrays.
-            stream.skip(rows_after * width)
+    for plane in rows.planes:
+        stream.skip(rows_before * plane.row_bytes)
+        stream.fill(plane, first, last)
+        # These are another branch's rows, which must never touch the caller's arrays.
+        stream.skip(rows_after * plane.row_bytes)
 
 
 def _read_compressed(
     stream: _Stream, file: File, place: Place, rows: PlaneRows, stop: int, plane_sizes: list[int]
 ) -> None:
     start = max(place.start, rows.start)
-    if len(plane_sizes) != len(rows.arrays):
+    if len(plane_sizes) != len(rows.planes):
         raise Damage("has the wrong number of planes")
-    for index, (plane, size) in enumerate(zip(rows.geometry.planes, plane_sizes, strict=True)):
-        stored = layout.decompress(stream.take(size), numpy_dtype(plane.dtype), (file.rows, *plane.shape))
-        rows.plane_rows(index, start, stop)[...] = stored[start - place.start : stop - place.start]
+    for plane, size in zip(rows.planes, plane_sizes, strict=True):
+        stored = layout.decompress(stream.take(size), plane.dtype, (file.rows, *plane.shape[1:]))
+        _spread(stored[start - place.start : stop - place.start], plane, start - rows.start)
 
 
-def _read_checkpoint(descriptor: int, file: File, place: Place) -> State:
+def _spread(rows: NDArray[Any], plane: Blocks, start: int) -> None:
+    for target in plane.rows(start, start + len(rows)):
+        target[...], rows = rows[: len(target)], rows[len(target) :]
+
+
+def _read_checkpoint(descriptor: int, file: File, place: Place, into: CheckpointArrays) -> State:
     header = layout.read_checkpoint_header(descriptor)
     if header.place != place or header.file_size != file.size:
         raise Damage("belongs to another place in the tree, or has a damaged header")
-    stream = _Stream(descriptor)
+    stream, fits = _Stream(descriptor), shapes_of(into) == header.shapes
     stream.skip(header.size)
     if header.codec == layout.RAW:
-        arrays = {name: np.empty(shape, numpy_dtype(kind)) for name, (kind, shape) in header.shapes.items()}
-        for view in map(byte_view, arrays.values()):
-            for at in range(0, len(view), BATCH_BYTES):
-                stream.read_into(view[at : at + BATCH_BYTES])
+        wanted = {} if fits else header.shapes
+        arrays = {name: np.empty(shape, numpy_dtype(kind)) for name, (kind, shape) in wanted.items()}
+        for name in header.shapes:
+            target = blocks.of(into[name] if fits else arrays[name])
+            stream.fill(target, 0, len(target))
         stream.require_checksum(file.checksum)
         return arrays
     # The shapes decide how much is allocated, so they are believed only after the checksum.
-    frames = [stream.take(size) for size in header.sizes]
+    frames, arrays = [stream.take(size) for size in header.sizes], {}
     stream.require_checksum(file.checksum)
-    return {
-        name: layout.decompress(frame, numpy_dtype(kind), shape)
-        for (name, (kind, shape)), frame in zip(header.shapes.items(), frames, strict=True)
-    }
+    for (name, (kind, shape)), frame in zip(header.shapes.items(), frames, strict=True):
+        arrays[name] = layout.decompress(frame, numpy_dtype(kind), shape)
+        if fits:
+            _spread(np.atleast_1d(arrays.pop(name)), blocks.of(into[name]), 0)
+    return arrays

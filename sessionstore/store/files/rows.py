@@ -1,14 +1,14 @@
-"""The caller's arrays, addressed by absolute position and seen as bytes."""
+"""The rows of all planes, addressed by absolute position and seen as bytes."""
 
-import bisect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from sessionstore.errors import InvalidInput
+from sessionstore.store import blocks
+from sessionstore.store.blocks import Blocks, byte_view
 from sessionstore.store.geometry import Geometry
 from sessionstore.store.tokens import MAX_TOKENS
 
@@ -16,53 +16,38 @@ from sessionstore.store.tokens import MAX_TOKENS
 BATCH_BYTES = 2**20
 
 
-def byte_view(array: NDArray[Any]) -> memoryview:
-    """A contiguous array's own memory."""
-    return array.reshape(-1).view(np.uint8).data
+def batches(plane: Blocks, start: int, stop: int) -> Iterator[NDArray[Any]]:
+    step = max(1, BATCH_BYTES // max(1, plane.row_bytes))
+    for rows in plane.rows(start, stop):
+        for first in range(0, len(rows), step):
+            yield rows[first : first + step]
+
+
+def bytes_of(plane: Blocks, start: int, stop: int) -> Iterable[memoryview]:
+    """They are copied only where they are not contiguous, and then a batch at a time."""
+    if plane.views is None:
+        return (byte_view(np.ascontiguousarray(rows)) for rows in batches(plane, start, stop))
+    return plane.bytes(start, stop)
 
 
 class PlaneRows:
-    def __init__(self, geometry: Geometry, arrays: Sequence[NDArray[Any]], start: int) -> None:
+    def __init__(self, geometry: Geometry, planes: Iterable[NDArray[Any] | Blocks], start: int) -> None:
         self.geometry = geometry
-        self.arrays = arrays
+        self.planes = list(map(blocks.of, planes))
         self.start = start
-        self.stop = start + min(map(len, arrays), default=MAX_TOKENS)
-        # None where an array is not contiguous; its rows pass through scratch.
-        self.views = [byte_view(array) if array.flags.c_contiguous else None for array in arrays]
-        self.are_contiguous = all(view is not None for view in self.views)
+        self.stop = start + min(map(len, self.planes), default=MAX_TOKENS)
+        self.are_contiguous = all(plane.views is not None for plane in self.planes)
 
     @classmethod
     def allocate(cls, geometry: Geometry, start: int, stop: int) -> "PlaneRows":
-        return cls(geometry, list(geometry.allocate(stop - start).values()), start)
-
-    def require_fillable(self) -> None:
-        """Planes may be views of one array, as long as no byte belongs to two of them."""
-        if not all(array.flags.writeable for array in self.arrays):
-            raise InvalidInput("into holds a read-only array")
-        if len({id(array) for array in self.arrays if array.flags.owndata}) == len(self.arrays):
-            return
-        spans = sorted((*byte_bounds(array), index) for index, array in enumerate(self.arrays))
-        for at, (_, end, first) in enumerate(spans):
-            for _, _, second in spans[at + 1 : bisect.bisect_left(spans, (end,))]:
-                if np.shares_memory(self.arrays[first], self.arrays[second]):
-                    names = " and ".join(repr(self.geometry.planes[index].name) for index in (first, second))
-                    raise InvalidInput(f"planes {names} of into share memory; each needs its own")
+        return cls(geometry, geometry.allocate(stop - start).values(), start)
 
     def plane_rows(self, plane: int, start: int, stop: int) -> NDArray[Any]:
-        return self.arrays[plane][start - self.start : stop - self.start]
-
-    def blocks(self, plane: int, start: int, stop: int) -> Iterator[NDArray[Any]]:
-        """The plane's rows, a batch at a time."""
-        step = max(1, BATCH_BYTES // self.geometry.planes[plane].row_bytes)
-        for first in range(start, stop, step):
-            yield self.plane_rows(plane, first, min(first + step, stop))
+        """Of a plane that is one array."""
+        (array,) = self.planes[plane].arrays
+        return array[start - self.start : stop - self.start]
 
     def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
-        """The bytes of these rows in file order, copied only where they are not contiguous."""
-        for index, (plane, view) in enumerate(zip(self.geometry.planes, self.views, strict=True)):
-            if view is None:
-                yield from (
-                    byte_view(np.ascontiguousarray(block)) for block in self.blocks(index, start, stop)
-                )
-            else:
-                yield view[(start - self.start) * plane.row_bytes : (stop - self.start) * plane.row_bytes]
+        """The bytes of these rows in file order."""
+        each = (bytes_of(plane, start - self.start, stop - self.start) for plane in self.planes)
+        return itertools.chain.from_iterable(each)

@@ -1,5 +1,6 @@
 """Share reads and writes of payloads among a few threads."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -52,7 +53,8 @@ class Threads:
 
         def grow_to(threads: int) -> None:
             for _ in range(min(threads - 1 - len(helpers), len(waiting))):
-                helpers.append(self._pool.submit(help_out))
+                with contextlib.suppress(RuntimeError):  # Python is exiting, and a save is still to be made.
+                    helpers.append(self._pool.submit(help_out))
 
         try:
             grow_to(min(_AT_FIRST, len(items)))

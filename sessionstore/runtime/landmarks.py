@@ -1,0 +1,44 @@
+"""The places in a rendered conversation that the rule for checkpoints needs to know."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sessionstore import StoreError, checkpoint_positions
+from sessionstore.conversation.history import History
+from sessionstore.conversation.messages import Message
+from sessionstore.conversation.prompts import Landmarks, Prompt
+from sessionstore.runtime.misses import Reuse
+from sessionstore.store.tokens import common_length
+
+
+def of(prompt: Prompt, history: History, render: Callable[[History], Prompt]) -> Landmarks:
+    """A prompt that has no messages can only be asked again, or continued."""
+    last_token = len(prompt.ids) - 1
+    if not prompt.spans:
+        return Landmarks(before_reply=last_token)
+    first = prompt.spans[min(len(history.system), len(prompt.spans) - 1)]
+    before_reply = max(prompt.spans[-1].end, len(prompt.ids) - _rewritten_tokens(history, render))
+    return Landmarks(
+        first_message=first.start or 0,
+        last_message=prompt.spans[-1].start or 0,
+        before_reply=min(before_reply, last_token),
+    )
+
+
+def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> int:
+    """How many of the tokens that ask for a reply are gone once it is history, such as an opened thought."""
+    asked = replace(history, messages=(Message.of("user", "A"),), ids=[])
+    try:
+        now = render(asked).ids
+        later = render(asked.followed_by([Message.of("assistant", "B"), Message.of("user", "C")])).ids
+    except StoreError:  # This template takes only conversations of some other form.
+        return 0
+    return len(now) - common_length(now, later)
+
+
+def checkpoints_for(prompt: Prompt, reuse: Reuse) -> list[int]:
+    if not prompt.landmarks.before_reply:
+        return []
+    return checkpoint_positions(
+        prompt.ids, start=reuse.tokens, matched=reuse.matched, **vars(prompt.landmarks)
+    )
