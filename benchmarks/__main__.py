@@ -39,6 +39,7 @@ SUITES = {
     "scale": "scale",
     "server": "serving",
     "swapping": "swapping",
+    "documents": "documents",
     "batching": "batching",
     "overload": "overload",
     "adapters": "adapters",

@@ -131,7 +131,7 @@ def mlx(results, work):
     folder = hub.locate(SMALL)
     results.table(
         "mlx-lm",
-        f"SmolLM2-135M on MLX's CPU build, whose prefill is far slower than a Mac's. A turn has {NEW} new tokens. The first "
+        f"SmolLM2-135M on MLX's CPU build, whose prefill is slow. A turn has {NEW} new tokens. The first "
         "token is timed in a new process with the model loaded, and includes digesting its weights. Alone, mlx-lm "
         "computes the prompt again, or writes its cache with `save_prompt_cache` at each turn.",
         ["measure", "mlx-lm alone", "with the store"],

@@ -107,6 +107,7 @@ SHOWN = {
     "A paged cache": table,
     "mlx-lm": table,
     "Two models in room for one": table,
+    "A document that is read once": table,
     "An agent's run": table,
     "A real model at an agent's tasks": table,
     "Save and load: SmolLM2-135M": short_and_long,

@@ -50,7 +50,8 @@ def with_notes(body):
 
 def definition(module, name):
     body = parsed(module).body
-    for node in [*body, *(inner for node in body if isinstance(node, ast.With) for inner in node.body)]:
+    guarded = [inner for block in body if isinstance(block, ast.With) for inner in block.body]
+    for node in [*body, *guarded]:
         if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
             return definition(node.module, name)
         if getattr(node, "name", None) == name:

@@ -1,12 +1,13 @@
 """The `chat` command."""
 
 import contextlib
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from sessionstore import SessionNotFound, Store
-from sessionstore.cli import models, options, remote, text_input
+from sessionstore.cli import models, options, output, remote, text_input
 from sessionstore.cli.models import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, StoreDir, User
 from sessionstore.common import checks
@@ -43,6 +44,15 @@ def chat(
     user: User = DEFAULT_USER,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The system prompt, which is remembered.")
+    ] = None,
+    file: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--file",
+            "-f",
+            metavar="PATH",
+            help="A text file, PDF or folder to go before the first message; repeatable.",
+        ),
     ] = None,
     max_tokens: Annotated[
         int | None, options.count_option("Tokens in a reply; by default until it ends.")
@@ -88,6 +98,7 @@ def chat(
 ) -> None:
     """Chat with a model. A session resumes where it stopped, with its model and system prompt."""
     from sessionstore.cli import dialogue
+    from sessionstore.conversation import documents
     from sessionstore.runtime.requests import Policy, Request, Sampling, SessionOptions
 
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
@@ -101,6 +112,7 @@ def chat(
     checks.name(user, "a user's name")
     if no_save and session is not None:
         raise typer.BadParameter("--no-save neither resumes nor keeps a session, so it takes no --session")
+    attached = documents.of_paths(file or (), lambda cause: output.note(f"skipped: {cause}"))
     if message == "-":
         message = text_input.piped_document(is_asked_for=True)
     elif from_stdin or message is not None:
@@ -124,4 +136,6 @@ def chat(
             thinking=thinking,
             policy=Policy(date=date),
         )
-        dialogue.Dialogue(backend, template, store_option=store, is_named=session is not None).run(message)
+        dialogue.Dialogue(backend, template, attached, store_option=store, is_named=session is not None).run(
+            message
+        )

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import typer
@@ -19,7 +19,7 @@ from sessionstore.common.units import plural
 from sessionstore.conversation import thinking
 from sessionstore.conversation.events import Delta, Event, Prefill, ThinkingDelta
 from sessionstore.conversation.history import History
-from sessionstore.conversation.messages import Message
+from sessionstore.conversation.messages import Document, Message, Text
 from sessionstore.errors import ContextFull, StaleSession
 from sessionstore.runtime import forking, turn
 from sessionstore.runtime.backend import Backend
@@ -42,17 +42,29 @@ def new_name() -> str:
 
 class Dialogue:
     def __init__(
-        self, backend: Backend, template: Request, *, store_option: str | None, is_named: bool
+        self,
+        backend: Backend,
+        template: Request,
+        documents: Sequence[Document],
+        *,
+        store_option: str | None,
+        is_named: bool,
     ) -> None:
-        """Each turn's request is the `template`, with a message and the conversation so far."""
+        """Each turn's request is the `template`, with a message and the conversation so far.
+
+        The documents go with the first message.
+        """
         assert template.session is not None
         self._backend, self._template, self._options = backend, template, template.session
-        self._store_option = store_option
+        self._store_option, self._documents = store_option, documents
         self._history = history = turn.read_history(backend, template.user, template.session.name)
         self._known_name = history.name if is_named else None
         self._interactive = False
 
     def run(self, message: str | None) -> None:
+        if self._documents:  # It is told before anything is typed, and before anything is carried over.
+            history = self._history.changed(system=self._options.system)
+            forking.require_room_alone(self._backend, self._request(message or ""), history)
         if message is not None:
             return self._turn(message)
         self._interactive = sys.stdin.isatty()
@@ -68,6 +80,8 @@ class Dialogue:
                 self._typed_turn(text)
             elif text:
                 self._turn(text)
+        if self._documents and not self._interactive:
+            raise InvalidInput("there is no message to go with --file; give one, such as a question")
 
     def _greet(self) -> None:
         history = self._history
@@ -96,6 +110,7 @@ class Dialogue:
             self._history = self._ask_to_carry_over(text, error)
             reply = self._reply(text)
         result, self._history = reply.result, reply.history
+        self._documents = () if reply.completion_tokens else self._documents
         if reply.history.name != before:
             cause = "it was changed elsewhere during this reply" if reply.was_moved else "the context is full"
             output.note(f"going on as {reply.history.name} since {cause}; {before} stays as it is")
@@ -129,7 +144,7 @@ class Dialogue:
     def _request(self, text: str) -> Request:
         return replace(
             self._template,
-            messages=[Message.of("user", text)],
+            messages=[Message("user", (*self._documents, Text(text)))],
             session=replace(self._options, name=self._history.name, history=self._history),
             cancel=threading.Event(),
             arrived=time.perf_counter(),
@@ -184,7 +199,7 @@ def summary(result: Result) -> str:
         how = f"resumed {plural(reuse.tokens, 'token')} from {reuse.source}"
         took = f" in {reuse.seconds * 1000:.0f} ms" if reuse.was_loaded else ""
         line = f"{how}{took}, computed {result.computed_tokens:,}"
-    if reuse.source == "none" or reuse.reason not in ("complete", "not_stored"):
+    if reuse.source == "none" or reuse.evicted_tokens or reuse.reason not in ("complete", "not_stored"):
         line += f" ({reuse.detail})"
     return f"{line}; stopped" if result.finish_reason == "cancelled" else line
 

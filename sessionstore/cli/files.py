@@ -1,5 +1,6 @@
 """Commands that move sessions in and out as files."""
 
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,7 @@ from sessionstore.store import foreign
 from sessionstore.store.results import DEFAULT_USER
 
 if TYPE_CHECKING:
-    from sessionstore.formats import Imported
+    from sessionstore.formats import Imported, ImportedChats
 
 commands = typer.Typer()
 
@@ -51,8 +52,8 @@ def import_(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Bring in files of Kestrel or Colibrì, or our own exports."""
-    from sessionstore.formats import import_session, inspecting
+    """Bring in chats from ChatGPT, Open WebUI or a list of messages, files of Kestrel or Colibrì, or our exports."""
+    from sessionstore.formats import ImportedChats, chat_files, import_chats, import_session, inspecting
 
     files = {
         file: path.is_dir()
@@ -63,7 +64,8 @@ def import_(
         raise typer.BadParameter("--session names one file's session; several are named after their files")
     if model is None and (weights, kv_type, tolerance) != (None, None, None):
         raise typer.BadParameter("--weights, --kv-type and --tolerance go with --model")
-    imported, failed, engine = [], False, None
+    imported: list[Imported | ImportedChats] = []
+    failed, engine = False, None
     with Store(options.store_path(store)) as opened:
         if model is not None:
             from sessionstore.engine import Engine
@@ -71,33 +73,44 @@ def import_(
             engine = Engine.load(
                 model, store=opened, weights=weights or "original", kv_type=kv_type or "float32"
             )
+        within = foreign.DEFAULT_TOLERANCE if tolerance is None else tolerance
+        with_state = functools.partial(import_session, engine=engine, tolerance=within)
         for file, is_in_folder in files.items():
             try:
                 with output.progress("importing") as progress:
-                    done = import_session(
-                        opened,
-                        file,
-                        session=session,
-                        user=user,
-                        engine=engine,
-                        tolerance=foreign.DEFAULT_TOLERANCE if tolerance is None else tolerance,
-                        progress=progress,
+                    bring = import_chats if chat_files.may_hold_chats(file) else with_state
+                    imported.append(
+                        done := bring(opened, file, session=session, user=user, progress=progress)
                     )
             except StoreError as error:
                 is_stranger = is_in_folder and isinstance(error, inspecting.UnknownFormat)
                 failed = failed or not is_stranger
                 output.note(f"{'skipped' if is_stranger else 'error'}: {error}")
                 continue
-            imported.append(done)
-            if done.warning:
-                output.note(f"{file}: {done.warning}")
+            if isinstance(done, ImportedChats):
+                warning, line = (
+                    "it has no state, so --model has no effect" if engine else "",
+                    _chats(file, done),
+                )
+            else:
+                warning, line = done.warning, _outcome(done)
+            if warning:
+                output.note(f"{file}: {warning}")
             if not as_json:
-                output.say(_outcome(done))
+                output.say(line)
     if as_json:
         output.as_json(imported)
     if not imported and not failed:
         raise StoreError("there is nothing to import")
     raise typer.Exit(int(failed))
+
+
+def _chats(file: Path, done: "ImportedChats") -> str:
+    names = done.sessions
+    added = f"session {names[0]}" if len(names) == 1 else plural(len(names), "session")
+    line = f"{file.name}: {added} ({done.format})" + (f"; {done.known:,} here already" if done.known else "")
+    left_out = ", ".join(f"{kind} ({count:,})" for kind, count in done.left_out.items())
+    return output.one_line(f"{line}; left out: {left_out}" if left_out else line)
 
 
 def _outcome(done: "Imported") -> str:

@@ -106,10 +106,20 @@ def show(name: SessionName, store: StoreDir = None, user: User = DEFAULT_USER, a
         rows = [[checkpoint.position, *_file_cells(checkpoint)] for checkpoint in checkpoints]
         output.table(["CHECKPOINT AT", "SIZE", "CODEC", "FILE"], rows, right=["SIZE"])
     for message in session.messages:
-        content = message.get("content")
         output.say(f"\n{output.one_line(message['role'])}:")
-        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        text = _readable(message.get("content"))
         output.say("\n".join(f"  {line}".rstrip() for line in output.safe(text).split("\n")))
+
+
+def _readable(content: object) -> str:
+    match content:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "document", "name": name, "text": str(text)}:
+            return f"[document {name}]\n{text}\n[end of the document]"
+        case list(parts):
+            return "\n".join(map(_readable, parts))
+    return json.dumps(content, ensure_ascii=False)
 
 
 def _file_cells(file: SegmentInfo | CheckpointInfo) -> list[str | int]:

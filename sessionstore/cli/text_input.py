@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from sessionstore import InvalidInput
 from sessionstore.cli import output
+from sessionstore.common.text import decoded
 from sessionstore.store.transcript import MAX_MESSAGE_BYTES
 
 _SECONDS_BEFORE_NOTE = 2
@@ -53,9 +54,8 @@ def _decoded(data: bytes) -> str:
     if len(data) > MAX_MESSAGE_BYTES:
         raise InvalidInput(f"the message is longer than the limit of {MAX_MESSAGE_BYTES:,} bytes")
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return decoded(data)
     except UnicodeDecodeError as error:
         raise InvalidInput(
             f"the input is not {error.encoding.upper()} text at byte {error.start:,}"
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -120,6 +120,11 @@ def conversation_of(session: SessionSummary) -> object:
     return session.metadata.get(_FIRST_SESSION, session.created_at)
 
 
+def has_no_model(session: SessionSummary) -> bool:
+    """It has only messages, as an imported chat has, and so goes on with any."""
+    return not session.length and "model" not in session.metadata
+
+
 def require_bound(session: Session) -> None:
     if is_unbound(session.geometry):
         raise InvalidInput(

@@ -6,9 +6,11 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
+from sessionstore.common.checks import MAX_NAME_CHARS
+from sessionstore.common.text import with_plain_lines
 from sessionstore.conversation import thinking
 from sessionstore.conversation.events import Delta, TextDelta, ThinkingDelta, ToolCallDelta
 from sessionstore.errors import InvalidInput
@@ -47,7 +49,27 @@ class Media:
     source: dict[str, Any]
 
 
-Part: TypeAlias = Text | Thinking | ToolCall | ToolResult | Media
+@dataclass(frozen=True)
+class Document:
+    name: str
+    text: str
+
+    @classmethod
+    def of(cls, name: str, text: str) -> Self:
+        plain = re.sub(r"\A\s*\n", "", with_plain_lines(text).rstrip())
+        return cls(" ".join(name.encode(errors="replace").decode().split())[:MAX_NAME_CHARS], plain)
+
+    @property
+    def rendered(self) -> str:
+        """Its name comes last, so that the same text under another name is still a hit."""
+        named = f"The document above is {self.name}.\n" if self.name else ""
+        return f"<document>\n{self.text}\n</document>\n{named}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "document", "name": self.name, "text": self.text}
+
+
+Part: TypeAlias = Text | Thinking | ToolCall | ToolResult | Media | Document
 Kind = TypeVar("Kind")
 
 _NEW_DAY = "new_day"
@@ -108,8 +130,12 @@ class Message:
 
     @property
     def text(self) -> str:
-        """What it says, without its thinking."""
+        """What it says, without its thinking and its documents."""
         return "\n".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    @property
+    def has_attachments(self) -> bool:
+        return any(isinstance(part, Media | Document) for part in self.parts)
 
     @property
     def call_id(self) -> str:
@@ -124,7 +150,10 @@ class Message:
         return (self.source or self.plain()) | {key: note for key, note in notes.items() if note is not None}
 
     def for_template(self) -> dict[str, Any]:
-        """A finished thought stays as the model wrote it, since each template has its own way to drop it."""
+        """Documents come first. A finished thought stays as written, since each template has its own way to drop it."""
+        if documents := [Text(document.rendered) for document in self.find(Document)]:
+            others = [part for part in self.parts if not isinstance(part, Document)]
+            return replace(self, parts=(*documents, *others)).for_template()
         fields, written = self.plain(), self.source.get("content")
         if (
             isinstance(written, str)
@@ -139,14 +168,9 @@ class Message:
     def plain(self) -> dict[str, Any]:
         """Its parts as JSON, with none of the store's notes."""
         fields: dict[str, Any] = {"role": self.role, "content": self.text}
-        if self.find(Media):
-            fields["content"] = [
-                {"type": part.kind, part.kind: part.source}
-                if isinstance(part, Media)
-                else {"type": "text", "text": part.text}
-                for part in self.parts
-                if isinstance(part, Text | ToolResult | Media)
-            ]
+        if self.has_attachments:
+            shown = (part for part in self.parts if not isinstance(part, Thinking | ToolCall))
+            fields["content"] = list(map(_content_json, shown))
         for part in self.parts:
             if isinstance(part, Thinking):
                 fields["reasoning_content"] = part.text
@@ -177,18 +201,26 @@ def without_billing_line(system: str) -> str:
     return re.sub(r"\A\s*x-anthropic-billing-header:.*\n*", "", system)
 
 
-def _content_parts(content: object) -> list[Text | Media]:
+def _content_json(part: Text | ToolResult | Media | Document) -> dict[str, Any]:
+    if isinstance(part, Media):
+        return {"type": part.kind, part.kind: part.source}
+    return part.to_json() if isinstance(part, Document) else {"type": "text", "text": part.text}
+
+
+def _content_parts(content: object) -> list[Part]:
     if isinstance(content, str):
         return [Text(content)]
     if not isinstance(content, list):
         raise InvalidInput(
             f"a message's content must be text or a list of parts, not {type(content).__name__}"
         )
-    parts: list[Text | Media] = []
+    parts: list[Part] = []
     for part in content:
         match part:
             case {"type": "text", "text": str(text)}:
                 parts.append(Text(text))
+            case {"type": "document", "text": str(text)}:
+                parts.append(Document.of(str(part.get("name") or ""), text))
             case {"type": str(kind)} if kind != "text" and isinstance(part.get(kind), dict):
                 parts.append(Media(kind, part[kind]))
             case _:

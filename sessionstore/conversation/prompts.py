@@ -53,6 +53,8 @@ class Landmarks:
     first_message: int = 0
     """Where the system prompt and the tools have ended, and the first message's own words begin."""
     last_message: int = 0
+    after_documents: int = 0
+    """Where the last message's documents end."""
     before_reply: int = 0
     """The end of what the next turn's prompt will repeat, even if the reply is spelt differently there."""
 

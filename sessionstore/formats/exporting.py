@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sessionstore import Session, Store
-from sessionstore.conversation.messages import Media, Message, Part, Thinking, ToolCall, ToolResult
+from sessionstore.conversation.messages import Document, Media, Message, Part, Thinking, ToolCall, ToolResult
 from sessionstore.errors import InvalidInput, StoreError
 from sessionstore.formats import colibri, kestrel, own
 from sessionstore.formats.source import Chunks, chunk_tokens, write_at
@@ -195,6 +195,8 @@ def _markdown_block(part: Part) -> str:
         return _fenced(f"{part.name}({part.arguments})")
     if isinstance(part, ToolResult):
         return _fenced(part.text)
+    if isinstance(part, Document):
+        return f"*{part.name or 'A document'}*\n\n{_fenced(part.text)}"
     return f"*({part.kind})*" if isinstance(part, Media) else part.text.strip()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput, StoreError
-from sessionstore.formats import colibri, kestrel, own
+from sessionstore.formats import chat_files, colibri, kestrel, own
 from sessionstore.formats.source import Source
 from sessionstore.store.files import disk, layout, reading
 from sessionstore.store.geometry import describe, describe_arrays
@@ -92,10 +92,14 @@ def _source(path: Path, descriptor: int) -> Source:
                 f"{path} is a safetensors file of format {name!r:.40}, not {own.SESSION_FORMAT}"
             )
         return own.SessionFile(path, descriptor, contents)
-    if opening.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
+    if chat_files.may_hold_chats(path):
+        raise UnknownFormat(
+            f"{path} is no export of one session; if it holds chats, `import` or `import_chats` takes it"
+        )
+    if opening.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")):
         return own.TranscriptFile(path, descriptor)
     raise UnknownFormat(
-        f"{path}: magic {opening[:8]!r} is not that of Kestrel, Colibrì or an export of a session"
+        f"{path} begins with {opening[:8]!r}, which is not how a file of Kestrel's, Colibrì's or ours begins, or JSON"
     )
 
 

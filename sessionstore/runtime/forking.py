@@ -7,6 +7,7 @@ from typing import Any
 from sessionstore import InvalidInput, Session, Store
 from sessionstore.common import checks
 from sessionstore.conversation.history import History, conversation_of, stored_session
+from sessionstore.conversation.messages import Document, Media
 from sessionstore.errors import ContextFull
 from sessionstore.runtime import rendering
 from sessionstore.runtime.backend import Backend
@@ -14,23 +15,25 @@ from sessionstore.runtime.requests import Request, SessionOptions
 from sessionstore.store.transcript import without_positions
 
 
-def fork(store: Store, user: str, name: str, new_name: str, keep: int | None) -> Session:
+def fork(store: Store, source: Session, new_name: str, keep: int | None) -> Session:
     """With the first `keep` messages, or all. It shares their state if their ids can be told from the rest."""
+    as_read: dict[str, Any] = {"user": source.user, "if_revision": source.revision}
     if keep is None:
-        return store.fork(name, new_name, user=user)
-    source = store.session(name, user=user)
+        return store.fork(source.name, new_name, **as_read)
     keep = checks.integer(keep, "keep", high=len(source.messages))
     ends: list[Any] = [0, *(message.get("end") for message in source.messages), source.length + 1]
     if None not in ends and ends[keep] < ends[keep + 1]:
-        return store.fork(name, new_name, length=ends[keep], user=user)
+        return store.fork(source.name, new_name, length=ends[keep], **as_read)
     return _without_ids(store, source, new_name, list(map(without_positions, source.messages[:keep])), {})
 
 
-def fork_with_room(backend: Backend, store: Store, request: Request, new_name: str) -> Session:
-    """Carry the request's session over, and save the new one before its first turn."""
+def fork_with_room(
+    backend: Backend, store: Store, source: Session, request: Request, new_name: str
+) -> Session:
+    """Carry the session over, and save the new one before its first turn."""
     assert request.session is not None
-    source = store.session(request.session.name, user=request.user)
-    history = History.of(source, backend.geometry, backend.decode).changed(keep=request.session.keep)
+    history = History.of(source, backend.geometry, backend.decode)
+    history = history.changed(keep=request.session.keep, system=request.session.system)
     carried = carry_over(backend, request, history, new_name)
     messages = [message.to_json() for message in carried.messages]
     return _without_ids(store, source, new_name, messages, carried.metadata)
@@ -40,25 +43,46 @@ def carry_over(backend: Backend, request: Request, history: History, name: str) 
     """A new session for the request, with as many of the latest turns as leave it half of the free context."""
     if stored_session(backend.store, request.user, checks.name(name, "a session's name")):
         raise InvalidInput(f"session {name!r} already exists; choose another name")
-    backend.refresh()
-    room, today = rendering.reply_room(backend, request), request.policy.today
-
-    def length(candidate: History) -> int:
-        return len(rendering.render(backend, request, candidate.asked(request.messages, today)).ids)
-
-    least = length(History(name, history.system, metadata=history.metadata))
-    if least + room > backend.context:
-        raise ContextFull(
-            f"this message alone takes {least:,} tokens, and with {room:,} for the reply that is more than "
-            f"the context of {backend.context:,}; shorten it"
-        )
+    least = require_room_alone(backend, request, history)
+    most = least + (backend.context - rendering.reply_room(backend, request) - least) // 2
 
     def fits(candidate: History) -> bool:
         with contextlib.suppress(ContextFull):
-            return length(candidate) <= least + (backend.context - room - least) // 2
+            return _length(backend, request, candidate) <= most
         return False
 
-    return history.carried_over(name, stored_session(backend.store, request.user, history.name), today, fits)
+    first = stored_session(backend.store, request.user, history.name)
+    return history.carried_over(name, first, request.policy.today, fits)
+
+
+def require_room_alone(backend: Backend, request: Request, history: History) -> int:
+    """The length of the request's prompt with only the system prompt before it. Raises ContextFull with the remedy."""
+    backend.refresh()
+    room, parts = (
+        rendering.reply_room(backend, request),
+        [part for one in request.messages for part in one.parts],
+    )
+    kinds = {"a document": Document, "a picture": Media}
+    attached = " or ".join(
+        name for name, kind in kinds.items() if any(isinstance(part, kind) for part in parts)
+    )
+    remedy = f"remove {attached}, or use a longer context" if attached else "shorten it"
+    try:
+        least = _length(backend, request, History(messages=history.system, metadata=history.metadata))
+    except ContextFull:
+        raise ContextFull(
+            f"this message alone is far too long for the context of {backend.context:,} tokens; {remedy}"
+        ) from None
+    if least + room > backend.context:
+        raise ContextFull(
+            f"this message alone takes {least:,} tokens, and with {room:,} for the reply that is more than "
+            f"the context of {backend.context:,}; {remedy}"
+        )
+    return least
+
+
+def _length(backend: Backend, request: Request, history: History) -> int:
+    return len(rendering.render(backend, request, history.asked(request.messages, request.policy.today)).ids)
 
 
 def latest_carry_over(

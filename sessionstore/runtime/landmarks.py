@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sessionstore import StoreError, checkpoint_positions
 from sessionstore.conversation.history import History
-from sessionstore.conversation.messages import Message
+from sessionstore.conversation.messages import Document, Message, Text
 from sessionstore.conversation.prompts import Landmarks, Prompt
 from sessionstore.runtime.misses import Reuse
 from sessionstore.store.tokens import common_length
@@ -21,8 +21,27 @@ def of(prompt: Prompt, history: History, render: Callable[[History], Prompt]) ->
     return Landmarks(
         first_message=first.start or 0,
         last_message=prompt.spans[-1].start or 0,
+        after_documents=max(0, len(prompt.ids) - after)
+        if (after := _after_documents(history, render))
+        else 0,
         before_reply=min(before_reply, last_token),
     )
+
+
+def _after_documents(history: History, render: Callable[[History], Prompt]) -> int:
+    """How many of the prompt's tokens another question about the same documents would not share."""
+    last = history.messages[-1]
+    if last.role != "user" or not (documents := last.find(Document)):
+        return 0
+    stand_in, own = (
+        replace(documents[-1], text="A"),
+        [part for part in last.parts if not isinstance(part, Document)],
+    )
+    asked, *others = (
+        render(replace(history, messages=(Message("user", (stand_in, *parts)),), ids=[])).ids
+        for parts in (own, [Text("A")], [Text("?")], [Text("")])
+    )
+    return len(asked) - min(common_length(asked, other) for other in others)
 
 
 def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> int:

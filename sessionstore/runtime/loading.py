@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENGINE, LLAMA_CPP = "engine", "llama.cpp"
+_MOST_NOTED_PLACES = 8
 GGUF_MARK = " source=gguf"
 """In the identity of state that the engine has made from a GGUF file."""
 
@@ -77,9 +78,11 @@ class ModelOptions:
 
     def for_session(self, session: Session) -> Self:
         """With the session's own model and settings, wherever the options leave them open."""
-        from sessionstore.conversation.history import require_bound
+        from sessionstore.conversation.history import has_no_model, require_bound
 
         require_bound(session)
+        if has_no_model(session):
+            return self
         remembered = {key: value for key, value in session.metadata.items() if isinstance(value, str)}
         model, chosen = remembered.get("model", DEFAULT_MODEL), self
         was_llama, was_gguf = session.geometry.model.startswith(LLAMA_CPP), ggufs.is_one(model)
@@ -242,21 +245,30 @@ def _draft_source(name: str, write_caches: bool) -> "Source":
 
 def _note_model(backend: "Backend") -> None:
     """A prompt without a session does not say which model it was for, and `why` needs that model's tokenizer."""
-    note, model = (
-        caches.folder() / caches.MODELS / backend.geometry.fingerprint,
-        str(backend.session_metadata["model"]),
-    )
-    if backend.caches and model_of(backend.geometry) != model:
+    model, earlier = str(backend.session_metadata["model"]), _noted_places(backend.geometry)
+    if backend.caches and earlier[:1] != [model]:
+        places = list(dict.fromkeys([model, *earlier]))[:_MOST_NOTED_PLACES]
         with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            atomic.write(note, os.fsencode(model), overwrite=True)
+            _note_of(backend.geometry).parent.mkdir(parents=True, exist_ok=True)
+            atomic.write(_note_of(backend.geometry), os.fsencode("\0".join(places)), overwrite=True)
 
 
 def model_of(geometry: Geometry) -> str:
-    """Where the model was when it last ran. Without a note of that, the label may be its name on the hub."""
+    """The latest place where the model ran that is still there. Failing that, its label may be its name on the hub."""
+    places = _noted_places(geometry)
+    return next(
+        (place for place in places if not os.path.isabs(place) or os.path.exists(place)), geometry.label
+    )
+
+
+def _note_of(geometry: Geometry) -> Path:
+    return caches.folder() / caches.MODELS / geometry.fingerprint
+
+
+def _noted_places(geometry: Geometry) -> list[str]:
     with contextlib.suppress(OSError):
-        return os.fsdecode((caches.folder() / caches.MODELS / geometry.fingerprint).read_bytes())
-    return geometry.label
+        return os.fsdecode(_note_of(geometry).read_bytes()).split("\0")
+    return []
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sessionstore import Divergence, Reason, Store, StoreError
+from sessionstore import Divergence, Reason, Session, Store, StoreError
 from sessionstore.conversation.prompts import Prompt, Span
 from sessionstore.store import pictures, tokens
 
@@ -22,6 +22,7 @@ _TOKENS_BEFORE, _TOKENS_AFTER, _MOST_CHARS = 12, 16, 80
 _SHIFTED_TOKENS = 32
 _FEW_TOKENS = 32  # A checkpoint lies before the header of the message that follows it.
 _CHECKPOINT_SLACK = 4  # llama-server's own checkpoint before a reply may lie so far inside the last message.
+_TOKENS_WITHOUT_ROWS = 4  # A reply's last token has none, and neither have those that close it.
 _SAME_PLACE_TOKENS = 24  # A timestamp parts from the last one at any of its digits.
 _DATE = re.compile(r" ?(\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]{2,8} \d{4}|[A-Z][a-z]{2,8} \d\d?,? \d{4})")
 _CAUSES: dict[Cause | None, str] = {
@@ -99,6 +100,8 @@ class Reuse:
     """How far the prompt's ids were known. It is past `tokens` only if no checkpoint lies that far."""
     fork: DivergenceReport | None = None
     """Where the prompt left a stored one, if it did."""
+    evicted_tokens: int = 0
+    """Of the conversation's earlier turns, whose state is no longer stored, or never was."""
 
     @property
     def was_loaded(self) -> bool:
@@ -109,10 +112,31 @@ class Reuse:
     def is_healthy(self) -> bool:
         """Whether the prompt went on from a stored one, and lost nothing."""
         is_free = self.fork is not None and not self.fork.cost and self.matched - self.tokens < _FEW_TOKENS
-        return self.tokens > 0 and (is_free or self.reason in (Reason.COMPLETE, Reason.NOT_STORED))
+        has_lost = self.evicted_tokens or not (is_free or self.reason in (Reason.COMPLETE, Reason.NOT_STORED))
+        return self.tokens > 0 and not has_lost
 
 
 NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
+
+
+def evicted(reuse: Reuse, prompt: Prompt, session: Session | None) -> Reuse | None:
+    """None unless the session's own ids go further with the prompt than any state did."""
+    if (
+        session is None
+        or session.geometry != prompt.geometry
+        or reuse.reason is Reason.DAMAGED
+        or reuse is NEVER_RAN
+    ):
+        return None
+    known = tokens.common_length(session.tokens, prompt.ids)
+    if known - max(reuse.matched, reuse.tokens) <= _TOKENS_WITHOUT_ROWS:
+        return None
+    return _as_evicted(reuse, known, "was evicted, or was never kept")
+
+
+def _as_evicted(reuse: Reuse, known: int, fate: str) -> Reuse:
+    detail = f"the state of the earlier turns from token {reuse.tokens:,} on {fate}"
+    return replace(reuse, reason=Reason.NOT_STORED, detail=detail, evicted_tokens=known - reuse.tokens)
 
 
 def explained(
@@ -152,6 +176,11 @@ def explained(
             return replace(reuse, reason=Reason.NOT_STORED, detail=detail)
         if found and not roles and reuse.reason is Reason.DIVERGED and _only_retokenises(found, decode):
             return replace(reuse, reason=Reason.NOT_STORED, detail="the prompt continues a stored one")
+        # It shares only its opening with some other conversation, so nothing is stored of its own earlier turns.
+        is_in_opening = "assistant" in roles and position < spans[max(0, roles.index("assistant") - 1)].end
+        if found and is_in_opening and not found.cost:
+            last_reply = max(number for number, role in enumerate(roles) if role == "assistant")
+            return _as_evicted(reuse, spans[last_reply].end, "was evicted, or was never computed here")
         if found:
             report = DivergenceReport.of(found, number, role, decode)
             detail = (

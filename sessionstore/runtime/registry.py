@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from sessionstore import SessionSummary, Store, StoreError
 from sessionstore.common import large_inputs
 from sessionstore.common.units import format_size
+from sessionstore.conversation.history import has_no_model
 from sessionstore.errors import LoadCancelled, LoadFailed, ModelNotFound
 from sessionstore.runtime import loading
 from sessionstore.runtime.backend import Backend
@@ -123,6 +124,8 @@ class Registry:
 
     def of_session(self, session: SessionSummary) -> OfferedModel | None:
         """Several offers may share one file."""
+        if has_no_model(session):
+            return self.find(None)
         same = [each for each in self.models if each.offer.options.model == session.metadata.get("model")]
         named = [each for each in self.models if each.name == session.metadata.get(SERVED_AS)]
         return next(iter([each for each in same if each in named] or same or named), None)

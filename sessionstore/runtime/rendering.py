@@ -58,7 +58,7 @@ def reply_room(backend: Backend, request: Request) -> int:
     if request.session is None or request.session.is_response or request.prompt is not None:
         return 0 if most == 0 else 1
     usual = max(1, min(_USUAL_REPLY_TOKENS, backend.context // 4))
-    return usual if most is None else min(most, max(usual, backend.context // 2))
+    return usual if most is None or request.session.is_unsent else min(most, max(usual, backend.context // 2))
 
 
 def _truncates(request: Request) -> bool:

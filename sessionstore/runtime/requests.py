@@ -103,6 +103,8 @@ class SessionOptions:
     """Go on from this copy of the session, which may have changes that are not saved yet."""
     keeps_report: bool = False
     """Store the reply's cache report with it."""
+    is_unsent: bool = False
+    """The message is still being written. Its state is computed and belongs to the session, which does not change."""
     is_response: bool = False
     """It only records one API request, and so takes whatever a request without a session would."""
 
@@ -221,6 +223,7 @@ def cache_report(result: Result) -> dict[str, Any]:
         "reason": str(result.reuse.reason),
         "detail": result.reuse.detail,
         "healthy": result.reuse.is_healthy,
+        "evicted_tokens": result.reuse.evicted_tokens,
         "fork": result.reuse.fork and asdict(result.reuse.fork),
         "cached_tokens": result.cached_tokens,
         "computed_tokens": result.computed_tokens,

@@ -79,7 +79,8 @@ class TurnSaver:
             **self._backend.session_metadata,
             **({SERVED_AS: request.served_as} if request.served_as else {}),
         }
-        options = request.session if generation.finish_reason else None
+        is_sent = request.session and not request.session.is_unsent
+        options = request.session if is_sent and generation.finish_reason else None
         if options and request.prompt is None and (generation.completion_tokens or generation.deltas):
             ids, messages = self._transcript(reuse, keeps_report=options.keeps_report)
             after = History(self._asked.name, messages, ids, self._asked.metadata | remembered)

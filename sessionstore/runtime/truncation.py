@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from sessionstore.conversation.history import History
-from sessionstore.conversation.messages import Media, Message, ToolCall
+from sessionstore.conversation.messages import Document, Media, Message, ToolCall
 from sessionstore.conversation.prompts import Prompt, Span, windows
 from sessionstore.errors import ContextFull
 
@@ -87,6 +87,7 @@ def _steps(messages: Sequence[Message], starts: list[int], sizes: list[float], r
 def _size(message: Message, encode: Callable[[str], list[int]]) -> int:
     """Without its thinking, which clients and templates drop sooner or later."""
     texts = [message.text, *(f"{call.name} {call.arguments}" for call in message.find(ToolCall))]
+    texts += [document.rendered for document in message.find(Document)]
     return sum(len(encode(window)) for window in windows(texts)) + _MEDIA_TOKENS * len(message.find(Media))
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from sessionstore import InvalidInput, SessionConflict, SessionNotFound, Store, StoreError, TurnStart
 from sessionstore.common import checks
+from sessionstore.conversation import documents
 from sessionstore.conversation.events import Accepted, Emit
 from sessionstore.conversation.history import History, stored_session
-from sessionstore.conversation.messages import Media, Message
+from sessionstore.conversation.messages import Message
 from sessionstore.conversation.prompts import Prompt
 from sessionstore.conversation.tools import Toolset
 from sessionstore.errors import ContextFull, StaleSession
@@ -26,6 +27,7 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
     request knew, or is deleted here meanwhile. If someone else moves it meanwhile, the turn is saved as a branch.
     """
     _check(request)
+    request = with_documents(request)
     if request.suffix is not None:
         request = replace(request, prompt=infill.prompt(str(request.prompt), request.suffix, backend.encode))
     start, history, asked, prompt = _read_and_render(backend, request)
@@ -43,7 +45,7 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
                 generation.finish("cancelled")
             if generation.reuse is not plain:
                 plain = generation.reuse
-                reuse = misses.explained(
+                reuse = misses.evicted(plain, prompt, start.session if start else None) or misses.explained(
                     plain, prompt, roles, request.user, held, backend.store, backend.decode
                 )
             history = saver.save(slot, reuse) or history
@@ -62,8 +64,13 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
 def count_tokens(backend: Backend, request: Request) -> int:
     """Of the prompt of a request that has no session."""
     backend.refresh()
+    request = with_documents(request)
     history = History().changed(thinking=request.thinking).asked(request.messages, request.policy.today)
     return len(rendering.render(backend, request, history).ids)
+
+
+def with_documents(request: Request) -> Request:
+    return replace(request, messages=documents.read_in(request.messages))
 
 
 def read_history(backend: Backend, user: str, name: str) -> History:
@@ -76,7 +83,7 @@ def _check(request: Request) -> None:
     checks.name(request.user, "a user's name")
     if request.session and not request.session.is_response:
         for message in request.messages:
-            if message.role == "user" and not message.find(Media) and not message.text.strip():
+            if message.role == "user" and not message.has_attachments and not message.text.strip():
                 raise InvalidInput("the message is empty")
 
 

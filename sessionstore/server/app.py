@@ -28,7 +28,7 @@ from sessionstore.server.dialects import anthropic, ollama, openai
 from sessionstore.server.dispatcher import Dispatcher
 from sessionstore.server.errors import refusal_of
 from sessionstore.server.metrics import Metrics
-from sessionstore.server.routes import completions, embeddings, responses, sessions, storage
+from sessionstore.server.routes import completions, documents, embeddings, responses, sessions, storage
 from sessionstore.server.routes import ollama as ollama_routes
 from sessionstore.server.services import Served, Services
 
@@ -89,6 +89,7 @@ def metrics(services: Served) -> Response:
 ROUTERS = (
     router,
     completions.router,
+    documents.router,
     embeddings.router,
     ollama_routes.router,
     responses.router,

@@ -25,6 +25,7 @@ MAX_TURNS = 64
 MAX_TURNS_OF_A_USER = 16
 _GRACE_SECONDS = 10
 _WATCH_SECONDS = 1
+_GIVE_WAY_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,13 @@ class RunningTurn:
     """What it does in place of a turn."""
     events: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
     """The last is a Refusal, or else a turn's Reply or a job's Done."""
+
+    has_begun: bool = False
+
+    @property
+    def gives_way(self) -> bool:
+        """It waits until nobody else does, and any other request stops it."""
+        return bool(self.request.session and self.request.session.is_unsent)
 
     @property
     def session(self) -> tuple[str, str] | None:
@@ -86,6 +94,8 @@ class Dispatcher:
             limits = f"{MAX_TURNS} requests at once, and {MAX_TURNS_OF_A_USER} from one user"
             raise Refusal(429, "queue_full", f"the server takes {limits}; try again shortly")
         self._chores.pause()
+        if not running.gives_way:
+            self._cancel(lambda other: other.gives_way and other.has_begun)
         self._running[running] = asyncio.create_task(self._run(running))
         return running
 
@@ -170,6 +180,10 @@ class Dispatcher:
         await asyncio.gather(*self._running.values())
         await self._chores.end()
 
+    @property
+    def _has_waiting_people(self) -> bool:
+        return not all(running.gives_way for running in self._running)
+
     async def _run(self, running: RunningTurn) -> None:
         loop = asyncio.get_running_loop()
 
@@ -180,6 +194,9 @@ class Dispatcher:
 
         last: Reply | Done | Refusal
         try:
+            while running.gives_way and not running.request.cancel.is_set() and self._has_waiting_people:
+                await asyncio.sleep(_GIVE_WAY_SECONDS)
+            running.has_begun = True
             lock = self.session_lock(*running.session) if running.session else None
             # Its checks must wait for the turn before it, but its stream need not.
             if lock and lock.locked():
@@ -190,7 +207,8 @@ class Dispatcher:
             finally:
                 running.require_valid_key()
             if isinstance(last, Reply):
-                self._metrics.record(last, running.model.name)
+                if not running.gives_way:
+                    self._metrics.record(last, running.model.name)
                 if last.result.finish_reason == "cancelled" and self._closing:
                     last = _shutting_down()
         except Exception as error:

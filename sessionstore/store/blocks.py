@@ -75,7 +75,7 @@ def byte_view(array: NDArray[Any]) -> memoryview:
 def _byte_views(arrays: list[NDArray[Any]]) -> list[memoryview] | None:
     if len(arrays) == 1 or not arrays[0].size:
         return list(map(byte_view, arrays)) if arrays[0].flags.c_contiguous else None
-    if not arrays[0].dtype.isbuiltin == 1:  # A memoryview knows only NumPy's own types.
+    if arrays[0].dtype.isbuiltin != 1:  # A memoryview knows only NumPy's own types.
         same_size = np.dtype(f"u{arrays[0].itemsize}")
         arrays = list(map(np.ndarray.view, arrays, itertools.repeat(same_size)))
     try:

@@ -234,6 +234,8 @@ class Usage:
     checkpoints: int = 0
     checkpoint_bytes: int = 0
     """They are part of `bytes`."""
+    unanswered_bytes: int = 0
+    """Of `anonymous_bytes`, what first messages of sessions have left that never got a reply."""
 
 
 @dataclass(frozen=True)

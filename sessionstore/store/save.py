@@ -56,6 +56,7 @@ class SaveRequest:
     """Refuse the save if anything was deleted since the store counted so many deletes."""
     beside: Geometry | None = None
     """The geometry whose state of these tokens comes first, if this is only a draft model's."""
+    dates: tuple[float, float] | None = None
 
 
 class _Span(NamedTuple):
@@ -372,6 +373,8 @@ def _record(
             entries.delete(db, earlier)
         revision = _update_session(db, request, row, geometry, now)
         entry = holding.record_end(db, path, request.user, row, now)
+        if request.dates:
+            sessions.set_dates(db, row.id, *request.dates)
 
     if added:  # The entries have moved by now, so the session's earlier end holds nothing.
         eviction.thin_checkpoints(db, path)

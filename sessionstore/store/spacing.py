@@ -23,6 +23,7 @@ def checkpoint_positions(
     matched: int = 0,
     first_message: int = 0,
     last_message: int = 0,
+    after_documents: int = 0,
     before_reply: int | None = None,
 ) -> list[int]:
     """Say where the prefill of a prompt should take checkpoints. Take one more at the end of the reply.
@@ -32,6 +33,7 @@ def checkpoint_positions(
         matched: The hit's `matched`.
         first_message: Where the system prompt and the tools end, if that is known.
         last_message: Where the last message begins, if that is known.
+        after_documents: Where a text ends that other prompts will open with too, if there is one.
         before_reply: The end of what the next prompt will repeat. By default it is eight tokens before the end.
 
     Returns:
@@ -40,7 +42,7 @@ def checkpoint_positions(
     ids = token_ids.unpack(token_ids.pack(tokens))
     end = max(0, len(ids) - _REPLY_OPENING_TOKENS) if before_reply is None else before_reply
     given = {"start": start, "matched": matched, "first_message": first_message, "last_message": last_message}
-    for name, position in (given | {"before_reply": end}).items():
+    for name, position in (given | {"after_documents": after_documents, "before_reply": end}).items():
         checks.integer(position, name, high=len(ids))
     least_gaps = {last_message: _SHORTEST_GAP}
     distance = _LAST_GAP
@@ -50,7 +52,7 @@ def checkpoint_positions(
     # Where this prompt has left a stored one, the next may well do so too.
     least_gaps[matched] = _SHORTEST_GAP_TO_A_DIVERGENCE
     least_gaps[pictures.end_of_pictures(ids)] = 1
-    least_gaps[first_message] = _SHORTEST_OPENING
+    least_gaps[after_documents] = least_gaps[first_message] = _SHORTEST_OPENING
     least_gaps[end] = 1
     chosen = [start]
     for wanted, least_gap in sorted(least_gaps.items()):

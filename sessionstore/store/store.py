@@ -189,6 +189,7 @@ class Store:
         turn: TurnStart | None = None,
         checkpoints: Mapping[int, Arrays] | None = None,
         beside: Geometry | None = None,
+        dates: tuple[float, float] | None = None,
     ) -> Saved:
         """Store the rows that are missing, and move a session to these tokens. All of it is on the disk on return.
 
@@ -210,6 +211,7 @@ class Store:
                 position. Each may be a tensor or a list too.
             beside: For a draft model's state, the main model's geometry, whose state of this turn is saved already.
                 It never evicts that, counts as no session, and goes when the turn's session is deleted.
+            dates: For a conversation from elsewhere, its `created_at` and `used_at`, in seconds since 1970.
 
         Returns:
             How far the tokens can now be resumed, and why not further if a limit was met.
@@ -234,6 +236,7 @@ class Store:
             turn=turn,
             checkpoints=checkpoints,
             beside=beside,
+            dates=dates,
         )
         self._background.finish(user)
         return self._save(request)
@@ -484,25 +487,34 @@ class Store:
         return truncated
 
     def fork(
-        self, name: str, new_name: str, *, length: int | None = None, user: str = DEFAULT_USER
+        self,
+        name: str,
+        new_name: str,
+        *,
+        length: int | None = None,
+        user: str = DEFAULT_USER,
+        if_revision: int | None = None,
     ) -> Session:
         """Start a session from another. No state is copied.
 
         Args:
             new_name: The name of the new session.
             length: How many tokens it takes over. By default it takes all.
+            if_revision: The revision that the session must have.
 
         Returns:
             The new session.
 
         Raises:
             SessionNotFound: The user has no session of that name.
-            SessionConflict: The new name is taken.
+            SessionConflict: The new name is taken, or the session has another revision.
             StoreFull: The user has no more room for transcripts.
         """
         self._background.finish(user)
         with self.folder.writing() as db:
-            sessions.fork(db, _session(db, name, user), _session_name(new_name), length)
+            source = _session(db, name, user)
+            session_rows.require_revision(source, name, _optional(if_revision, "if_revision"))
+            sessions.fork(db, source, _session_name(new_name), length)
             forked = sessions.read(db, _session(db, new_name, user))
         self._keep_limits(user)
         return forked
@@ -924,6 +936,7 @@ def _save_request(
     turn: TurnStart | None = None,
     checkpoints: Mapping[int, Arrays] | None = None,
     beside: Geometry | None = None,
+    dates: tuple[float, float] | None = None,
 ) -> save.SaveRequest:
     ids = _request(geometry, tokens, user)
     length = token_ids.count(ids)
@@ -937,8 +950,10 @@ def _save_request(
     rows = None if state is None else PlaneRows(geometry, planes.values(), start)
     if rows and rows.stop < stop:
         raise InvalidInput(f"state has {rows.stop - start:,} rows, but these tokens need {stop - start:,}")
-    if session is None and (messages, metadata, if_revision) != (None, None, None):
-        raise InvalidInput("messages, metadata and if_revision belong to a session; name one with session=")
+    if session is None and (messages, metadata, if_revision, dates) != (None,) * 4:
+        raise InvalidInput(
+            "messages, metadata, dates and if_revision belong to a session; name one with session="
+        )
     if beside is not None and (not isinstance(beside, Geometry) or session is not None or shared):
         raise InvalidInput("beside takes a Geometry, and goes with neither session nor shared")
     return save.SaveRequest(
@@ -955,7 +970,15 @@ def _save_request(
         turn=turn,
         checkpoints=taken,
         beside=beside,
+        dates=None if dates is None else _dates(dates),
     )
+
+
+def _dates(dates: tuple[float, float]) -> tuple[float, float]:
+    if not isinstance(dates, tuple | list) or len(dates) != 2:
+        raise InvalidInput("dates must be a pair of times")
+    began, used = (min(checks.seconds(date, "each of dates"), time.time()) for date in dates)
+    return began, used
 
 
 def _user_name(user: str) -> str:

@@ -5,7 +5,7 @@ import base64
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.steps import begin, box, button, let_reply, press, send, transcript, visit
+from tests.browser.steps import begin, box, let_reply, press, send, transcript, visit
 from tests.support import tiny_gguf
 from tests.support.pictures import picture_part
 
@@ -58,7 +58,6 @@ def test_on_a_phone_in_the_dark(page, server, store):
         expect(page.get_by_text(inside)).to_be_visible()
     assert page.evaluate("[document.documentElement, messages].every((box) => box.scrollWidth <= 360)")
     assert page.evaluate(SMALLEST_TARGET) >= 44
-    expect(button(page, "Attach a picture")).to_be_hidden()
 
 
 def test_the_page_stays_where_the_reader_has_scrolled(page, server, store):

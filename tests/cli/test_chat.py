@@ -2,6 +2,7 @@ import http.server
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -183,3 +184,11 @@ def test_inspect_says_what_fits(tiny):
     plain, small = report("inspect", tiny), report("inspect", tiny, "--weights", "int4", "--kv-type", "int8")
     assert small["size_of_weights"] < plain["size_of_weights"]
     assert small["tokens_that_fit_in_memory"] > plain["tokens_that_fit_in_memory"]
+
+
+def test_why_spells_its_words_although_the_last_folder_of_the_model_is_gone(store, tiny, tmp_path):
+    copy, rules = shutil.copytree(tiny, tmp_path / "copy"), " Keep to these many rules." * 9
+    for model, time in ((tiny, "10:15"), (copy, "11:47")):
+        run("chat", "--store", store.path, "--model", model, "--max-tokens", 1, f"It is {time}.{rules}")
+    shutil.rmtree(copy)
+    assert "It is 11:47" in run("why", "--store", store.path).stdout

@@ -13,8 +13,8 @@ KESTREL, COLIBRI = ((SAMPLES / name).read_bytes() for name in ("kestrel-v1.kv", 
 HUGE = 2**31 - 1
 
 BAD = {
-    "empty": (b"", "magic"),
-    "the magic of Kestrel's docs": (patched(KESTREL, 0, b"VLKV"), "magic"),
+    "empty": (b"", "begins with"),
+    "the magic of Kestrel's docs": (patched(KESTREL, 0, b"VLKV"), "begins with b'VLKV"),
     "version": (patched(KESTREL, 4, 3), "version is 3"),
     "layers": (patched(KESTREL, 8, HUGE), "layers"),
     "heads": (patched(KESTREL, 12, 7), "7 heads of 4 disagree with D = 8"),

@@ -1,5 +1,6 @@
 """Dates, truncation, and the histories and fields that real clients send. These tests run on llama.cpp too."""
 
+import base64
 import datetime
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support.commands import report, run
 from tests.support.models import prose
+from tests.support.pdfs import pdf, words
 from tests.support.server import Server, cached, wait_until
 from tests.support.tools import TOOLS
 
@@ -192,18 +194,20 @@ def test_what_a_history_means_reaches_the_prompt_and_no_history_is_refused_for_g
     with serve() as server:
         assert is_the_same([result("b", "Two"), result("a", "One", is_error=True)], "Error: One", "Two")
         titled = {"type": "document", "title": "Lease", "source": {"type": "text", "data": "Rent"}}
-        pdf = {
+        binary = {
             "type": "document",
             "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="},
         }
         picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
         notes = [f"\n[A {kind} was left out here, since you cannot read it.]" for kind in ("file", "picture")]
         assert is_the_same(
-            [result("a", [titled]), result("b", [pdf, picture])], "Title: Lease\nRent", "".join(notes)
+            [result("a", [titled]), result("b", [binary, picture])],
+            "<document>\nRent\n</document>\nThe document above is Lease.\n\n",
+            "".join(notes),
         )
-        for block in (pdf, picture):
+        for block, cause in ((binary, "is binary"), (picture, "not supported")):
             asked = {"role": "user", "content": [block]}
-            assert "not supported" in message(server, 400, messages=[asked])["error"]["message"]
+            assert cause in message(server, 400, messages=[asked])["error"]["message"]
             message(server, messages=[asked, {"role": "assistant", "content": "No."}, HI])
 
         call = {"type": "function_call", "call_id": "a", "name": "door", "arguments": '{"side": "\\ud83d"}'}
@@ -302,3 +306,44 @@ def test_a_block_that_is_stripped_from_the_previous_message_is_named(server, sto
     fork = server.chat([*opening, *later])["cache"]["fork"]
     assert (fork["message"], fork["role"]) == (2, "user") and fork["stored"].startswith("Open files")
     assert [place["fork"]["role"] for place in report("why", "--store", store.path)] == ["user"]
+
+
+def test_a_document_is_a_hit_in_every_dialect_whatever_is_typed_before_it(server):
+    lines = [f"Rule {number} is about bees." for number in range(20)]
+    text, asked = "\n".join(lines), {"type": "text", "text": "A question first"}
+    as_pdf, as_text = (
+        base64.b64encode(data).decode() for data in (pdf(words(*lines)), f"\ufeff{text}\r\n".encode())
+    )
+    file = {"filename": "rules.pdf", "file_data": f"data:application/pdf;base64,{as_pdf}"}
+    server.say("s", [asked, {"type": "file", "file": file}])
+    stored = server.call("GET", "/v1/sessions/s")["messages"][0]["content"]
+    assert stored == [asked, server.call("POST", "/v1/documents", file)] and stored[1]["text"] == text
+    server.restart()
+    sources = [
+        {"type": "text", "data": text},
+        {"type": "base64", "media_type": "application/pdf", "data": as_pdf},
+    ]
+    bodies = [("messages", "messages", [{"type": "document", "source": source}]) for source in sources]
+    bodies.append(
+        ("responses", "input", [{"type": "input_file", "filename": "other.txt", "file_data": as_text}])
+    )
+    for number, (route, field, parts) in enumerate(bodies):
+        content = [{"type": "text", "text": f"{number}?"}, *parts]
+        body = {field: [{"role": "user", "content": content}], "max_tokens": 1, "max_output_tokens": 1}
+        body.pop("max_tokens" if route == "responses" else "max_output_tokens")
+        cache = server.call("POST", f"/v1/{route}", body)["cache"]
+        assert cache["healthy"] and cache["cached_tokens"] > 3 * cache["computed_tokens"]
+
+
+def test_evicted_state_is_called_so_although_another_chat_shares_its_opening(server, store):
+    told = "A long first message. " * 9
+    server.say("s", told)
+    asked = [{"role": "user", "content": "Another " + told}, {"role": "assistant", "content": "Yes"}]
+    store.prune(max_bytes=0)
+    server.restart()
+    server.say("other", "Hi")
+    for answer in (server.say("s", "On"), server.chat([*asked, {"role": "user", "content": "On"}])):
+        cache = answer["cache"]
+        assert cache["cached_tokens"] and not cache["healthy"] and "evicted" in cache["detail"]
+        assert cache["evicted_tokens"] > 40
+    assert (cache := server.say("s", "On")["cache"])["healthy"] and cache["evicted_tokens"] == 0

@@ -295,3 +295,34 @@ def test_a_follow_up_that_is_not_stored_is_erased_with_its_response(server, stor
     assert len(set(holders(store.path, secret)) - {"catalogue.db", "catalogue.db-wal"}) == 2
     server.call("DELETE", f"/v1/responses/{first}")
     assert holders(store.path, secret) == []
+
+
+def test_an_unsent_document_is_read_gives_way_and_belongs_to_its_session(server, store):
+    document = {"type": "document", "name": "digits", "text": "3141592653" * 900}
+    with server.stream("/v1/sessions/s/messages", content=[document], unsent=True) as reading:
+        first_progress(reading)
+        server.chat("Someone is waiting", save=False)
+        assert list(reading)[-2]["choices"][0]["finish_reason"] == "cancelled"
+    assert cached(server.say("s", [document], unsent=True)) > 0 and not store.sessions()
+    assert [part["kind"] for part in server.call("GET", "/v1/storage")["parts"]] == ["unanswered"]
+    answer = server.say("named otherwise", [{"type": "text", "text": "What is it?"}, document])
+    assert answer["cache"]["healthy"] and answer["cache"]["computed_tokens"] < 40
+
+    before = store.session("named otherwise")
+    server.say("named otherwise", [document | {"text": "More digits " * 20}], unsent=True)
+    assert (
+        store.session("named otherwise").revision == before.revision
+        and store.stats().tokens > before.length + 40
+    )
+    server.call("DELETE", "/v1/sessions/named otherwise")
+    assert store.stats().tokens == 0
+
+
+def test_a_stopped_reply_counts_its_tokens_and_a_stale_fork_is_refused(server, store):
+    with server.stream("/v1/sessions/s/messages", content="Hi") as reply:
+        next(filter(piece_of, reply))
+        server.call("POST", "/v1/sessions/s/stop", status=204)
+    assert store.session("s").messages[-1]["completion_tokens"] > 0
+    stale = {"name": "copy", "revision": store.session("s").revision - 1}
+    for more in ({}, {"keep": 1}, {"room_for": "Hi"}):
+        server.call("POST", "/v1/sessions/s/fork", stale | more, status=409)

@@ -248,8 +248,7 @@ class LlamaGeneration(Generation[LlamaSlot]):
             "logit_bias": biases or None,
             # Its field `logprobs` is refused beside tools in a stream.
             "n_probs": None if request.logprobs is None else max(1, request.logprobs),
-            # A reply that we end gets no count otherwise.
-            "timings_per_token": True if self._own_stops or self._parser.calls else None,
+            "timings_per_token": True,  # A reply that is stopped gets no count otherwise.
         }
         path = "/v1/chat/completions"
         if not isinstance(self.prompt, ChatPrompt):  # Beside a projector, OpenAI's route takes no ids.

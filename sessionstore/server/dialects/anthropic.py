@@ -9,6 +9,7 @@ from pydantic import Field
 from sessionstore import InvalidInput
 from sessionstore.conversation.events import Delta, Event, Prefill, ThinkingDelta, ToolCallDelta
 from sessionstore.conversation.messages import (
+    Document,
     Media,
     Message,
     Part,
@@ -121,8 +122,8 @@ def _messages(said: _Turn) -> list[Message]:
             case {"type": "tool_result", "tool_use_id": str(call_id), **others}:
                 parts = _parts(others.get("content") or "")
                 text = "Error: " * (others.get("is_error") is True) + Message("tool", tuple(parts)).text
-                media = [part for part in parts if isinstance(part, Media)]
-                results.append(Message("tool", (ToolResult(call_id, text), *media)))
+                attached = [part for part in parts if isinstance(part, Media | Document)]
+                results.append(Message("tool", (ToolResult(call_id, text), *attached)))
             case _:
                 own += _parts([block])
     return [*results, Message(said.role, tuple(own))] if own or not results else results
@@ -139,7 +140,7 @@ def _parts(content: object) -> list[Part]:
             case {"type": "text", "text": str(text)}:
                 parts.append(Text(text))
             case {"type": "document", "source": dict(source)}:
-                parts += _labels(block, "title", "context") + _document(source)
+                parts += _document(str(block.get("title") or ""), source) + _labels(block, "context")
             case {"type": "search_result", "content": list(inner)}:
                 parts += _labels(block, "title", "source") + _parts(inner)
             case {"type": "tool_reference", "tool_name": str(name)}:
@@ -166,10 +167,13 @@ def _labels(block: dict[str, Any], *names: str) -> list[Part]:
     return [Text(f"{name.title()}: {block[name]}") for name in names if block.get(name)]
 
 
-def _document(source: dict[str, Any]) -> list[Part]:
+def _document(title: str, source: dict[str, Any]) -> list[Part]:
     match source:
         case {"type": "text", "data": content} | {"type": "content", "content": content}:
-            return _parts(content)
+            inner = Message("user", tuple(_parts(content)))
+            return [Document.of(title, inner.text), *inner.find(Document), *inner.find(Media)]
+        case {"type": "base64", "data": str(data)}:
+            return [Media("file", {"filename": title, "file_data": data})]
     return [Media("file", {})]
 
 

@@ -141,6 +141,8 @@ def _parts(content: object) -> list[Part]:
                 parts.append(Text(text))
             case {"type": "input_image", "image_url": str(url)}:
                 parts.append(Media("image_url", {"url": url}))
+            case {"type": "input_file", "file_data": str(data), **others}:
+                parts.append(Media("file", {"filename": others.get("filename"), "file_data": data}))
             case {"type": "input_file" | "input_image" | "input_audio" as unread, **others}:
                 parts += [Text(f"Title: {others['filename']}")] if others.get("filename") else []
                 parts.append(Media("file" if unread == "input_file" else unread, {}))

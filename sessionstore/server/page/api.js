@@ -5,13 +5,33 @@ import { key } from "./identity.js";
 export const RETRY_MS = 2000;
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-const failure = (message, code) => Object.assign(new Error(message), { code });
+// The server's own sentence follows these, for whoever runs it.
+const PLAINLY = {
+  queue_full: "The server is busy. Try again in a moment.",
+  store_full: "There is no more room to save this. Delete a conversation, or ask whoever runs the server.",
+  store_error: "The server could not read or write its disk.",
+  backend_unreachable: "The model has stopped. Try again in a moment.",
+  backend_error: "The model refused this message.",
+  model_failed: "This model could not be loaded. Choose another, or try again later.",
+  out_of_memory: "The server has run out of memory. Try again in a moment.",
+  body_too_large: "This message is too large. Remove a picture or a document.",
+  upload_timeout: "The connection was too slow to send this.",
+  internal_error: "Something went wrong on the server.",
+};
+
+function failure(text, code) {
+  const own = text.replace(/^the request exceeds the available context size: /, "").replace(/(?<!\.)$/, ".");
+  // It may begin with the name of a file.
+  const sentence = own.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
+  return Object.assign(new Error(Object.hasOwn(PLAINLY, code) ? `${PLAINLY[code]} In detail: ${own}` : sentence), { code });
+}
+
 const lost = () => failure("The server does not answer. Finished turns are saved; try again when it is back.", "lost");
 
-async function send(method, path, body, withKey = key) {
+async function send(method, path, body, { withKey = key, signal } = {}) {
   const headers = { "Content-Type": "application/json" };
   if (withKey) headers.Authorization = `Bearer ${encodeURI(withKey)}`;
-  const response = await fetch(path, { method, headers, body: body && JSON.stringify(body) }).catch(() => null);
+  const response = await fetch(path, { method, headers, body: body && JSON.stringify(body), signal }).catch(() => null);
   if (response?.ok) return response;
   const error = (await response?.json().catch(() => null))?.error;
   throw error ? failure(error.message, error.code) : lost();
@@ -33,8 +53,8 @@ export function readSession(which) {
   return call("GET", `${sessionPath(which)}&html=true`).catch((error) => (isMissing(error) ? null : Promise.reject(error)));
 }
 
-export async function* stream(path, body) {
-  const response = await send("POST", path, { ...body, stream: true, return_progress: true });
+export async function* stream(path, body, signal) {
+  const response = await send("POST", path, { ...body, stream: true, return_progress: true }, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ; ) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));

@@ -1,18 +1,40 @@
-// A message's content is text or a list of parts. The page handles it as { text, pictures }.
+// A message's content is text or a list of parts. The page handles it as { text, pictures, documents }.
+
+import { call } from "./api.js";
+import { size } from "./dom.js";
 
 const LONGEST_SIDE = 1024;
+const MOST_FILE_BYTES = 11 * 2 ** 20; // In base64, that nearly fills a request.
+export const NOTHING = { text: "", pictures: [], documents: [] };
 
 export function partsOf(content) {
-  if (!Array.isArray(content)) return { text: typeof content === "string" ? content : content ? JSON.stringify(content) : "", pictures: [] };
+  if (!Array.isArray(content)) return { ...NOTHING, text: typeof content === "string" ? content : content ? JSON.stringify(content) : "" };
   // A picture at any other address would tell that host who is reading.
   const isPicture = (part) => String(part?.image_url?.url).startsWith("data:image/");
-  const texts = content.filter((part) => !isPicture(part)).map((part) => part?.text ?? `[${part?.type}]`);
-  return { text: texts.join("\n"), pictures: content.filter(isPicture).map((part) => part.image_url.url) };
+  const isDocument = (part) => part?.type === "document" && typeof part.text === "string";
+  const texts = content.filter((part) => !isPicture(part) && !isDocument(part)).map((part) => part?.text ?? `[${part?.type}]`);
+  return { text: texts.join("\n"), pictures: content.filter(isPicture).map((part) => part.image_url.url), documents: content.filter(isDocument) };
 }
 
-export function contentOf({ text, pictures }) {
-  if (!pictures.length) return text;
-  return [...pictures.map((url) => ({ type: "image_url", image_url: { url } })), ...(text ? [{ type: "text", text }] : [])];
+export function contentOf({ text, pictures, documents }) {
+  if (!pictures.length && !documents.length) return text;
+  return [...documents, ...pictures.map((url) => ({ type: "image_url", image_url: { url } })), ...(text ? [{ type: "text", text }] : [])];
+}
+
+export const isEmpty = ({ text, pictures, documents }) => !text.trim() && !pictures.length && !documents.length;
+
+export function joined(first, second) {
+  const text = [first.text, second.text].filter(Boolean).join("\n\n");
+  return { text, pictures: [...first.pictures, ...second.pictures], documents: [...first.documents, ...second.documents] };
+}
+
+export async function documentOf(file) {
+  if (file.size > MOST_FILE_BYTES) throw new Error(`“${file.name}” is larger than the ${size(MOST_FILE_BYTES)} that this page can send.`);
+  const data = await new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(new Error(`“${file.name}” cannot be read.`)) });
+    reader.readAsDataURL(file);
+  });
+  return call("POST", "v1/documents", { filename: file.name.toWellFormed(), file_data: data.includes(",") ? data : "" });
 }
 
 // A photo is drawn anew at a size that a model can use, which also drops the place where it was taken.

@@ -1,42 +1,53 @@
 // The open conversation, and what each of its controls does.
 
 import { call, readSession, sessionPath } from "./api.js";
-import { partsOf, pictureOf } from "./content.js";
-import { ask, button, byId, element } from "./dom.js";
+import { contentOf, documentOf, isEmpty, joined, NOTHING, partsOf, pictureOf } from "./content.js";
+import { ask, byId, count } from "./dom.js";
 import { drawLog, followEnd } from "./log.js";
-import { editorView, growingView, messageView, pictureView } from "./messages.js";
-import { modelFields, showModel } from "./models.js";
+import { attachedViews, editorView, growingView, messageView } from "./messages.js";
+import { modelFields, showModel, takesPictures } from "./models.js";
 import { guarded, notify } from "./notice.js";
-import { linkTo, list, markCurrent } from "./sidebar.js";
-import { freeName, holds, storedAfter, Turn } from "./turns.js";
-import { addToDraft, forgetUnsent, giveBack, moveUnsent, setOnItsWay, setUnsent, unsent } from "./unsent.js";
+import { eraseUnnamed, readAhead } from "./reading.js";
+import { editSettings } from "./settings.js";
+import { linkTo, list, listUnsaved, markCurrent, nameViews } from "./sidebar.js";
+import { freeName, holds, storedAfter, titleOf, Turn } from "./turns.js";
+import { forgetUnsent, giveBack, moveUnsent, setOnItsWay, setUnsent, unsent } from "./unsent.js";
 
 const CARRY_OVER = "Continue in a new conversation";
-const NO_DRAFT = { text: "", pictures: [] };
+const CHANGED_ELSEWHERE = "This conversation was changed elsewhere, and is now up to date.";
 const blank = () => ({ id: null, name: null, messages: [], revision: 0 });
 
 let current = blank();
 const turns = new Map(); // Those under way, by the conversation's id, or by the conversation itself until it has one.
+const forks = new Map(); // By the conversation's id: the number of a reply, and the words at which its prompt diverged.
 const keyOf = (session) => session.id ?? session;
 const turnHere = () => turns.get(keyOf(current));
 
 // Drawing
 
-function draw() {
+export function draw() {
   const { draft } = unsent(current.id);
-  byId("title").textContent = current.name ?? "New conversation";
+  byId("title").replaceChildren(...nameViews(current.name ?? "New conversation"));
   byId("actions").hidden = !current.id || Boolean(turnHere());
   byId("pin").textContent = current.pinned ? "Unpin" : "Pin";
   [byId("send").ariaDisabled, byId("stop").hidden] = [Boolean(turnHere()), !turnHere()];
   if (byId("draft").value !== draft.text) byId("draft").value = draft.text;
-  byId("attached").replaceChildren(...draft.pictures.map(attachedView));
-  markCurrent(current.id);
+  byId("attached").replaceChildren(...attachedViews(draft, changeAttached));
+  readAhead(current, turnHere() ? [] : draft.documents);
+  markCurrent(current);
   drawMessages();
 }
 
-function attachedView(url, at) {
-  const remove = () => (changeDraft({ pictures: unsent(current.id).draft.pictures.toSpliced(at, 1) }), draw());
-  return element("span", {}, pictureView(url), Object.assign(button("×", remove), { ariaLabel: "Remove the picture" }));
+function changeAttached(left) {
+  const hadDocuments = unsent(current.id).draft.documents.length;
+  changeDraft(left);
+  draw();
+  if (!current.id && hadDocuments && left.documents?.length === 0) eraseUnnamed();
+}
+
+function drawUnsaved() {
+  const first = [...turns.values()].filter(({ session }) => !session.id);
+  listUnsaved(first.map(({ session, sent }) => ({ session, name: titleOf(sent).slice(0, 80) || "Conversation" })).reverse());
 }
 
 function drawMessages() {
@@ -46,10 +57,11 @@ function drawMessages() {
   const items = messages.map((message, index) => {
     const isLast = index === messages.length - 1;
     message.identity ??= JSON.stringify([current.id, index, message]);
-    return { identity: message.identity + isLast, make: () => messageView(message, actionsOf(messages, index), index === firstReply) };
+    const fork = forks.get(current.id)?.index === index ? forks.get(current.id).fork : null;
+    return { identity: message.identity + isLast, make: () => messageView(message, actionsOf(messages, index), index === firstReply, fork) };
   });
   if (turn) items.push({ identity: turn, make: growingView, update: (view) => view.update(turn) });
-  else if (edit) items[Math.min(edit.index, items.length)] = { identity: `editor ${current.id}`, make: () => editorView(edit.text, editing) };
+  else if (edit) items[Math.min(edit.index, items.length)] = { identity: `editor ${current.id}`, make: () => editorView(edited, editing) };
   byId("messages").ariaBusy = Boolean(turn);
   byId("messages").classList.toggle("locked", Boolean(turn || edit));
   drawLog(items);
@@ -64,7 +76,7 @@ function actionsOf(messages, index) {
   return {
     ...(isLast && message.finish_reason === "length" && { [CARRY_OVER]: guarded(() => sendInFork(again, { carries: true })) }),
     ...(isLast && { Regenerate: guarded(() => send(again)) }),
-    Branch: guarded(async () => enter(await fork({ keep: index + 1 }))),
+    Branch: guarded(() => fork({ keep: index + 1 }).then((forked) => forked && enter(forked))),
   };
 }
 
@@ -127,21 +139,42 @@ function take(before, stored) {
 
 export const changeDraft = (changes) => setUnsent(current.id, { draft: { ...unsent(current.id).draft, ...changes } });
 
-export async function attach(files) {
-  const [{ id }, pictures] = [current, await Promise.all([...files].map(pictureOf))];
-  addToDraft(id, { text: "", pictures });
-  draw();
+let attaching = Promise.resolve();
+
+// They keep the order in which they were given, however long each takes. One that is refused holds up no other.
+export function attach(files) {
+  const { id } = current;
+  async function addAll() {
+    const refusals = [];
+    for (const file of files) {
+      try {
+        const isPicture = /^image\/(?!svg)/.test(file.type);
+        if (isPicture && !takesPictures()) throw new Error(`This model cannot see pictures, such as “${file.name}”.`);
+        const part = isPicture ? { pictures: [await pictureOf(file)] } : { documents: [await documentOf(file)] };
+        setUnsent(id, { draft: joined(unsent(id).draft, { ...NOTHING, ...part }) });
+      } catch (error) {
+        refusals.push(error);
+      }
+    }
+    draw();
+    if (refusals.length) throw Object.assign(refusals[0], { message: refusals.map(({ message }) => message).join(" ") });
+  }
+  const added = attaching.then(addAll);
+  attaching = added.catch(() => null);
+  return added;
 }
 
-const isEmpty = ({ text, pictures }) => !text.trim() && !pictures.length;
+export const changeSettings = () => editSettings(current).then(draw);
+
 const drafted = () => ({ ...unsent(current.id).draft, index: current.messages.length, from: "draft" });
 const edited = () => ({ ...unsent(current.id).edit, from: "edit" });
 
 function takeOut({ from }) {
-  if (from) setUnsent(current.id, from === "draft" ? { draft: NO_DRAFT } : { edit: null });
+  if (from) setUnsent(current.id, from === "draft" ? { draft: NOTHING } : { edit: null });
 }
 
 export async function sendDraft() {
+  await attaching;
   const message = drafted();
   if (turnHere() || isEmpty(message)) return;
   takeOut(message);
@@ -149,40 +182,64 @@ export async function sendDraft() {
 }
 
 async function send(message) {
-  const before = current;
+  const [before, { settings }] = [current, unsent(current.id)];
   const turn = new Turn(before, message, () => {
     if (turn.isInDoubt) notify("The connection was lost. This page goes on when the server is back.");
     if (turnHere() === turn) drawMessages();
   });
   turns.set(keyOf(before), turn);
+  forks.delete(before.id);
+  const running = turn.run();
   followEnd();
+  drawUnsaved();
   draw();
   byId("draft").focus();
-  const after = await turn.run();
+  const after = await running;
   turns.delete(keyOf(before));
+  if (after && !turn.isUnsaved) {
+    if (turn.fork && (turn.fork.cost || message.from === "edit")) forks.set(after.id, { index: after.messages.length - 1, fork: turn.fork });
+    if (before.id && unsent(before.id).settings === settings) setUnsent(before.id, { settings: {} });
+  }
   take(before, after);
-  list().catch(() => null);
+  list().catch(() => null).finally(drawUnsaved);
   if (turn.movedTo && after?.id !== before.id) notify(`“${turn.sent.name}” was changed elsewhere meanwhile, so this turn is kept in “${turn.movedTo}”.`);
   if (turn.warning) notify(`Not all state was saved: ${turn.warning}`);
   if (before.id && after === null) openInsteadOf(before.id);
-  else if (turn.isInDoubt) notify();
+  else if (turn.isInDoubt) notify(turn.isUnsaved ? "The server stopped before it could save this reply. Your message is kept, so you can send it again." : "");
   else if (turn.error) explain(turn.error, before, message);
 }
 
 function explain(error, session, message) {
   const isHere = session.id !== null && session.id === current.id;
-  if (isHere && error.code === "context_length_exceeded") {
+  if (!session.id && error.code === "context_length_exceeded") {
+    notify(`This message is too long for the model, so ${message.documents.length || message.pictures.length ? "remove something that is attached" : "shorten it"}. ${error.message}`);
+  } else if (isHere && error.code === "context_length_exceeded") {
     const typed = { draft: drafted, edit: edited }[message.from] ?? (() => message);
     notify("This conversation is full. Its latest turns can come along to a new one.", CARRY_OVER, () => sendInFork(typed(), { carries: true }));
   } else if (isHere && error.code === "session_conflict") {
-    notify("This conversation was changed elsewhere, and is now up to date. Your text is kept, so you can send it again.");
+    notify(`${CHANGED_ELSEWHERE} Your text is kept, so you can send it again.`);
   } else throw error;
 }
 
+// Resolves to null if what is on the screen is out of date.
 async function fork(settings) {
-  const name = await freeName(current.name.replace(/ \(\d+\)$/, ""));
-  return readSession(await call("POST", sessionPath(current, "/fork"), { name, model: modelFields().model, ...settings }));
+  const before = current;
+  const name = await freeName(before.name.replace(/ \(\d+\)$/, ""));
+  const request = { name, revision: before.revision, model: modelFields().model, system: unsent(before.id).settings.system, ...settings };
+  try {
+    const forked = await readSession(await call("POST", sessionPath(before, "/fork"), request));
+    setUnsent(forked.id, { settings: unsent(before.id).settings });
+    return forked;
+  } catch (error) {
+    const now = error.code === "session_conflict" && (await readSession(before));
+    if (!now || now.revision === before.revision) throw error;
+    take(before, now);
+    notify(`${CHANGED_ELSEWHERE} No branch was made, and anything that you typed is kept.`);
+    return null;
+  }
 }
+
+const turnsIn = (messages) => messages.filter(({ role }) => role === "user").length;
 
 async function sendInFork(message, { carries = false } = {}) {
   if (isEmpty(message)) return;
@@ -190,10 +247,12 @@ async function sendInFork(message, { carries = false } = {}) {
   const keep = Math.min(message.index, before.messages.length);
   const main = document.querySelector("main");
   main.inert = true; // What is typed meanwhile would not be sent.
-  const forked = await fork({ keep, room_for: carries ? message.text : null }).finally(() => (main.inert = false));
-  if (keyOf(current) !== keyOf(before)) return;
+  const forked = await fork({ keep, room_for: carries ? contentOf(message) : null }).finally(() => (main.inert = false));
+  if (!forked || keyOf(current) !== keyOf(before)) return;
   takeOut(message);
   enter({ ...forked, offered_as: modelFields().model }).catch(() => null);
+  const [came, all] = [forked.messages, before.messages.slice(0, keep)].map(turnsIn);
+  if (carries) notify(`${count(came)} of ${count(all)} earlier ${all === 1 ? "turn" : "turns"} came along. “${before.name}” stays as it was.`);
   await send({ ...message, index: forked.messages.length });
 }
 
@@ -208,7 +267,7 @@ function beginEdit(edit) {
 }
 
 const editing = {
-  change: (text) => setUnsent(current.id, { edit: { ...unsent(current.id).edit, text } }),
+  change: (changes) => setUnsent(current.id, { edit: { ...unsent(current.id).edit, ...changes } }),
   isUnchanged: () => edited().text === partsOf(current.messages[edited().index]?.content).text,
   branch: guarded(() => sendInFork(edited())),
   replace: guarded(async () => {

@@ -1,6 +1,6 @@
 // The scrolling list of messages. It follows a reply only while the reader stays at its end.
 
-import { byId } from "./dom.js";
+import { byId, element } from "./dom.js";
 
 const log = byId("messages");
 let isFollowing = true;
@@ -8,6 +8,27 @@ let lastTop = 0;
 
 export function followEnd() {
   [isFollowing, lastTop] = [true, 0];
+}
+
+// Bring a word of a message into view, even if it is folded away. Markdown may have split it, so that it is not found.
+export function reveal(index, word) {
+  const article = log.children[index];
+  if (!article) return;
+  const texts = document.createTreeWalker(article, NodeFilter.SHOW_TEXT);
+  const pattern = new RegExp(word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "g");
+  const places = [];
+  while (texts.nextNode()) for (const { index: at } of texts.currentNode.data.matchAll(pattern)) places.push([texts.currentNode, at]);
+  const [node, at] = places.find(([text, at]) => !/[\p{L}\p{N}]/u.test(text.data[at - 1] ?? "")) ?? places[0] ?? [];
+  const mark = element("mark");
+  if (node) {
+    const range = new Range();
+    range.setStart(node, at);
+    range.setEnd(node, at + word.length);
+    range.surroundContents(mark);
+    mark.closest("details")?.setAttribute("open", "");
+  }
+  isFollowing = false;
+  (node ? mark : article).scrollIntoView({ block: "center", inline: "center" });
 }
 
 // Each item is { identity, make, update? }. A view whose identity is unchanged stays, with its focus and its folds.

@@ -9,6 +9,8 @@ let models = [];
 
 const chosen = () => models.find(({ id }) => id === byId("model").value) ?? models[0];
 
+export const takesPictures = () => Boolean(chosen()?.takes_pictures);
+
 // The fields that a request for the chosen model has.
 export const modelFields = () => ({ model: chosen()?.id, ...USUAL_SAMPLING, ...chosen()?.sampling_defaults });
 
@@ -23,7 +25,7 @@ export async function listModels() {
 export function showModel(name) {
   const wanted = [name, sessionStorage.getItem(LAST_CHOICE)].find((each) => models.some(({ id }) => id === each));
   byId("model").value = wanted ?? models[0]?.id;
-  byId("attach").hidden = !chosen()?.takes_pictures;
+  byId("attach").ariaLabel = byId("attach").title = takesPictures() ? "Attach a document or a picture" : "Attach a document";
 }
 
 export function chooseModel() {

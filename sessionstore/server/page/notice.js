@@ -1,7 +1,7 @@
 // Tell the person what went wrong, and what they can do about it.
 
 import { button, byId } from "./dom.js";
-import { key, signIn } from "./identity.js";
+import { key, signIn, wasRefused } from "./identity.js";
 
 export function notify(text = "", label = "", action = null) {
   byId("notice").replaceChildren(text, ...(action ? [button(label, guarded(action))] : []));
@@ -9,7 +9,8 @@ export function notify(text = "", label = "", action = null) {
 
 export function report(error) {
   if (error.code !== "invalid_api_key") return notify(error.message);
-  if (key) return signIn(null);
+  if (key) return signIn(null, { isRefused: true });
+  if (wasRefused) byId("sign-in-error").textContent = "Your key is no longer valid. Sign in with your new one, and what you typed will still be there.";
   [byId("app").hidden, byId("sign-in").hidden] = [true, false];
   byId("key").focus();
 }

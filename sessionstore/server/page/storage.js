@@ -9,8 +9,11 @@ const PARTS = {
   common: "Openings that several conversations share",
   former_branches: "Earlier versions of edited conversations",
   responses: "Responses that other apps have stored",
+  unanswered: "First messages and documents that got no reply",
   anonymous: "Prompts of other apps",
 };
+
+const ERASABLE = { unanswered: "what got no reply", anonymous: "the prompts of other apps" };
 
 function bar(label, bytes, most, note = size(bytes)) {
   const meter = element("progress", { value: bytes, max: Math.max(most, 1) });
@@ -25,6 +28,7 @@ function total({ bytes, quota, store_limit: storeLimit }) {
 export async function showStorage() {
   const usage = await call("GET", "v1/storage");
   const eraseAnonymous = () => call("DELETE", "v1/storage/anonymous").then(showStorage).catch(report);
+  const erasable = usage.parts.map(({ kind }) => ERASABLE[kind]).filter(Boolean);
   const explanation =
     "Saved state lets a conversation resume at once. When there is no more room, the state that was used longest ago goes. " +
     `Your messages always stay, and take another ${size(usage.transcript_bytes)}.`;
@@ -33,7 +37,7 @@ export async function showStorage() {
     element("p", { className: "quiet" }, explanation),
     usage.parts.length && element("h3", {}, "It consists of"),
     ...usage.parts.map(({ kind, name, bytes }) => bar(name ?? PARTS[kind], bytes, usage.bytes)),
-    usage.anonymous_bytes && button("Erase the prompts of other apps", eraseAnonymous),
+    usage.anonymous_bytes && button(`Erase ${erasable.join(" and ")}`, eraseAnonymous),
   ];
   byId("storage-body").replaceChildren(...views.filter(Boolean));
   if (!byId("storage").open) byId("storage").showModal();

@@ -2,7 +2,8 @@
 
 import { call, pause, readSession, RETRY_MS, sessionPath, stream } from "./api.js";
 import { contentOf, partsOf } from "./content.js";
-import { modelFields } from "./models.js";
+import { stopReading } from "./reading.js";
+import { requestFields, systemMessages } from "./settings.js";
 import { giveBack, setOnItsWay } from "./unsent.js";
 
 const NAME_LENGTH = 40;
@@ -18,8 +19,11 @@ export async function freeName(text) {
   }
 }
 
-export function holds(session, { revision, index, text }) {
-  const message = session?.messages[index];
+export const titleOf = ({ text, documents }) => text.trim() || documents[0]?.name || "";
+
+// The turn may have added or removed the system prompt.
+export function holds(session, { revision, index, systems, text }) {
+  const message = session?.messages[index - systems + systemMessages(session)];
   return message?.role === "user" && session.revision !== revision && partsOf(message.content).text === text;
 }
 
@@ -46,15 +50,19 @@ export class Turn {
   movedTo = null; // The name under which it was saved, if the conversation was changed elsewhere meanwhile.
   error = null;
   isInDoubt = false;
-  #model = modelFields();
+  isUnsaved = false;
+  fork = null; // The words at which it left the saved conversation. They are shown, and never stored.
+  thinksSince = null;
+  #fields;
   #wasAccepted = false;
   #isRendering = false;
   #hasEnded = false;
 
-  // `message` is { index, text, pictures, from }, and takes the place of the session's messages from that index on.
+  // `message` is { index, text, pictures, documents, from }, and takes the place of the session's messages from that index on.
   constructor(session, message, onChange) {
     Object.assign(this, { session, onChange });
-    this.sent = { ...message, id: session.id, name: session.name, revision: session.revision };
+    this.#fields = requestFields(session);
+    this.sent = { ...message, id: session.id, name: session.name, revision: session.revision, systems: systemMessages(session) };
     this.history = [...session.messages.slice(0, message.index), { role: "user", content: contentOf(message) }];
   }
 
@@ -62,6 +70,7 @@ export class Turn {
   async run() {
     const { sent } = this;
     setOnItsWay(sent, true);
+    await stopReading();
     await this.#ask().catch((error) => (this.error = error));
     this.#hasEnded = true;
     this.isInDoubt = this.#wasAccepted && ["lost", "shutting_down"].includes(this.error?.code);
@@ -69,7 +78,8 @@ export class Turn {
     const after = await (this.isInDoubt || !sent.name ? storedAfter(sent, { stops: true }) : readSession(this.movedTo ? { name: this.movedTo } : sent)).catch(() => undefined);
     const hasReply = !this.error && (this.content || this.reasoning_content);
     setOnItsWay(sent, false);
-    if (!hasReply && (this.error?.code === "session_conflict" || !holds(after, sent))) giveBack(sent);
+    this.isUnsaved = !hasReply && (this.error?.code === "session_conflict" || !holds(after, sent));
+    if (this.isUnsaved) giveBack(sent);
     return after;
   }
 
@@ -79,9 +89,9 @@ export class Turn {
 
   async #ask() {
     const { id, revision } = this.session;
-    if (!id) this.sent.name = await freeName(this.sent.text);
+    if (!id) this.sent.name = await freeName(titleOf(this.sent));
     setOnItsWay(this.sent, true);
-    const request = { content: contentOf(this.sent), keep: this.sent.index, revision, ...this.#model };
+    const request = { content: contentOf(this.sent), keep: this.sent.index, revision, ...this.#fields };
     try {
       for await (const chunk of stream(sessionPath({ id, name: this.sent.name }, "/messages"), request)) this.#take(chunk);
     } catch (error) {
@@ -98,6 +108,8 @@ export class Turn {
     this.reasoning_content += delta.reasoning_content ?? "";
     this.progress = progress ?? this.progress;
     this.warning = cache?.warning;
+    this.fork = cache?.fork;
+    if (delta.reasoning_content) this.thinksSince ??= Date.now();
     if (delta.content && !this.#isRendering) this.#render();
     else if (!delta.content) this.onChange();
   }

@@ -1,18 +1,26 @@
 // What was typed in each conversation and is not on the server yet. It outlasts a reload, but not a sign-out.
 //
-// draft: { text, pictures }, in the message box
-// edit:  { index, text, pictures }, in the editor
-// sent:  { id, name, revision, index, text, pictures, from }, on its way; `from` is "draft", "edit" or null
+// draft:    { text, pictures, documents }, in the message box
+// edit:     the same with its `index`, in the editor
+// settings: { system, thinking }, as far as they were changed
+// sent:     a message with { id, name, revision, index, from }, on its way; `from` is "draft", "edit" or null
 
-import { isLeaving } from "./identity.js";
+import { joined, NOTHING } from "./content.js";
+import { isLeaving, UNSENT } from "./identity.js";
 
-const ITEM = "sessionstore-unsent";
-const all = JSON.parse(sessionStorage.getItem(ITEM)) ?? { typed: {}, sent: [] };
+const nobodys = () => ({ user: null, typed: {}, sent: [] });
+let all = JSON.parse(sessionStorage.getItem(UNSENT)) ?? nobodys();
 
-export const sentBeforeLoad = [...all.sent];
+// Nothing is shown before this is called. Returns the messages that were on their way when the page was loaded.
+export function claimUnsent(user) {
+  if (![user, "default"].includes(all.user)) all = nobodys();
+  all.user = user;
+  write();
+  return [...all.sent];
+}
 
 // A new conversation has the id null.
-export const unsent = (id) => ({ draft: { text: "", pictures: [] }, edit: null, ...all.typed[id] });
+export const unsent = (id) => ({ draft: NOTHING, edit: null, settings: {}, ...all.typed[id] });
 
 export function setUnsent(id, changes) {
   all.typed[id] = { ...all.typed[id], ...changes };
@@ -24,15 +32,14 @@ export function forgetUnsent(id) {
   write();
 }
 
-export function addToDraft(id, { text, pictures }) {
-  const { draft } = unsent(id);
-  setUnsent(id, { draft: { text: [text, draft.text].filter(Boolean).join("\n\n"), pictures: [...pictures, ...draft.pictures] } });
-}
+const putBack = (id, message) => setUnsent(id, { draft: joined(message, unsent(id).draft) });
 
+// The next new conversation begins with the settings of the last.
 export function moveUnsent(id, toId) {
-  const { draft, edit } = unsent(id);
-  for (const typed of [draft, edit].filter(Boolean)) addToDraft(toId, typed);
+  const { draft, edit, settings } = unsent(id);
+  for (const typed of [draft, edit].filter(Boolean)) putBack(toId, typed);
   forgetUnsent(id);
+  if (id === null) setUnsent(id, { settings });
 }
 
 export function setOnItsWay(sent, isOnItsWay) {
@@ -40,17 +47,17 @@ export function setOnItsWay(sent, isOnItsWay) {
   write();
 }
 
-export function giveBack({ id, from, index, text, pictures }) {
-  if (from === "draft") addToDraft(id, { text, pictures });
-  if (from === "edit") setUnsent(id, { edit: { index, text, pictures } });
+export function giveBack({ id, from, index, text, pictures, documents }) {
+  if (from === "draft") putBack(id, { text, pictures, documents });
+  if (from === "edit") setUnsent(id, { edit: { index, text, pictures, documents } });
 }
 
 function write() {
   if (isLeaving) return;
   try {
-    sessionStorage.setItem(ITEM, JSON.stringify(all));
+    sessionStorage.setItem(UNSENT, JSON.stringify(all));
   } catch {
-    // The browser allows a few megabytes, and the words matter more than the pictures.
-    sessionStorage.setItem(ITEM, JSON.stringify(all, (name, value) => (name === "pictures" ? [] : value)));
+    // The browser allows a few megabytes, and what was typed matters more than what can be attached again.
+    sessionStorage.setItem(UNSENT, JSON.stringify(all, (name, value) => (["pictures", "documents"].includes(name) ? [] : value)));
   }
 }

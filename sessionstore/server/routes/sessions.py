@@ -17,8 +17,9 @@ from sessionstore.common.units import parse_count
 from sessionstore.conversation import thinking
 from sessionstore.conversation.history import stored_session
 from sessionstore.conversation.messages import Message, Text, ToolResult
-from sessionstore.errors import Unsupported
-from sessionstore.runtime import forking, requests
+from sessionstore.errors import StaleSession, Unsupported
+from sessionstore.runtime import forking, requests, turn
+from sessionstore.runtime.backend import Backend
 from sessionstore.runtime.requests import SessionOptions
 from sessionstore.server import markdown
 from sessionstore.server.bodies import MAX_MESSAGES, Body, Count, Json, checked
@@ -64,6 +65,8 @@ class NewMessage(openai.Options):
     system: str | None = None
     keep: Count | None = None
     revision: Count | None = None
+    unsent: bool = False
+    """Only compute its state, while nobody else is waiting."""
 
 
 class Change(Body):
@@ -74,10 +77,12 @@ class Change(Body):
 class Fork(Body):
     name: str
     keep: Count | None = None
-    room_for: str | None = None
+    revision: Count | None = None
+    room_for: str | list[dict[str, Any]] | None = None
     """The next message. With it, the fork has only as many of the latest turns as leave half of the context free."""
     model: str | None = None
     """Whose context that is. By default it is the session's own."""
+    system: str | None = None
 
 
 class Markdown(Body):
@@ -106,7 +111,8 @@ def _summary(session: SessionSummary) -> dict[str, Any]:
 
 
 def _whole(session: Session, *, html: bool = False) -> dict[str, Any]:
-    return _summary(session) | {"messages": [_shown(message, html=html) for message in session.messages]}
+    messages = [_shown(message, html=html) for message in session.messages]
+    return _summary(session) | {"thinking": session.metadata.get("thinking"), "messages": messages}
 
 
 def _shown(message: dict[str, Any], *, html: bool) -> dict[str, Any]:
@@ -201,7 +207,11 @@ async def continue_session(
         stored = await asyncio.to_thread(stored_session, store, user, name)
     services = services.on_session(stored, new.model)
     system = new.system if stored or new.system is not None else services.model.offer.system or None
-    session = SessionOptions(name, system, new.keep, new.revision, new.continue_as, keeps_report=True)
+    session = SessionOptions(
+        name, system, new.keep, new.revision, new.continue_as, keeps_report=True, is_unsent=new.unsent
+    )
+    if new.unsent:
+        new = new.model_copy(update={"max_completion_tokens": 0})
     return services.answer(http, *openai.read(services, user, new, body, messages=messages, session=session))
 
 
@@ -234,19 +244,24 @@ async def fork_session(
     http: Request, services: Served, store: Kept, user: User, name: Name, body: Json
 ) -> dict[str, Any]:
     fork = checked(body, Fork)
+    source = await asyncio.to_thread(store.session, name, user=user)
+    if fork.revision not in (None, source.revision):
+        raise StaleSession(f"session {name!r} has changed since revision {fork.revision}; read it again")
     if fork.room_for is None:
-        return await asyncio.to_thread(lambda: _whole(forking.fork(store, user, name, fork.name, fork.keep)))
-    services = services.on_session(await asyncio.to_thread(store.session, name, user=user), fork.model)
+        return await asyncio.to_thread(lambda: _whole(forking.fork(store, source, fork.name, fork.keep)))
+    services = services.on_session(source, fork.model)
     asked = requests.Request(
         sampling=services.sampling(),
         user=user,
-        messages=[Message.of("user", fork.room_for)],
-        session=SessionOptions(name, keep=fork.keep),
+        messages=[Message.from_json({"role": "user", "content": fork.room_for})],
+        session=SessionOptions(name, fork.system, fork.keep),
         policy=services.policy,
     )
-    return await services.ask(
-        http, user, lambda backend: _whole(forking.fork_with_room(backend, store, asked, fork.name))
-    )
+
+    def carry_over(backend: Backend) -> dict[str, Any]:
+        return _whole(forking.fork_with_room(backend, store, source, turn.with_documents(asked), fork.name))
+
+    return await services.ask(http, user, carry_over)
 
 
 @router.delete("/sessions/{session}")

@@ -28,11 +28,11 @@ def storage(store: Kept, user: User) -> dict[str, Any]:
         "transcript_limit": stats.limits.max_user_transcript_bytes,
         "quota": stats.limits.quota_of(user),
         "store_limit": stats.limits.max_bytes,
-        "parts": _parts(store, user, total, anonymous),
+        "parts": _parts(store, user, total, anonymous, sum(part.unanswered_bytes for part in own)),
     }
 
 
-def _parts(store: Store, user: str, total: int, anonymous: int) -> list[dict[str, Any]]:
+def _parts(store: Store, user: str, total: int, anonymous: int, unanswered: int) -> list[dict[str, Any]]:
     """They add up to the total, since each row counts once, however many sessions hold it."""
     # For each segment: up to which position its children need it, and for which sessions.
     needs: dict[int | None, list[tuple[int, set[str]]]] = defaultdict(list)
@@ -54,7 +54,7 @@ def _parts(store: Store, user: str, total: int, anonymous: int) -> list[dict[str
     largest = dict(alone.most_common(_MOST_NAMED))
     kinds["other_sessions"] = alone.total() - sum(largest.values())
     kinds["former_branches"] = total - anonymous - kinds.total() - sum(largest.values())
-    kinds["anonymous"] = anonymous
+    kinds["unanswered"], kinds["anonymous"] = unanswered, anonymous - unanswered
     parts = [{"kind": "session", "name": name, "bytes": size} for name, size in largest.items() if size]
     return parts + [{"kind": kind, "bytes": size} for kind, size in kinds.items() if size > 0]
 

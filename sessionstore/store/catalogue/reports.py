@@ -23,12 +23,16 @@ def usage(db: Db) -> tuple[Usage, ...]:
            OR EXISTS (SELECT 1 FROM former_branches WHERE segment = c.id)
            OR EXISTS (SELECT 1 FROM segments WHERE parent = c.id AND +id NOT IN candidates)
         UNION SELECT parent FROM segments JOIN named USING (id)
+    ), unanswered(id) AS (
+        SELECT segment FROM entries WHERE awaits IS NOT NULL
+        UNION SELECT parent FROM segments JOIN unanswered USING (id) WHERE parent
     ), anonymous AS (
-        SELECT owner, geometry, sum(length) AS tokens, sum({SIZE_WITH_CHECKPOINTS}) AS bytes
+        SELECT owner, geometry, sum(length) AS tokens, sum({SIZE_WITH_CHECKPOINTS}) AS bytes,
+               sum(iif(id IN unanswered, {SIZE_WITH_CHECKPOINTS}, 0)) AS unanswered_bytes
         FROM candidates CROSS JOIN segments s USING (id) WHERE id NOT IN named GROUP BY owner, geometry
     )
     SELECT nullif(u.owner, ''), label, fingerprint, segments, u.tokens, u.bytes,
-           coalesce(a.tokens, 0), coalesce(a.bytes, 0), checkpoints, checkpoint_bytes
+           coalesce(a.tokens, 0), coalesce(a.bytes, 0), checkpoints, checkpoint_bytes, coalesce(a.unanswered_bytes, 0)
     FROM usage u JOIN geometries g ON g.id = u.geometry LEFT JOIN anonymous a USING (owner, geometry)
     ORDER BY u.owner, label"""
     return tuple(Usage(*row) for row in db.execute(sql))

@@ -226,6 +226,10 @@ def update(
     return row.revision + 1
 
 
+def set_dates(db: Db, session: int, created_at: float, used_at: float) -> None:
+    db.execute("UPDATE sessions SET created_at = ?, used_at = ? WHERE id = ?", (created_at, used_at, session))
+
+
 def read_ids(db: Db, session: int) -> bytes:
     sql = "SELECT tokens FROM session_tokens WHERE session = ? ORDER BY start"
     return b"".join(part for (part,) in db.execute(sql, (session,)))

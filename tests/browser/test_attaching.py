@@ -1,0 +1,93 @@
+"""Documents and pictures on the page."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.steps import box, button, press, send, transcript, visit
+from tests.support.pdfs import PICTURE, pdf, words
+from tests.support.server import wait_until
+
+DIGITS = "3141592653"
+
+
+def attach(page, *files):
+    page.locator("#files").set_input_files(
+        [{"name": name, "mimeType": kind, "buffer": data} for name, kind, data in files]
+    )
+
+
+def text_file(name, text):
+    return name, "text/plain", text.encode()
+
+
+def test_a_document_is_read_while_the_question_is_typed(page, server, store):
+    visit(page, server.url)
+    attach(page, text_file("long.txt", DIGITS * 9000))
+    expect(page.locator("#reading")).to_contain_text("Reading:")
+    wait_until(lambda: store.stats().tokens)
+    press(page, "Remove long.txt")
+    expect(page.locator("#reading")).to_be_hidden()
+    server.wait_until_idle()
+    wait_until(lambda: not store.stats().tokens)
+
+    attach(page, text_file("b.txt", DIGITS * 50), ("scan.pdf", "application/pdf", pdf(PICTURE)))
+    expect(page.locator("#notice")).to_contain_text("scan.pdf has no text")
+    attach(page, ("a.pdf", "application/pdf", pdf(words("The zeppelin stays outside."))))
+    expect(page.locator("#attached bdi")).to_have_text(["b.txt", "a.pdf"])
+    expect(page.locator("#reading")).to_contain_text("Ready")
+    press(page, "Storage")
+    expect(page.get_by_role("dialog")).to_contain_text("got no reply")
+    expect(page.get_by_role("dialog")).not_to_contain_text("other apps")
+    press(page, "Close")
+    send(page, "What is it?")
+    cache = store.session("What is it?").messages[-1]["cache"]
+    assert cache["cached_tokens"] > 500 and cache["computed_tokens"] < 40
+    page.get_by_label("Search").fill("zeppelin")
+    page.get_by_role("link", name="zeppelin").click()
+    expect(page.locator("article mark")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("flags", [["--context", 1024]])
+def test_carrying_over_counts_what_is_attached(page, server, store):
+    transcript(store, "full", *[DIGITS * 10, "Yes"] * 5)
+    visit(page, f"{server.url}/#full")
+    attach(page, text_file("a.txt", DIGITS * 40), text_file("b.txt", DIGITS * 40))
+    expect(page.locator("#reading")).to_contain_text("too long")
+    box(page).fill("And these?")
+    for notice in ("remove a document", "of 5 earlier turns came along"):
+        press(page, "Send")
+        press(page, "Continue in a new conversation")
+        expect(page.locator("#notice")).to_contain_text(notice)
+        if "remove" in notice:
+            press(page, "Remove b.txt")
+    expect(button(page, "Regenerate")).to_be_visible()
+    assert [each.name for each in store.sessions()] == ["full (2)", "full"]
+
+
+def test_pictures_keep_their_order_and_the_editor_shows_them(page, server, store):
+    def as_if_it_sees(route):
+        listed = route.fetch().json()
+        route.fulfill(json=listed | {"data": [each | {"takes_pictures": True} for each in listed["data"]]})
+
+    def widths(where):
+        expect(page.locator(f"{where} img")).to_have_count(2)
+        return page.locator(f"{where} img").evaluate_all(
+            "(all) => Promise.all(all.map((one) => one.decode().then(() => one.naturalWidth)))"
+        )
+
+    page.route("**/v1/models", as_if_it_sees)
+    visit(page, server.url)
+    for width in (30, 20):
+        attach(
+            page, ("a.png", "image/png", page.screenshot(clip={"x": 0, "y": 0, "width": width, "height": 9}))
+        )
+    assert widths("#attached") == [30, 20]
+    urls = page.locator("#attached img").evaluate_all("(all) => all.map((one) => one.src)")
+    transcript(
+        store, "s", {"content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]}, "Yes"
+    )
+    page.goto(f"{server.url}/#s")
+    press(page, "Edit")
+    assert widths(".editor") == [30, 20]
+    page.locator(".editor").get_by_role("button", name="Remove the picture").first.click()
+    expect(page.locator(".editor img")).to_have_attribute("src", urls[1])
