@@ -46,9 +46,9 @@ def run(results, work):
         rows.append([backend, first, again, f"{first / again:.0f}×"])
     results.table(
         "A document that is read once",
-        f"{label_of(LARGER)} at 16 bits, with a document of {TOKENS:,} tokens. The time is that of a whole request for one "
-        "token. The second question opens a new conversation, as soon as the server listens after a kill, and with the "
-        "store's files dropped from the page cache.",
+        f"{label_of(LARGER)} at 16 bits, with a document of {TOKENS:,} tokens. The time is that of a whole "
+        "request for one token. The second question opens a new conversation, as soon as the server listens after a "
+        "kill, and with the store's files dropped from the page cache.",
         ["back end", "the first time", "after a restart", "gain"],
         rows,
     )

@@ -21,8 +21,8 @@ from sessionstore.engine.kernels.workers import aligned
 from sessionstore.engine.sources.checkpoint import PACKED_TYPES, Checkpoint, MappedFile
 from sessionstore.errors import InvalidInput, ModelError
 from sessionstore.runtime import caches
+from sessionstore.store.blocks import byte_view
 from sessionstore.store.files import atomic, disk
-from sessionstore.store.files.rows import byte_view
 
 log = logging.getLogger(__name__)
 

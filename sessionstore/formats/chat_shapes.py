@@ -18,7 +18,8 @@ _FILES, _HIDDEN, _OTHERS = "pictures and files", "hidden messages", "parts of ot
 _CITATION = re.compile(r" ?\ue200(?!entity\ue202)[^\ue200\ue201]*\ue201|[\ue203\ue204\ue206]")
 _ENTITY = re.compile(r'\ue200entity\ue202\["[^"]*",\s*"([^"]*)"[^\ue200\ue201]*\ue201')
 _FOLD = re.compile(
-    r'<details type="(reasoning|tool_calls|code_interpreter)"(?:(?!<details).)*?</summary>((?:(?!<details).)*?)</details>\n?',
+    r'<details type="(reasoning|tool_calls|code_interpreter)"(?:(?!<details).)*?</summary>'
+    r"((?:(?!<details).)*?)</details>\n?",
     re.S,
 )
 _YEAR_5000 = 10**11

@@ -14,8 +14,9 @@ from sessionstore.common import tensorfile
 from sessionstore.errors import InvalidInput
 from sessionstore.formats.source import Chunks, Source, write_at
 from sessionstore.store import tokens
+from sessionstore.store.blocks import byte_view
 from sessionstore.store.files.layout import CHECKSUM_BYTES, CHECKSUM_TENSOR, TOKENS_TENSOR
-from sessionstore.store.files.rows import BATCH_BYTES, byte_view
+from sessionstore.store.files.rows import BATCH_BYTES
 from sessionstore.store.geometry import Geometry, Shapes, State, numpy_dtype, size_of
 from sessionstore.store.results import Message, Session
 from sessionstore.store.transcript import Transcript, has_guessed_ends, metadata_text, without_positions

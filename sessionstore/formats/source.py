@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessionstore.errors import InvalidInput
+from sessionstore.store.blocks import byte_view
 from sessionstore.store.files import disk, layout
-from sessionstore.store.files.rows import byte_view
 from sessionstore.store.geometry import Geometry, State
 from sessionstore.store.results import Message
 

@@ -79,7 +79,7 @@ def _byte_views(arrays: list[NDArray[Any]]) -> list[memoryview] | None:
         same_size = np.dtype(f"u{arrays[0].itemsize}")
         arrays = list(map(np.ndarray.view, arrays, itertools.repeat(same_size)))
     try:
-        return list(map(memoryview.cast, map(memoryview, arrays), itertools.repeat("B")))
+        return [array.data.cast("B") for array in arrays]
     except TypeError:
         return None
 

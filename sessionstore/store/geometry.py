@@ -237,7 +237,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat16", "float8_")):
         import ml_dtypes  # It is slow to import, and most commands never need it.
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
     return np.dtype(name)
 
 

@@ -64,6 +64,7 @@ from sessionstore.store.results import (
     TurnStart,
     Usage,
 )
+from sessionstore.store.save import SaveRequest
 from sessionstore.store.tokens import Tokens
 from sessionstore.store.transcript import Transcript, metadata_text
 
@@ -265,7 +266,7 @@ class Store:
         with self.folder.doing("save to"):
             return self._background.add(request)
 
-    def _save(self, request: save.SaveRequest) -> Saved:
+    def _save(self, request: SaveRequest) -> Saved:
         with self.folder.doing("save to") as folder:
             saved = save.save(folder, request)
         self.remote.note_change()
@@ -937,7 +938,7 @@ def _save_request(
     checkpoints: Mapping[int, Arrays] | None = None,
     beside: Geometry | None = None,
     dates: tuple[float, float] | None = None,
-) -> save.SaveRequest:
+) -> SaveRequest:
     ids = _request(geometry, tokens, user)
     length = token_ids.count(ids)
     stop = length if stop is None else checks.integer(stop, "stop", high=length)
@@ -956,7 +957,7 @@ def _save_request(
         )
     if beside is not None and (not isinstance(beside, Geometry) or session is not None or shared):
         raise InvalidInput("beside takes a Geometry, and goes with neither session nor shared")
-    return save.SaveRequest(
+    return SaveRequest(
         geometry,
         ids,
         rows,

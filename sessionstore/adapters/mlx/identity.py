@@ -32,7 +32,7 @@ def identity_of(model: Any, *, refresh: bool = False) -> str:
         digest = xxhash.xxh3_128()
         for name, array in weights:
             digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
-            digest.update(np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8)))
+            digest.update(np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8)).data)
         _digests[id(model)] = stamp, digest.hexdigest()
     modules = [(name, type(module).__name__, _settings_of(module)) for name, module in model.named_modules()]
     settings = xxhash.xxh3_64_hexdigest(json.dumps(modules, sort_keys=True, default=str).encode())

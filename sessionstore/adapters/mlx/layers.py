@@ -90,7 +90,7 @@ def state_of(cache: Any, stop: int, start: int) -> State:
 
 
 def checkpoint_of(cache: Any) -> State:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for number, layer in enumerate(flat(cache)):
         if type(layer) is ArraysCache:
             held = {
