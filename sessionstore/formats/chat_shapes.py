@@ -41,7 +41,7 @@ class Chat:
         if parts and role == "assistant" and self.messages and self.messages[-1].role == role:
             parts = [*self.messages.pop().parts, *parts]
         thought = "\n\n".join(part.text.strip() for part in parts if isinstance(part, Thinking))
-        text = "\n\n".join(part.text for part in parts if isinstance(part, Text))
+        text = "\n\n".join(part.text for part in parts if isinstance(part, Text) and part.text)
         attached = [part for part in parts if isinstance(part, Media | Document)]
         if parts:
             self.messages.append(

@@ -56,8 +56,9 @@ def _rewritten_tokens(history: History, render: Callable[[History], Prompt]) -> 
 
 
 def checkpoints_for(prompt: Prompt, reuse: Reuse) -> list[int]:
-    if not prompt.landmarks.before_reply:
+    """A reply that was paused resumes beyond its prompt."""
+    if prompt.landmarks.before_reply <= reuse.tokens:
         return []
     return checkpoint_positions(
-        prompt.ids, start=reuse.tokens, matched=reuse.matched, **vars(prompt.landmarks)
+        prompt.ids, start=reuse.tokens, matched=min(reuse.matched, len(prompt.ids)), **vars(prompt.landmarks)
     )

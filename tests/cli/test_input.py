@@ -72,7 +72,7 @@ def test_an_option_that_would_have_no_effect_is_refused(refused, store, tmp_path
     assert "go with --model" in refused("import", file, "--tolerance", 0.1)
     assert "no --session" in refused("chat", "--no-save", "-s", "s")
 
-    serve = ("serve", "--port", 0, "-m", "m.gguf")
+    serve = ("serve", "--port", 0, "-m", "m.gguf", "--backend", "llama.cpp")
     assert "--llama-server is empty" in refused(*serve, "--llama-server", "", "--slot-dir", tmp_path)
     assert "--llama-args" in refused(*serve, "--draft", "lookup")
     assert "threads" in refused(*serve, "--threads", 0, status=1)

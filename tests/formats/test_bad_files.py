@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.formats import export_session, import_session, inspect_file
+from sessionstore.formats.own import TRANSCRIPT_FORMAT
 from tests.support.foreign_files import SAMPLES, patched
 from tests.support.state import file_at, ids, payloads, said, save
 
@@ -34,7 +35,10 @@ BAD = {
     "tag": (patched(COLIBRI, 36, 1), "format tag"),
     "no record": (COLIBRI[:50], "no complete record"),
     "other JSON": (b'{"a": 1}', "no export"),
-    "deep JSON": (b'{"a":' + b"[" * 100_000, "JSON cannot be read"),
+    "deep JSON": (
+        b'{"format": "%b", "a":' % TRANSCRIPT_FORMAT.encode() + b"[" * 100_000,
+        "JSON cannot be read",
+    ),
 }
 
 

@@ -24,6 +24,7 @@ _LFM = {"norm_eps": 1e-5, "conv_bias": False, "conv_L_cache": 3, "block_dim": 64
 _LFM |= {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.0, "block_auto_adjust_ff_dim": False}
 CONFIGS = {
     "llama": {},
+    "qwen3": {},
     "gemma3_text": {"sliding_window": 24, "sliding_window_pattern": 2},
     "lfm2": _LFM | {"full_attn_idxs": [1]},
     "mamba": _SSM,

@@ -80,7 +80,7 @@ def test_in_a_new_process_only_the_new_tokens_enter_the_model(store, tokenizer):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_repeat_and_an_edit_resume_as_far_as_they_can(store, tokenizer, kind):
-    model, is_plain = tiny(kind), kind == "llama"
+    model, is_plain = tiny(kind), kind in ("llama", "qwen3")
     _, said = resumed(model, tokenizer, PROMPT, store, session="s", user="ada")
     assert store.session("s", user="ada").tokens == said
     assert resumed(model, tokenizer, PROMPT, store, user="ada")[0] == (69 if is_plain else 62)
@@ -100,7 +100,7 @@ def test_quantised_rows_serve_only_where_mlx_lm_would_have_them(store, tokenizer
 
 
 def test_a_cache_that_keeps_its_first_tokens_has_state_of_its_own(store, tokenizer):
-    model = tiny("llama")
+    model = tiny("qwen3")  # A model that makes its own cache, as Llama does, ignores this option.
     reused = [resumed(model, tokenizer, PROMPT, store, max_kv_size=size)[0] for size in (32, 32, 48, None)]
     assert reused == [0, 69, 0, 0]
 

@@ -37,6 +37,9 @@ def soon(event):
 
 def test_all_but_the_offered_rows_may_change_at_once(store, stalled):
     tokens, messages, metadata = ids(40), said("first"), {"mood": ["calm"]}
+    save(
+        store, ids(3), user="bob"
+    )  # The first save of a process holds up any other while it syncs its marker.
     state = {name: [rows[:20], rows[20:]] for name, rows in state_of(tokens).items()}
     saving = store.save_in_background(
         GEOMETRY, tokens, state, stop=30, session="a", messages=messages, metadata=metadata

@@ -66,7 +66,9 @@ class Child:
 def _import_the_product():
     for name in ("sessionstore", "sessionstore.engine"):
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-            if not re.search(r"\.(source|transformers)\b", module.name):  # These import Numba and torch.
+            if not re.search(
+                r"\.(source|transformers|adapters\.mlx)\b", module.name
+            ):  # Numba, torch and MLX.
                 importlib.import_module(module.name)
     gc.freeze()
 
