@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from sessionstore import Removed, Store
 from sessionstore.conversation.events import Accepted, Emit, Event
+from sessionstore.conversation.history import stored_session
 from sessionstore.errors import LoadCancelled
 from sessionstore.runtime import turn, warming
 from sessionstore.runtime.backend import Backend
@@ -141,9 +142,9 @@ class Dispatcher:
 
         A `revision` must be the session's when the request arrives, so the stopped turn does not count.
         """
-        is_running = revision is not None and self.session_lock(user, name).locked()
-        if is_running and (await asyncio.to_thread(store.session, name, user=user)).revision == revision:
-            revision = None
+        if revision is not None and self.session_lock(user, name).locked():
+            found = await asyncio.to_thread(stored_session, store, user, name)
+            revision = None if revision == (found.revision if found else 0) else revision
         async with self._stopped(user, name):
             removed = await asyncio.to_thread(store.delete, name, user=user, if_revision=revision)
         await self.forget_deleted()

@@ -151,7 +151,7 @@ def test_a_turn_that_came_meanwhile_costs_no_reply_and_is_not_erased_unseen(page
     let_reply(page)
     expect(page.locator("#notice")).to_contain_text("is kept in “s (fork ")
     expect(page.locator("#title")).to_contain_text("s (fork ")
-    name = page.locator("#title").inner_text()
+    name = page.locator("#title").text_content()
     assert questions(store) == {"s": ["One", "Theirs"], name: ["One", "Mine"]}
     transcript(store, name, "One", "A reply", "Unseen", "A third reply")
     for notice in ("nothing was erased", None):

@@ -86,7 +86,7 @@ class TestPictures:
         pixels = base64.b64decode(picture_part(1)["image_url"]["url"].partition(",")[2])
         for data in (b"no picture", pixels):
             with page.expect_file_chooser() as chooser:
-                press(page, "Attach a picture")
+                press(page, "Attach a document or a picture")
             chooser.value.set_files({"name": "a.bmp", "mimeType": "image/bmp", "buffer": data})
             expect(
                 page.locator("#attached img") if data is pixels else page.get_by_text("not a picture")
