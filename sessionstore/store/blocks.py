@@ -1,18 +1,23 @@
 """An array that lies in several blocks of memory, as a paged cache's plane does.
 
-A long prompt has thousands of blocks, so whatever is done for each of them is one `map` of a built-in call.
+A long prompt has thousands of blocks, so whatever is done for each of them is a `map` of a built-in call, and views
+of them are made only as they are needed.
 """
 
 import bisect
 import ctypes
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
+
+
+_flags_of = operator.attrgetter("flags.c_contiguous", "flags.writeable")
+_size_of = operator.attrgetter("nbytes")
 
 
 class Blocks:
@@ -26,41 +31,41 @@ class Blocks:
         for size in self.shape[1:]:
             self.row_bytes *= size
         self.nbytes = self.row_bytes * self._edges[-1]
-        self.views = _byte_views(arrays)
-        """None unless each block is contiguous."""
+        flags = set(map(_flags_of, arrays))
+        self.is_contiguous = all(contiguous for contiguous, _ in flags)
+        self.is_read_only = not all(writeable for _, writeable in flags)
 
     def __len__(self) -> int:
         return self._edges[-1]
 
     def rows(self, start: int, stop: int) -> list[NDArray[Any]]:
-        return self._cut(self.arrays, start, stop, 1)
-
-    def bytes(self, start: int, stop: int) -> list[memoryview]:
-        assert self.views is not None
-        return self._cut(self.views, start, stop, self.row_bytes)
-
-    def _cut(self, blocks: list[Any], start: int, stop: int, items_a_row: int) -> list[Any]:
         if start >= stop:
             return []
         first, last = bisect.bisect_right(self._edges, start) - 1, bisect.bisect_left(self._edges, stop) - 1
-        cut = blocks[first : last + 1]
-        cut[-1] = cut[-1][: (stop - self._edges[last]) * items_a_row]
-        cut[0] = cut[0][(start - self._edges[first]) * items_a_row :]
+        cut = self.arrays[first : last + 1]
+        cut[-1] = cut[-1][: stop - self._edges[last]]
+        cut[0] = cut[0][start - self._edges[first] :]
         return cut
+
+    def bytes(self, start: int, stop: int) -> list[memoryview]:
+        """Of contiguous blocks."""
+        rows = self.rows(start, stop) if self.row_bytes else []
+        return [array.data.cast("B") for array in self._of_a_plain_type(rows)]
 
     def bounds(self) -> tuple[list[int], list[int]]:
         """The address at which each block begins, and the one at which it ends."""
-        if self.views is None or self.is_read_only or not self.nbytes:
+        if not self.is_contiguous or self.is_read_only or not self.nbytes:
             starts, stops = zip(*map(byte_bounds, self.arrays), strict=True)
             return list(starts), list(stops)
-        addresses = list(map(ctypes.addressof, map(ctypes.c_char.from_buffer, self.views)))
-        return addresses, list(map(operator.add, addresses, map(len, self.views)))
+        first_bytes = map(ctypes.c_char.from_buffer, self._of_a_plain_type(self.arrays))
+        addresses = list(map(ctypes.addressof, first_bytes))
+        return addresses, list(map(operator.add, addresses, map(_size_of, self.arrays)))
 
-    @property
-    def is_read_only(self) -> bool:
-        if self.views is None:
-            return not all(array.flags.writeable for array in self.arrays)
-        return any(map(operator.attrgetter("readonly"), self.views))
+    def _of_a_plain_type(self, arrays: list[NDArray[Any]]) -> Iterable[Any]:
+        """A memoryview knows only NumPy's own types."""
+        if self.dtype.isbuiltin == 1:
+            return arrays
+        return map(np.ndarray.view, arrays, itertools.repeat(np.dtype(f"u{self.dtype.itemsize}")))
 
 
 def of(array: NDArray[Any] | Blocks) -> Blocks:
@@ -70,18 +75,6 @@ def of(array: NDArray[Any] | Blocks) -> Blocks:
 def byte_view(array: NDArray[Any]) -> memoryview:
     """A contiguous array's own memory."""
     return array.reshape(-1).view(np.uint8).data
-
-
-def _byte_views(arrays: list[NDArray[Any]]) -> list[memoryview] | None:
-    if len(arrays) == 1 or not arrays[0].size:
-        return list(map(byte_view, arrays)) if arrays[0].flags.c_contiguous else None
-    if arrays[0].dtype.isbuiltin != 1:  # A memoryview knows only NumPy's own types.
-        same_size = np.dtype(f"u{arrays[0].itemsize}")
-        arrays = list(map(np.ndarray.view, arrays, itertools.repeat(same_size)))
-    try:
-        return [array.data.cast("B") for array in arrays]
-    except TypeError:
-        return None
 
 
 def overlap(planes: Sequence[Blocks]) -> tuple[int, int] | None:

@@ -50,7 +50,7 @@ class _Stream:
             self.flush()
 
     def fill(self, plane: Blocks, start: int, stop: int) -> None:
-        if plane.views is None:
+        if not plane.is_contiguous:
             for rows in batches(plane, start, stop):
                 self._copy_into(rows)
         else:

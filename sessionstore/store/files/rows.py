@@ -25,7 +25,7 @@ def batches(plane: Blocks, start: int, stop: int) -> Iterator[NDArray[Any]]:
 
 def bytes_of(plane: Blocks, start: int, stop: int) -> Iterable[memoryview]:
     """They are copied only where they are not contiguous, and then a batch at a time."""
-    if plane.views is None:
+    if not plane.is_contiguous:
         return (byte_view(np.ascontiguousarray(rows)) for rows in batches(plane, start, stop))
     return plane.bytes(start, stop)
 
@@ -36,7 +36,7 @@ class PlaneRows:
         self.planes = list(map(blocks.of, planes))
         self.start = start
         self.stop = start + min(map(len, self.planes), default=MAX_TOKENS)
-        self.are_contiguous = all(plane.views is not None for plane in self.planes)
+        self.are_contiguous = all(plane.is_contiguous for plane in self.planes)
 
     @classmethod
     def allocate(cls, geometry: Geometry, start: int, stop: int) -> "PlaneRows":
