@@ -39,6 +39,7 @@ SUITES = {
     "scale": "scale",
     "server": "serving",
     "swapping": "swapping",
+    "swap-costs": "swapping:costs",
     "documents": "documents",
     "batching": "batching",
     "overload": "overload",

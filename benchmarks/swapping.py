@@ -21,6 +21,7 @@ from tests.support.real_ollama import real_ollama
 from tests.support.server import Server
 
 MODELS = {"small": SMALL, "larger": LARGER}
+BACKENDS = ("engine", "llama.cpp")
 HISTORY, CONTEXT, TURNS, SWAPS = 4000, 5120, 10, 100
 ON_A_SLOW_DISK = """
 from benchmarks.engine_speed import slow_disk
@@ -70,7 +71,7 @@ def load_seconds(server, model):
 
 def after_a_swap(results, server, chats, backend):
     swapped, parts = [], []
-    for _ in range(5):
+    for _ in range(9):
         chats.wait("small")
         swapped.append(chats.wait("larger"))
         parts.append(chats.wait("larger") + load_seconds(server, "larger"))
@@ -103,22 +104,36 @@ def memory_over_swaps(results, server):
     )
 
 
-def run(results, work):
+def models_and_opening(work):
     (folder := work / "models").mkdir()
     for name, model in MODELS.items():
         quantise(convert(model, work / f"{name}.gguf"), "Q8_0").rename(folder / f"{name}.gguf")
     tokenizer = tokenizer_in(hub.locate(SMALL))
-    opening, waits = tokenizer.decode(tokenizer.encode(prose())[:HISTORY]), {}
-    for backend in ("engine", "llama.cpp"):
-        flags = ["--models-dir", folder, "--max-models", 1, "--context", CONTEXT, "--kv-type", "float16"]
-        with Server("--store", work / backend, "--backend", backend, "--threads", THREADS, *flags) as server:
+    return folder, tokenizer.decode(tokenizer.encode(prose())[:HISTORY])
+
+
+def serving(folder, store, backend):
+    flags = ["--models-dir", folder, "--max-models", 1, "--context", CONTEXT, "--kv-type", "float16"]
+    return Server("--store", store, "--backend", backend, "--threads", THREADS, *flags)
+
+
+def costs(results, work):
+    folder, opening = models_and_opening(work)
+    with serving(folder, work / "swaps", "engine") as server:
+        memory_over_swaps(results, server)
+    for backend in BACKENDS:
+        with serving(folder, work / backend, backend) as server:
             chats = Conversations(server.url, opening)
-            waits[f"sessionstore on {backend}"] = chats.total_wait()
+            chats.wait("larger")
             after_a_swap(results, server, chats, backend)
             after_a_power_cut(results, server, chats, work / backend, backend)
-        if backend == "engine":
-            with Server("--store", work / "swaps", "--backend", backend, *flags) as server:
-                memory_over_swaps(results, server)
+
+
+def run(results, work):
+    (folder, opening), waits = models_and_opening(work), {}
+    for backend in BACKENDS:
+        with serving(folder, work / backend, backend) as server:
+            waits[f"sessionstore on {backend}"] = Conversations(server.url, opening).total_wait()
     ours = dict(waits)
     modelfiles = {name: f"FROM {folder / name}.gguf\nPARAMETER num_thread {THREADS}" for name in MODELS}
     peers = {

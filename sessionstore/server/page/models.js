@@ -14,9 +14,15 @@ export const takesPictures = () => Boolean(chosen()?.takes_pictures);
 // The fields that a request for the chosen model has.
 export const modelFields = () => ({ model: chosen()?.id, ...USUAL_SAMPLING, ...chosen()?.sampling_defaults });
 
+// On a phone, the name of a model's owner would fill the box.
+function labelOf(id) {
+  const withoutOwner = (name) => name.split("/").pop();
+  return models.filter((other) => withoutOwner(other.id) === withoutOwner(id)).length > 1 ? id : withoutOwner(id);
+}
+
 export async function listModels() {
   models = (await call("GET", "v1/models")).data.filter(({ embeds }) => !embeds);
-  byId("model").replaceChildren(...models.map(({ id }) => element("option", { value: id }, id)));
+  byId("model").replaceChildren(...models.map(({ id }) => element("option", { value: id }, labelOf(id))));
   byId("model").hidden = models.length < 2;
   showModel();
 }
