@@ -21,6 +21,7 @@ from sessionstore.runtime import ggufs, infill
 from sessionstore.runtime.loading import Description
 
 _VALUE_BYTES = {"float32": 4.0, "float16": 2.0, "int8": 1.0625}
+_RANKING = 4
 # fmt: off
 _FILE_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M",
@@ -49,6 +50,12 @@ def of_gguf(path: Path, kv_type: str) -> Description:
         )
         return math.ceil(np.mean(value)) if is_whole else default
 
+    if keys.get("general.type") == "adapter":
+        raise ModelError(
+            f"{path} is an adapter, not a model; give it to its model as --llama-args '--lora FILE'"
+        )
+    if number("pooling_type") == _RANKING:
+        raise ModelError(f"{path} is a reranker, which can neither chat nor make embeddings")
     heads, width = number("attention.head_count"), number("embedding_length")
     row = sum(number(f"attention.{part}_length", width // max(1, heads)) for part in ("key", "value"))
     embeds = number("pooling_type") > 0 or not number("attention.causal", 1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +10,7 @@ from sessionstore import Geometry, Store, StoreError
 from sessionstore.cli import models, options, output
 from sessionstore.cli.options import Json, StoreDir
 from sessionstore.common import checks
+from sessionstore.common.paths import expanded
 from sessionstore.common.units import format_size
 from sessionstore.errors import ModelError
 from sessionstore.runtime import ggufs
@@ -46,7 +46,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Explain a file field by field, or say how large a model and its state are and what fits this machine."""
-    path, problem = Path(subject).expanduser(), ""
+    path, problem = expanded(subject), ""
     if context is not None:
         checks.integer(context, "the context", low=1)
     choice = ModelOptions(subject, weights=weights, kv_type=kv_type, backend=runs_on).check()

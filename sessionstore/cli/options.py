@@ -12,6 +12,7 @@ import typer
 
 from sessionstore import UNLIMITED, InvalidInput, Store, StoreError
 from sessionstore.common import units
+from sessionstore.common.paths import expanded
 from sessionstore.store.results import DEFAULT_USER, Limit
 
 Value = TypeVar("Value")
@@ -36,7 +37,7 @@ def store_path(given: str | Path | None) -> Path:
     if given == "":  # An unset shell variable must not choose some other store.
         raise typer.BadParameter("--store is empty; name a folder")
     if chosen := given or os.environ.get("SESSIONSTORE_DIR"):
-        return Path(chosen).expanduser().absolute()
+        return expanded(chosen).absolute()
     import platformdirs
 
     return platformdirs.user_data_path("sessionstore")

@@ -15,6 +15,7 @@ from sessionstore.cli import models, options, output, text_input
 from sessionstore.cli.models import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, KvType, StoreDir, User
 from sessionstore.common import checks
+from sessionstore.common.paths import expanded
 from sessionstore.common.units import plural
 from sessionstore.runtime.loading import DEFAULT_MODEL, ModelOptions
 from sessionstore.store.results import DEFAULT_USER
@@ -233,5 +234,5 @@ def warm(
 
 
 def _text_of(file: Path) -> str:
-    with open(file.expanduser(), "rb") as stream:
+    with open(expanded(file), "rb") as stream:
         return text_input.whole(stream)

@@ -1,6 +1,7 @@
 """Read files as documents. The same file gives the same text, however it was saved and whoever brings it."""
 
 import base64
+import codecs
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sessionstore import InvalidInput
+from sessionstore.common.paths import expanded
 from sessionstore.common.text import decoded
 from sessionstore.conversation import pdf_text
 from sessionstore.conversation.messages import Document, Media, Message, Part
@@ -25,7 +27,7 @@ _one_pdf_at_a_time = threading.Lock()
 
 
 class NoText(InvalidInput):
-    """A file of some other kind, or an empty one."""
+    """A file of some other kind, an empty one, or a PDF that cannot be opened."""
 
 
 def of_bytes(name: str, data: bytes) -> Document:
@@ -41,7 +43,7 @@ def of_bytes(name: str, data: bytes) -> Document:
 def of_paths(paths: Sequence[Path], on_skip: Callable[[str], None]) -> list[Document]:
     """In the order given. A folder gives its files by their paths, but for hidden ones and those that have no text."""
     found: list[Document] = []
-    for path in (path.expanduser() for path in paths):
+    for path in (expanded(path) for path in paths):
         before, is_folder = len(found), path.is_dir()
         for file in _files_in(path) if is_folder else [path]:
             name = Path(path.resolve().name, file.relative_to(path)).as_posix() if is_folder else path.name
@@ -126,14 +128,18 @@ def _read(path: Path) -> bytes:
     try:
         with open(path, "rb") as file:
             opening = file.read(_OPENING_BYTES)
-            is_binary = (
-                b"\0" in opening
-                and not opening.startswith((b"\xff\xfe", b"\xfe\xff"))
-                and not _is_pdf(opening)
-            )
-            return opening if is_binary else opening + file.read(MAX_FILE_BYTES + 1 - len(opening))
+            return opening if _is_binary(opening) else opening + file.read(MAX_FILE_BYTES + 1 - len(opening))
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _is_binary(opening: bytes) -> bool:
+    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or _is_pdf(opening):
+        return False
+    try:
+        return "\0" in codecs.getincrementaldecoder("utf-8")().decode(opening)
+    except UnicodeDecodeError:
+        return True
 
 
 def _is_pdf(data: bytes) -> bool:
@@ -161,7 +167,7 @@ def _text_of_pdf(what: str, data: bytes) -> str:
         raise InvalidInput(f"{what} takes more than the limit of {MAX_PDF_SECONDS} seconds to read") from None
     if done.returncode == pdf_text.REFUSED:
         cause = done.stdout.decode().strip()
-        raise (NoText if cause.startswith("has no text") else InvalidInput)(f"{what} {cause}")
+        raise (InvalidInput if "the limit" in cause else NoText)(f"{what} {cause}")
     if done.returncode:
         raise InvalidInput(
             f"{what} is a damaged PDF, or needs more than the limit of {pdf_text.MAX_MEMORY_BYTES // 2**20} MiB to read"

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from sessionstore.common import checks
 from sessionstore.errors import InvalidInput, StoreError
+from sessionstore.formats.chat_shapes import is_message
 from sessionstore.formats.own import TRANSCRIPT_FORMAT
 
 MAX_CONVERSATION_CHARS = 128 * 2**20
@@ -37,7 +38,7 @@ def may_hold_chats(path: Path) -> bool:
 
 
 def values_in(path: Path) -> Iterator[Any]:
-    """The items of a list, or else the one value, or that of each line. A ZIP archive is ChatGPT's."""
+    """The file's value, or each line's. A list of other things than messages gives its items. A ZIP is ChatGPT's."""
     try:
         with open(path, "rb") as file:
             if file.peek(len(_ZIP)).startswith(_ZIP):
@@ -66,18 +67,20 @@ class _Reader:
 
     def values(self) -> Iterator[Any]:
         while mark := self._next_mark():
-            if mark != "[":
-                yield self._value()
-                continue
-            self._at += 1
-            while self._next_mark() != "]":
-                yield self._value()
-                if (mark := self._next_mark()) not in (",", "]"):
-                    raise ValueError(
-                        f"a list is cut short, or lacks a comma, at character {self._passed + self._at:,}"
-                    )
-                self._at += mark == ","
-            self._at += 1
+            items = self._items() if mark == "[" else iter([self._value()])
+            for item in items:
+                yield [item, *items] if mark == "[" and is_message(item) else item
+
+    def _items(self) -> Iterator[Any]:
+        self._at += 1
+        while self._next_mark() != "]":
+            yield self._value()
+            if (mark := self._next_mark()) not in (",", "]"):
+                raise ValueError(
+                    f"a list is cut short, or lacks a comma, at character {self._passed + self._at:,}"
+                )
+            self._at += mark == ","
+        self._at += 1
 
     def _next_mark(self) -> str:
         """The next character that is no space. It is empty at the file's end."""

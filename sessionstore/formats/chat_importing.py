@@ -3,9 +3,11 @@
 import itertools
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -21,7 +23,8 @@ from sessionstore.store.results import DEFAULT_USER, Message, Progress
 from sessionstore.store.transcript import Transcript
 
 _ORIGIN = "imported_chat"
-"""A key of the metadata. It has digests of the chat's id and of its messages, and the number of those."""
+"""A key of the metadata. It has digests of the chat's id and of its messages, the number of those, and the session's
+`created_at`, which tells it from its forks."""
 _TITLE_CHARS = 120
 
 
@@ -84,6 +87,8 @@ def import_chats(
             if shorter
             else session or _free_name(chat.title or untitled or _first_words(chat), taken)
         )
+        dates = chat.dates or (time.time(),) * 2
+        origin = {"id": id_, "messages": _digest(messages), "count": len(messages), "created_at": dates[0]}
         store.save(
             Geometry(f"chats of {chat.format}", [], label=f"{chat.format} (imported)", checkpointed=True),
             [],
@@ -91,9 +96,9 @@ def import_chats(
             session=name,
             user=user,
             messages=messages,
-            metadata={_ORIGIN: {"id": id_, "messages": _digest(messages), "count": len(messages)}},
+            metadata={_ORIGIN: origin},
             if_revision=shorter.revision if shorter else 0,
-            dates=chat.dates,
+            dates=dates,
         )
         earlier[id_] = [
             *(found for found in earlier[id_] if found is not shorter),
@@ -138,10 +143,14 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(value).encode())
 
 
+def _origin_of(found: SessionSummary) -> dict[str, Any]:
+    origin: dict[str, Any] = found.metadata[_ORIGIN]
+    return origin if origin.get("created_at") == found.created_at else {}
+
+
 def _holds(store: Store, found: SessionSummary, messages: list[Message]) -> bool:
     """An older export of a conversation adds nothing either."""
-    origin = found.metadata[_ORIGIN]
-    if origin.get("messages") == _digest(messages):
+    if _origin_of(found).get("messages") == _digest(messages):
         return True
     stored = store.session(found.name, user=found.user).messages[: len(messages)]
     return [Said.from_json(message).plain() for message in stored] == messages
@@ -149,7 +158,7 @@ def _holds(store: Store, found: SessionSummary, messages: list[Message]) -> bool
 
 def _is_unused_opening(found: SessionSummary, messages: list[Message]) -> bool:
     """If it has gone on here too, the newer export becomes a session of its own."""
-    origin = found.metadata[_ORIGIN]
+    origin = _origin_of(found)
     is_unused = not found.length and found.message_count == origin.get("count")
     return is_unused and origin.get("messages") == _digest(messages[: found.message_count])
 

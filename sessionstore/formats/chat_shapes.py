@@ -38,6 +38,8 @@ class Chat:
     def add(self, role: str, parts: list[Part]) -> None:
         """A reply comes in several messages, between which it thought or used tools."""
         parts = [part for part in parts if isinstance(part, Media) or getattr(part, "text", "").strip()]
+        if role == "user" and not parts:  # The replies around it must stay apart.
+            parts = [Text("[What was attached here was left out.]")]
         if parts and role == "assistant" and self.messages and self.messages[-1].role == role:
             parts = [*self.messages.pop().parts, *parts]
         thought = "\n\n".join(part.text.strip() for part in parts if isinstance(part, Thinking))

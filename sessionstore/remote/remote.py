@@ -4,10 +4,10 @@ import contextlib
 import logging
 import os
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sessionstore.common import checks
+from sessionstore.common.paths import expanded
 from sessionstore.errors import InvalidInput, RemoteError, StoreError, needing
 from sessionstore.store import tokens as token_ids
 from sessionstore.store.catalogue import remote_log
@@ -56,7 +56,7 @@ class Remote:
             from sessionstore.remote import connecting
 
         with self._folder.doing("connect") as folder:
-            made_key = connecting.connect(folder, url, Path(key_file).expanduser().absolute())
+            made_key = connecting.connect(folder, url, expanded(key_file).absolute())
         self.refresh()
         return made_key
 

@@ -119,14 +119,13 @@ class Reuse:
 NEVER_RAN = Reuse(0, "none", 0, Reason.NOT_STORED, "it never ran")
 
 
-def evicted(reuse: Reuse, prompt: Prompt, session: Session | None) -> Reuse | None:
-    """None unless the session's own ids go further with the prompt than any state did."""
-    if (
-        session is None
-        or session.geometry != prompt.geometry
-        or reuse.reason is Reason.DAMAGED
-        or reuse is NEVER_RAN
-    ):
+def of_session(reuse: Reuse, prompt: Prompt, session: Session | None) -> Reuse | None:
+    """None unless the session has never had ids, or its ids go further with the prompt than any state did."""
+    if session is None or reuse.reason is Reason.DAMAGED or reuse is NEVER_RAN:
+        return None
+    if not session.length and reuse.reason is not Reason.COMPLETE:
+        return replace(reuse, reason=Reason.NOT_STORED, detail="this conversation is read for the first time")
+    if session.geometry != prompt.geometry:
         return None
     known = tokens.common_length(session.tokens, prompt.ids)
     if known - max(reuse.matched, reuse.tokens) <= _TOKENS_WITHOUT_ROWS:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sessionstore import InvalidInput
+from sessionstore.common.paths import expanded
 from sessionstore.runtime import ggufs
 from sessionstore.runtime.offers import Listing
 from sessionstore.runtime.requests import Sampling
@@ -26,7 +27,7 @@ _SAMPLING = {"repeat_penalty": "repetition_penalty"} | {
 
 def listings_in(folder: Path, *, takes_projectors: bool) -> list[Listing]:
     """Only llama.cpp `takes_projectors`. Without it, a model that sees is offered for its text."""
-    folder = folder.expanduser().absolute()
+    folder = expanded(folder).absolute()
     if not folder.is_dir():
         raise InvalidInput(f"there is no folder {folder}")
     ollamas = next((each for each in (folder, folder / "models") if (each / "manifests").is_dir()), None)
@@ -81,9 +82,12 @@ def _of_manifest(name: str, manifest: Path, blobs: Path, takes_projectors: bool)
     given = {
         "llama_args": shlex.join(flags),
         "system": _small(layers["system"]) if "system" in layers else "",
-        "context": int(parameters.get("num_ctx", 0)),
+        "context": max(0, int(parameters.get("num_ctx", 0))),
     }
     sampling = {ours: parameters[theirs] for theirs, ours in _SAMPLING.items() if theirs in parameters}
+    # Ollama turns these off with values that mean nothing here.
+    sampling |= {"top_k": 0} if sampling.get("top_k", 0) < 0 else {}
+    sampling |= {"repetition_penalty": 1.0} if sampling.get("repetition_penalty") == 0 else {}
     Sampling(**sampling)
     return Listing(
         name, own | {key: value for key, value in given.items() if value}, sampling, is_optional=True

@@ -1,5 +1,6 @@
 """The models that an operator offers: their names, and the options of each."""
 
+import logging
 import re
 import shlex
 import tomllib
@@ -10,9 +11,12 @@ from typing import Any
 
 from sessionstore import InvalidInput
 from sessionstore.common import checks
+from sessionstore.common.paths import expanded
 from sessionstore.errors import BadOptions
 from sessionstore.runtime import ggufs
 from sessionstore.runtime.loading import DEFAULT_MODEL, ENGINE, LLAMA_CPP, Description, ModelOptions
+
+log = logging.getLogger(__name__)
 
 SHARED_CONTEXT = 8192
 """The default with several models, since each that is loaded is granted one whole context."""
@@ -64,7 +68,12 @@ def listed(arguments: Sequence[str], found: Sequence[Listing], options_file: Pat
     for listing in map(_of_argument, arguments):
         if by_key.setdefault(key_of(listing.name or ""), listing) is not listing:
             raise BadOptions(f"two models have the name {listing.name!r}; name them as in --model NAME=MODEL")
-    in_folder = {key_of(listing.name or ""): listing for listing in found}
+    in_folder: dict[str, Listing] = {}
+    for listing in found:
+        if in_folder.setdefault(key_of(listing.name or ""), listing) is not listing:
+            log.warning(
+                "%s is not offered: another has its name", listing.own["model"], extra={"notice": True}
+            )
     for name, own in (_read_options(options_file) if options_file else {}).items():
         known = by_key.get(key_of(name)) or (None if "model" in own else in_folder.get(key_of(name)))
         if (known is None) != ("model" in own):
@@ -82,19 +91,19 @@ def listed(arguments: Sequence[str], found: Sequence[Listing], options_file: Pat
 
 
 def _of_argument(argument: str) -> Listing:
-    named = None if Path(argument).expanduser().exists() else _NAMED.fullmatch(argument)
+    named = None if expanded(argument).exists() else _NAMED.fullmatch(argument)
     model = named[2].strip() if named else argument
     return Listing(checks.name(named[1], "a model's name") if named else _usual_name(model), {"model": model})
 
 
 def _usual_name(model: str) -> str:
-    path = Path(model.strip()).expanduser()
+    path = expanded(model.strip())
     return (path.absolute().name if path.exists() else model.strip())[: checks.MAX_NAME_CHARS]
 
 
 def _read_options(path: Path) -> dict[str, dict[str, Any]]:
     try:
-        with open(path.expanduser(), "rb") as file:
+        with open(expanded(path), "rb") as file:
             data = file.read(_MAX_OPTIONS_BYTES + 1)
         if len(data) > _MAX_OPTIONS_BYTES:
             raise InvalidInput(f"it is larger than the limit of {_MAX_OPTIONS_BYTES:,} bytes")
@@ -122,7 +131,7 @@ def _checked(name: str, table: Any, path: Path) -> dict[str, Any]:
             raise InvalidInput(f"in {name!r:.60}, the key {typed!r:.60} {cause}{advice}")
         own[key] = _checked_value(value, wanted, f"in {name!r:.60}, {key}")
         if key in ("model", "draft"):
-            beside = path.expanduser().absolute().parent / value.strip()
+            beside = expanded(path).absolute().parent / value.strip()
             own[key] = str(beside) if beside.exists() else value
     return own
 
@@ -150,7 +159,10 @@ def offer_of(listing: Listing, usual: ModelOptions, *, is_alone: bool) -> Offer:
         )
     options, description = options.described()
     name = _usual_name(options.model or "") if listing.name in (None, _usual_name(model)) else listing.name
+    checks.name(name or "", "a model's name")
     if description.embeds:
+        if {"rank", "--rerank", "--reranking"} & {*shlex.split(own.get("llama_args", ""))}:
+            raise BadOptions(f"{name} would rank texts, and its scores are no embeddings")
         context = min(description.context or _EMBEDDING_CONTEXT, own.get("context", _EMBEDDING_CONTEXT))
         # An encoder takes each text in one batch.
         flags = [

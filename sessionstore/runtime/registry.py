@@ -8,6 +8,7 @@ every request. After that the waiting request goes first.
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -164,10 +165,20 @@ class Registry:
                 self.keep(model, user, keep_seconds)
                 self._release(model)
 
-    def run_if_loaded(self, model: OfferedModel, job: Callable[[Backend], Outcome]) -> Outcome | None:
-        """For chores, which count as no use of it."""
+    def load_unasked(self, model: OfferedModel, cancel: threading.Event) -> None:
+        """It has no client yet, for whom another model would have to wait."""
+        self._admit(model, cancel)
         with self._changed:
-            if model.backend is None:
+            model.served -= 1
+            self._release(model)
+
+    def run_if_loaded(
+        self, model: OfferedModel, job: Callable[[Backend], Outcome], *, gives_way: bool = False
+    ) -> Outcome | None:
+        """For chores, which count as no use of it. One that `gives_way` is not run while the model's room is wanted."""
+        with self._changed:
+            first = self._next_to_load() if gives_way else None
+            if model.backend is None or (first and model in self._in_the_way_of(first.model)):
                 return None
             model.users += 1
         try:
@@ -190,6 +201,8 @@ class Registry:
 
     def _admit(self, model: OfferedModel, cancel: threading.Event) -> None:
         with self._changed:
+            if not model.backend:  # This comes before any other model is unloaded for it.
+                self._require_loadable(model)
             wait = _Wait(model, time.monotonic())
             self._waits.append(wait)
             try:
@@ -249,7 +262,7 @@ class Registry:
         if model.users or any(other.model is model and self._may_enter(other) for other in self._waits):
             return False
         # If it was still at work when this request came, it has a client of its own, who may be about to ask again.
-        lingers = wait.since < model.used_at > time.monotonic() - LINGER_SECONDS
+        lingers = model.served and wait.since < model.used_at > time.monotonic() - LINGER_SECONDS
         return not lingers or self._must_give_way(model, wait)
 
     @property
@@ -257,6 +270,19 @@ class Registry:
         return [model for model in self.models if model.backend]
 
     # Loading and unloading
+
+    def _require_loadable(self, model: OfferedModel) -> None:
+        about, memory, place = model.offer.description, self.budget.memory, model.offer.options.model or ""
+        if self.has_several and memory is not None and about.weights_bytes >= memory:
+            cause = (
+                f"its weights take {format_size(about.weights_bytes)}, and --memory is {format_size(memory)}"
+            )
+        elif os.path.isabs(place) and not os.path.exists(place):
+            cause = f"{place} is gone"
+        else:
+            return
+        model.failure = f"{model.name} did not load: {cause}"
+        raise LoadFailed(model.failure)
 
     def _swap_if_ready(self, wait: _Wait) -> None:
         """It happens on a thread of its own, so that the request can still be cancelled."""
@@ -321,11 +347,7 @@ class Registry:
         """Others may call it only before anything is served."""
         began, offer, memory = time.monotonic(), model.offer, self.budget.memory
         if self.has_several and memory is not None:
-            if (weights := offer.description.weights_bytes) >= memory:
-                raise LoadFailed(
-                    f"its weights take {format_size(weights)}, and --memory is {format_size(memory)}"
-                )
-            memory -= weights
+            memory -= offer.description.weights_bytes
         self._share_memory(model)
         backend = offer.options.start(
             None if offer.description.embeds else self._store, serves=True, memory=memory

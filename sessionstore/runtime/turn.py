@@ -8,7 +8,7 @@ from sessionstore.common import checks
 from sessionstore.conversation import documents
 from sessionstore.conversation.events import Accepted, Emit
 from sessionstore.conversation.history import History, stored_session
-from sessionstore.conversation.messages import Message
+from sessionstore.conversation.messages import Message, Text
 from sessionstore.conversation.prompts import Prompt
 from sessionstore.conversation.tools import Toolset
 from sessionstore.errors import ContextFull, StaleSession
@@ -27,7 +27,7 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
     request knew, or is deleted here meanwhile. If someone else moves it meanwhile, the turn is saved as a branch.
     """
     _check(request)
-    request = with_documents(request)
+    request = prepared(request)
     if request.suffix is not None:
         request = replace(request, prompt=infill.prompt(str(request.prompt), request.suffix, backend.encode))
     start, history, asked, prompt = _read_and_render(backend, request)
@@ -45,9 +45,9 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
                 generation.finish("cancelled")
             if generation.reuse is not plain:
                 plain = generation.reuse
-                reuse = misses.evicted(plain, prompt, start.session if start else None) or misses.explained(
-                    plain, prompt, roles, request.user, held, backend.store, backend.decode
-                )
+                reuse = misses.of_session(
+                    plain, prompt, start.session if start else None
+                ) or misses.explained(plain, prompt, roles, request.user, held, backend.store, backend.decode)
             history = saver.save(slot, reuse) or history
     return Reply(
         generation.result(reuse, saver.warning),
@@ -64,12 +64,16 @@ def run(backend: Backend, request: Request, emit: Emit = lambda event: None) -> 
 def count_tokens(backend: Backend, request: Request) -> int:
     """Of the prompt of a request that has no session."""
     backend.refresh()
-    request = with_documents(request)
+    request = prepared(request)
     history = History().changed(thinking=request.thinking).asked(request.messages, request.policy.today)
     return len(rendering.render(backend, request, history).ids)
 
 
-def with_documents(request: Request) -> Request:
+def prepared(request: Request) -> Request:
+    """Its files become documents. An empty beginning of the reply, which some clients send, counts as none."""
+    match request.messages:
+        case [_, *_, Message(role="assistant", text="") as last] if len(last.find(Text)) == len(last.parts):
+            request = replace(request, messages=request.messages[:-1], continues_reply=False)
     return replace(request, messages=documents.read_in(request.messages))
 
 

@@ -44,6 +44,9 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
 ]
 
+_PROBE_SECONDS = 3
+_probes: dict[OfferedModel, asyncio.Task[dict[str, Any]]] = {}
+
 router = APIRouter()
 
 
@@ -56,28 +59,37 @@ async def page() -> Response:
 async def health(services: Served) -> Response:
     """The facts at the top are the first model's. With several, a model that is down does not take the server down."""
     registry = services.registry
-    models = [await asyncio.to_thread(_health_of, registry, model) for model in registry.models]
+    models = await asyncio.gather(*(_health_in_time(registry, model) for model in registry.models))
     facts = {name: value for name, value in models[0].items() if name != "state"}
     try:
         facts |= {"needs_key": services.gate.needs_key()} | ({"status": "ok"} if registry.has_several else {})
     except StoreError as error:
-        facts |= {"status": "down", "detail": str(error), "caching": False}
+        facts |= _down(error)
     facts |= {"queue": len(services.dispatcher), "saving": services.store is not None, "models": models}
     return JSONResponse(facts, 200 if facts["status"] == "ok" else 503)
 
 
-def _health_of(registry: Registry, model: OfferedModel) -> dict[str, Any]:
-    try:
-        facts = (
-            registry.run_if_loaded(model, lambda backend: backend.health() | {"caching": backend.caches})
-            or {}
-        )
-        if model.state == "failed":
-            raise StoreError(model.failure)
-    except StoreError as error:
-        facts = {"status": "down", "detail": str(error), "caching": False}
+async def _health_in_time(registry: Registry, model: OfferedModel) -> dict[str, Any]:
+    """A model that hangs holds up neither the answer nor more than one thread."""
+    if model not in _probes:
+        _probes[model] = asyncio.create_task(asyncio.to_thread(_health_of, registry, model))
+        _probes[model].add_done_callback(lambda _: _probes.pop(model))
+    done, _ = await asyncio.wait([_probes[model]], timeout=_PROBE_SECONDS if registry.has_several else None)
+    facts = done.pop().result() if done else _down(f"it has not answered for {_PROBE_SECONDS} seconds")
     about = {"status": "ok", "model": model.name, "state": model.state, "context": model.context}
     return about | {"backend": LLAMA_CPP if model.offer.options.is_llama else ENGINE} | facts
+
+
+def _down(cause: object) -> dict[str, Any]:
+    return {"status": "down", "detail": str(cause), "caching": False}
+
+
+def _health_of(registry: Registry, model: OfferedModel) -> dict[str, Any]:
+    try:
+        facts = registry.run_if_loaded(model, lambda backend: backend.health() | {"caching": backend.caches})
+    except StoreError as error:
+        return _down(error)
+    return _down(model.failure) if model.state == "failed" else facts or {}
 
 
 @router.get("/metrics")

@@ -82,4 +82,4 @@ class Chores:
                     (each for each in self._registry.models if each.offer.options.model in places), None
                 )
                 if model and not self._stop.is_set():
-                    await asyncio.to_thread(self._registry.run, model, lambda _: None, cancel=self._stop)
+                    await asyncio.to_thread(self._registry.load_unasked, model, self._stop)

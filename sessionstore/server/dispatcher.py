@@ -103,6 +103,13 @@ class Dispatcher:
     def session_lock(self, user: str, name: str) -> asyncio.Lock:
         return self._session_locks.setdefault((user, name), asyncio.Lock())
 
+    def queued_model(self, user: str, name: str) -> OfferedModel | None:
+        """That of the session's last turn that has not ended, and which the store does not know of yet."""
+        own = (
+            each for each in reversed(self._running) if each.session == (user, name) and not each.gives_way
+        )
+        return next((each.model for each in own), None)
+
     async def stop(self, user: str, name: str) -> None:
         """It returns once the reply so far is saved."""
         async with self._stopped(user, name):
@@ -135,7 +142,8 @@ class Dispatcher:
             else registry.models[0]
         )
         if model:
-            registry.run_if_loaded(model, partial(warming.preload, store=store, user=user, name=name))
+            job = partial(warming.preload, store=store, user=user, name=name)
+            registry.run_if_loaded(model, job, gives_way=True)
 
     async def erase(self, store: Store, user: str, name: str, revision: int | None = None) -> Removed:
         """Stop the session's turn, and delete the session with all that the turn has saved.

@@ -103,9 +103,9 @@ class Services:
         return outcome
 
     async def ask(self, http: Request, user: str, job: Callable[[Backend], Outcome]) -> Outcome:
-        """A job that computes nothing needs a place in the queue only if its model must be loaded."""
+        """A job that computes nothing needs a place in the queue only if its model must be loaded, or is to go."""
         found = await asyncio.to_thread(
-            self.registry.run_if_loaded, self.model, lambda backend: [job(backend)]
+            self.registry.run_if_loaded, self.model, lambda backend: [job(backend)], gives_way=True
         )
         return found[0] if found else await self.call(http, user, lambda backend, _: job(backend))
 

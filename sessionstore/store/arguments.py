@@ -90,11 +90,17 @@ def require_fillable(*groups: Mapping[str, NDArray[Any] | Blocks]) -> None:
     for name, array in zip(names, each, strict=True):
         if array.is_read_only:
             raise InvalidInput(f"{name!r} is a read-only array, and so cannot be filled")
+        if not array.is_contiguous and any(map(_repeats_itself, array.arrays)):
+            raise InvalidInput(f"{name!r} is broadcast; each position needs memory of its own")
     if shared := blocks.overlap(each):
         first, second = shared
         if first == second:
             raise _overlapping(names[first])
         raise InvalidInput(f"{names[first]!r} and {names[second]!r} share memory; each needs its own")
+
+
+def _repeats_itself(array: NDArray[Any]) -> bool:
+    return any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
 
 
 def _overlapping(name: str) -> InvalidInput:

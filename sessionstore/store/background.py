@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from sessionstore.errors import StoreError
 from sessionstore.store.results import Saved
@@ -14,25 +15,28 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING = 64
 """Each holds on to its arrays, so a caller that is further ahead of the disk waits."""
+_TELLING = "sessionstore-callbacks"
 
 
 class BackgroundSaves:
+    """A second thread ends the futures, so that a callback can wait for other saves like any caller."""
+
     def __init__(self, save: Callable[[SaveRequest], Saved]) -> None:
         self._save, self._pid = save, os.getpid()
-        self._thread = ThreadPoolExecutor(1, "sessionstore-save", self._note_thread)
-        self._thread_id: int | None = None
+        self._saving = ThreadPoolExecutor(1, "sessionstore-save")
+        self._telling = ThreadPoolExecutor(1, _TELLING)
         self._waiting: dict[Future[Saved], SaveRequest] = {}
         self._changed = threading.Condition()
 
     def add(self, request: SaveRequest) -> Future[Saved]:
+        future = Future[Saved]()
         with self._changed:
-            self._wait_for(lambda: len(self._waiting) < MAX_WAITING)
+            self._changed.wait_for(lambda: len(self._waiting) < MAX_WAITING)
             try:
-                future = self._thread.submit(self._save, request)
+                self._saving.submit(self._make, future, request)
             except RuntimeError:
                 raise StoreError("the store is closed") from None
             self._waiting[future] = request
-            future.add_done_callback(self._forget)
         return future
 
     def finish(self, user: str | None = None, session: str | None = None) -> None:
@@ -44,22 +48,25 @@ class BackgroundSaves:
                     for future, request in self._waiting.items()
                     if user in (None, request.user) and session in (None, request.session)
                 ]
-                self._wait_for(lambda: self._waiting.keys().isdisjoint(earlier))
+                self._changed.wait_for(lambda: self._waiting.keys().isdisjoint(earlier))
 
     def close(self) -> None:
-        self._thread.shutdown(wait=threading.get_ident() != self._thread_id)
+        self._saving.shutdown()
+        self._telling.shutdown(wait=not threading.current_thread().name.startswith(_TELLING))
 
-    def _wait_for(self, is_ready: Callable[[], bool]) -> None:
-        """A future's callback runs on the saving thread, which cannot wait for itself."""
-        if threading.get_ident() != self._thread_id:
-            self._changed.wait_for(is_ready)
-
-    def _note_thread(self) -> None:
-        self._thread_id = threading.get_ident()
-
-    def _forget(self, future: Future[Saved]) -> None:
-        if not future.cancelled() and (error := future.exception()):
-            log.warning("a save in the background has failed: %s", error)
+    def _make(self, future: Future[Saved], request: SaveRequest) -> None:
+        tell: Callable[[], None] | None = None
+        if future.set_running_or_notify_cancel():
+            try:
+                tell = partial(future.set_result, self._save(request))
+            except Exception as error:
+                log.warning("a save in the background has failed: %s", error)
+                tell = partial(future.set_exception, error)
         with self._changed:
             del self._waiting[future]
             self._changed.notify_all()
+        if tell:
+            try:
+                self._telling.submit(tell)
+            except RuntimeError:  # Python is exiting.
+                tell()

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-
 _flags_of = operator.attrgetter("flags.c_contiguous", "flags.writeable")
 _size_of = operator.attrgetter("nbytes")
 

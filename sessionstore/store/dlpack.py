@@ -74,8 +74,10 @@ def as_array(tensor: Tensor, *, what: str = "the tensor") -> NDArray[Any]:
         flags = ctypes.c_uint64.from_address(address - 8).value
     found = _DLTensor.from_address(address)
     dtype = _dtype_of(found, what)
-    if not found.data:  # It has no elements.
-        return np.empty(found.shape[: found.ndim], dtype)
+    if 0 in (shape := found.shape[: found.ndim]):
+        return np.empty(shape, dtype)
+    if not found.data:
+        raise InvalidInput(f"{what} has no memory, as after it was offloaded; bring it back first")
     # What is written to a copy never reaches the caller.
     return np.asarray(_Memory(capsule, found, is_read_only=bool(flags & (_READ_ONLY | _COPIED)))).view(dtype)
 

@@ -376,6 +376,7 @@ class Store:
             What was removed.
         """
         ids, start = _request(geometry, tokens, user), checks.integer(start, "start")
+        self._background.finish()  # Another user's may be shared.
         return self._remove(
             user,
             lambda db, tally: erasure.discard(db, geometries.find(db, geometry), user, ids, start, tally),
@@ -766,6 +767,7 @@ class Store:
             since,
             cause="prune",
         )
+        self._background.finish()
         with self.folder.doing("prune", removes=not dry_run) as folder:
             if dry_run:
                 return eviction.rehearse(folder, bounds)
@@ -795,6 +797,8 @@ class Store:
         Raises:
             SessionNotFound: The user has no session of that name.
         """
+        if session is not None:
+            self._background.finish(user or DEFAULT_USER, session)
         with self.folder.reading() as db:
             if session is None:
                 return reports.segment_infos(db, user=_optional_user(user))

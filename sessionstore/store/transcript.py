@@ -46,8 +46,11 @@ class Transcript:
         return len(self._messages)
 
     def detach(self) -> None:
-        """From here on, the caller may change the messages."""
+        """From here on, the caller may change the messages. What is no message at all is refused now."""
         self._messages = json.loads(f"{self._text}]")
+        for number, message in enumerate(self._messages):
+            if not isinstance(message, dict) or "role" not in message:
+                self.entry(number)
 
     def _digest(self, chars: int) -> bytes:
         return xxhash.xxh3_128_digest(self._text[:chars].encode()) + chars.to_bytes(8, "little")

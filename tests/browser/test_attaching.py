@@ -91,3 +91,40 @@ def test_pictures_keep_their_order_and_the_editor_shows_them(page, server, store
     assert widths(".editor") == [30, 20]
     page.locator(".editor").get_by_role("button", name="Remove the picture").first.click()
     expect(page.locator(".editor img")).to_have_attribute("src", urls[1])
+
+
+def test_no_reading_of_a_document_outlives_its_conversation(page, server, store):
+    visit(page, server.url)
+    attach(page, text_file("secret.txt", DIGITS * 50), text_file("b.txt", DIGITS[::-1] * 50))
+    expect(page.locator("#reading")).to_contain_text("Ready")
+    press(page, "Remove secret.txt")
+    send(page, "What is it?")
+    server.call("DELETE", "/v1/sessions/What is it%3F")
+    wait_until(lambda: not store.stats().tokens)
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_message_is_not_sent_without_its_document_or_in_another_conversation(page, server, store, leaves):
+    transcript(store, "other", "One", "A reply")
+    visit(page, f"{server.url}/#other")
+    box(page).fill("Unfinished")
+    press(page, "New conversation")
+    held = []
+    page.route("**/v1/documents", lambda route: held.append(route))
+    attach(page, text_file("a.txt", "Words" if leaves else "\0"))
+    expect(page.locator("#attached")).to_contain_text("Opening a.txt")
+    box(page).fill("Summarise it")
+    press(page, "Send")
+    if leaves:
+        page.get_by_role("link", name="other").click()
+    expect(box(page)).to_have_value(typed := "Unfinished" if leaves else "Summarise it")
+    with page.expect_response("**/v1/documents"):
+        held.pop().continue_()
+    if leaves:
+        press(page, "New conversation")
+        expect(page.locator("#attached bdi")).to_have_text("a.txt")
+        page.get_by_role("link", name="other").click()
+    else:
+        expect(page.locator("#notice")).to_contain_text("binary")
+    expect(box(page)).to_have_value(typed)
+    assert [each.message_count for each in store.sessions()] == [2]

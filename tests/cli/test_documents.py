@@ -1,6 +1,7 @@
 """`chat --file`, and how a file becomes a document."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -75,3 +76,17 @@ def test_a_document_is_read_once_found_by_its_words_and_erased(store, tiny, tmp_
     for name in ("one", "two"):
         store.delete(name)
     assert holders(store.path, "zeppelin") == [] and store.stats().tokens == 0
+
+
+def test_a_folder_goes_on_past_a_large_binary_file_and_a_damaged_pdf(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := Path("~$notes")).mkdir()
+    for name, data in {
+        "a.bin": b"\xfa" * 18_000_000,
+        "b.pdf": b"%PDF-1.4 and no more",
+        "c.txt": b"Words",
+    }.items():
+        (folder / name).write_bytes(data)
+    skipped = []
+    assert [each.name for each in documents.of_paths([folder], skipped.append)] == ["~$notes/c.txt"]
+    assert len(skipped) == 2

@@ -8,6 +8,7 @@ import pytest
 from sessionstore import InvalidInput
 from sessionstore.formats import chat_files, import_chats
 from tests.support.commands import report, run
+from tests.support.server import Server
 from tests.support.state import contents
 
 BEGAN = 1_700_000_000
@@ -179,3 +180,34 @@ def test_a_bad_file_is_refused_whole(store, tmp_path, text, cause):
     for command in ("import", "inspect"):
         assert "magic" not in run(command, file, "--store", store.path, status=1).stderr
     assert not store.sessions()
+
+
+def test_a_fork_is_not_taken_for_the_imported_conversation(store, tmp_path):
+    import_chats(store, written(tmp_path / "a.json", chatgpt("Trip", *SHORT)))
+    store.fork("Trip", "Copy")
+    later = written(tmp_path / "b.json", chatgpt("Trip", *SHORT, *SHORT))
+    assert import_chats(store, later).sessions == ("Trip",) and len(contents(store, "Copy")) == 2
+    store.delete("Trip")
+    assert import_chats(store, later).sessions == ("Trip",) and len(contents(store, "Trip")) == 4
+
+
+def test_a_turn_that_is_only_a_picture_keeps_its_replies_apart(store, tmp_path):
+    picture = node("user", {"content_type": "image_asset_pointer", "asset_pointer": "file-service://1"})
+    import_chats(
+        store, written(tmp_path / "a.json", chatgpt("Cat", *SHORT, picture, node("assistant", "A cat")))
+    )
+    assert contents(store, "Cat")[1:] == ["Hello", "[What was attached here was left out.]", "A cat"]
+
+
+def test_each_line_with_a_list_of_messages_is_a_conversation(store, tmp_path):
+    lines = [json.dumps([{"role": "user", "content": text}]) for text in ("One", "Two")]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert import_chats(store, tmp_path / "a.jsonl").sessions == ("One", "Two")
+
+
+def test_an_imported_conversation_is_not_said_to_be_evicted(store, tiny, tmp_path):
+    import_chats(store, written(tmp_path / "a.json", chatgpt("Trip", *SHORT)))
+    with Server("--store", store.path, "--model", tiny) as server:
+        server.say("another", "Something else")
+        cache = server.say("Trip", "And on")["cache"]
+    assert "for the first time" in cache["detail"] and not cache.get("evicted_tokens")

@@ -70,3 +70,16 @@ def test_embeddings_are_llama_servers_own_in_three_dialects_and_store_nothing(
         server.call("POST", "/v1/embeddings", {"input": [10**6]}, status=400)
         assert "only embeddings" in server.chat("Hi", model="embed", status=400)["error"]["message"]
         assert client.show("embed").capabilities == ["embedding"] and store.stats().bytes == 0
+
+
+def test_a_llama_server_that_hangs_holds_up_no_report_and_an_empty_reply_opens_none(model, tiny, store):
+    with Server("--store", store.path, "-m", f"a={model}", "-m", f"b={tiny}", "--context", 1024) as server:
+        asked = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": ""}]
+        sizes = {server.chat(asked[:count], model="a")["usage"]["prompt_tokens"] for count in (1, 2)}
+        assert len(sizes) == 1
+        (only,) = llama_servers(server)
+        only.suspend()
+        try:
+            assert [each["status"] for each in server.call("GET", "/health")["models"]] == ["down", "ok"]
+        finally:
+            only.resume()

@@ -175,3 +175,21 @@ def test_what_cannot_be_restored_is_refused_by_name(store, tokenizer):
         dynamic = tiny("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
         restore(dynamic, PROMPT, caches.make_prompt_cache(dynamic), store=store)
     assert store.stats().tokens == 0
+
+
+def test_a_window_model_takes_kv_bits_as_long_as_mlx_lm_does(store, tokenizer):
+    assert [resumed(tiny("gemma3_text"), tokenizer, PROMPT, store, kv_bits=8)[0] for _ in range(2)] == [0, 62]
+
+
+def test_rows_that_were_computed_over_quantised_keys_serve_no_later_start(store, tokenizer):
+    model, options = tiny("llama"), {"kv_bits": 4, "kv_group_size": 32, "prefill_step_size": 8}
+    list(stream_generate(model, tokenizer, PROMPT, REPLY, store=store, quantized_kv_start=0, **options))
+    assert resumed(model, tokenizer, PROMPT, store, quantized_kv_start=55, **options)[0] == 0
+
+
+def test_a_cache_that_was_trimmed_to_nothing_has_no_rows_to_save(store):
+    model = tiny("llama")
+    model(mx.array([PROMPT]), cache=(cache := caches.make_prompt_cache(model)))
+    caches.trim_prompt_cache(cache, len(PROMPT))
+    with pytest.raises(InvalidInput, match="0 rows"):
+        save(model, ids(30), cache, store=store)

@@ -7,12 +7,16 @@ import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import mlx.core as mx
+import mlx_lm
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 
+from sessionstore.adapters.mlx import restore
 from sessionstore.engine.sources import hub
 from tests.mlx.models import tiny
 from tests.support.models import REAL
@@ -47,13 +51,18 @@ def serving(*arguments):
     assert process.returncode == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2", "gemma3_text"])
-def test_a_conversation_is_warm_after_a_restart(store, tmp_path, kind):
+def written(kind, tmp_path):
     model = tiny(kind)
     mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (tmp_path / "config.json").write_text(json.dumps(dataclasses.asdict(model.args)))
     for file in hub.locate(REAL).glob("tokenizer*.json"):
         shutil.copy(file, tmp_path)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "gemma3_text"])
+def test_a_conversation_is_warm_after_a_restart(store, tmp_path, kind):
+    written(kind, tmp_path)
     with serving("--model", tmp_path, "--store", store.path) as chat:
         reply, cached = chat(OPENING)
         assert cached == 0
@@ -63,3 +72,16 @@ def test_a_conversation_is_warm_after_a_restart(store, tmp_path, kind):
         assert again == reply and cached > 40
         assert chat([OPENING[0], {"role": "user", "content": "Hi"}])[1] > 25
     assert store.verify().ok and {usage.model for usage in store.usage()} == {f"{kind} on mlx-lm"}
+
+
+def test_the_padding_of_prompts_that_come_together_enters_no_recurrent_state(store, tmp_path):
+    written("mamba", tmp_path)
+    asked = [[{"role": "user", "content": f"{count} " + "word " * count}] for count in (1, 9, 18, 27)]
+    with serving("--model", tmp_path, "--store", store.path) as chat, ThreadPoolExecutor(4) as pool:
+        list(pool.map(chat, asked))
+    model, found = mlx_lm.load(tmp_path)[0], store.latest()
+    assert len(found) >= len(asked)
+    for tokens in ([*each.tokens, 77] for each in found):
+        held = restore(model, tokens, cache := make_prompt_cache(model), store=store)
+        resumed, cold = model(mx.array([tokens[held:]]), cache=cache), model(mx.array([tokens]))
+        assert held and mx.allclose(resumed[0, -1], cold[0, -1], atol=1e-3)

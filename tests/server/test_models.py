@@ -1,7 +1,9 @@
 """Several models on one server: their names, their turns, their memory, and the state that outlives a swap."""
 
 import json
+import os
 import shutil
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,7 @@ import psutil
 import pytest
 
 from sessionstore.store.keyring import Keyring
-from tests.support import mixed_gguf
+from tests.support import mixed_gguf, tiny_gguf
 from tests.support.commands import refusal
 from tests.support.models import tiny_copy
 from tests.support.server import Server, cached, piece_of, text_of, wait_until
@@ -271,3 +273,44 @@ def test_ollamas_folder_is_offered_under_its_names_with_its_settings_and_only_re
         assert [server.say(name, "Hi", model=name)["model"] for name in ("tiny",)] == ["tiny:latest"]
         assert server.say("tiny", "Hi")["model"] == "tiny:latest"
     assert before == {path: path.stat().st_mtime_ns for path in (tmp_path / "ollama").rglob("*")}
+
+
+def test_a_queued_message_goes_on_with_the_model_of_the_one_before(serve):
+    with serve() as server, ThreadPoolExecutor() as pool:
+        first = pool.submit(server.say, "s", "One", model="file", max_tokens=400)
+        server.wait_until(lambda health: health["queue"] or first.done())
+        assert server.say("s", "Two")["model"] == first.result()["model"] == "file"
+        assert server.call("POST", "/api/generate", {"name": "plain"}) and "plain" in loaded(server)
+
+
+def test_counting_tokens_does_not_keep_a_model_whose_room_is_wanted(serve):
+    body = {"model": "plain", "messages": [{"role": "user", "content": LONG * 30}]}
+    with serve("--max-models", 1) as server, ThreadPoolExecutor(6) as pool:
+        server.chat("Hi", model="plain")
+        is_served = threading.Event()
+
+        def count():
+            while not is_served.is_set():
+                server.call("POST", "/v1/messages/count_tokens", body)
+
+        counting = [pool.submit(count) for _ in range(4)]
+        try:
+            assert pool.submit(server.chat, "Hi", model="file").result(60)["model"] == "file"
+        finally:
+            is_served.set()
+        assert not any(each.exception() for each in counting)
+
+
+def test_what_is_no_model_is_not_offered_and_one_that_is_gone_unloads_no_other(store, folder, tmp_path):
+    (models := tmp_path / "models").mkdir()
+    for name in ("one", "gone", os.fsdecode(b"caf\xe9")):
+        shutil.copy(folder / "file.gguf", models / f"{name}.gguf")
+    tiny_gguf.llama(models / "reranker.gguf", pooling_type=4)
+    tiny_gguf.lora(models / "adapter.gguf")
+    with Server(
+        "--store", store.path, "--backend", "engine", "--models-dir", models, "--max-models", 1
+    ) as server:
+        server.chat("Hi", model="one")
+        (models / "gone.gguf").unlink()
+        assert "is gone" in server.chat("Hi", model="gone", status=503)["error"]["message"]
+        assert states(server) == {"gone": "failed", "one": "loaded"}

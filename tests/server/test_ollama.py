@@ -122,3 +122,17 @@ def test_keys_truncation_loading_and_filling_in_the_middle(store, keys, tmp_path
             model="", prompt="def f(", suffix="):", max_tokens=5, temperature=0
         )
         assert filled.response == raw.response == other.choices[0].text and filled.prompt_eval_count == 11
+
+
+def test_a_context_stays_short_enough_to_be_sent_back(shared_server):
+    said = [
+        ["system", "Be brief."],
+        *[["user", "я" * 500], ["assistant", "Да"]] * 500,
+        ["user", "?"],
+        ["assistant", "!"],
+    ]
+    context = dialect._as_context(said)
+    kept = dialect._from_context(context)
+    assert 150_000 < len(context) <= 250_000 and kept[:2] == said[:2] and kept[-3:] == said[-3:]
+    for bad in ('[["user", "\\ud800"]]', '[["wizard", "Hi"]]'):
+        shared_server.call("POST", "/api/generate", {"prompt": "Hi", "context": [*bad.encode()]}, status=400)

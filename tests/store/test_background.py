@@ -98,7 +98,7 @@ def test_a_caller_far_ahead_of_the_disk_waits_and_a_callback_may_use_the_store(s
     first.add_done_callback(lambda _: (save(store, ids(7), "from a callback"), later(store, ids(8))))
     soon(stalled)
     last = later(store, ids(3))
-    assert first.done() and last.result() and store.session("from a callback").length == 7
+    assert stalled.is_set() and last.result() and store.session("from a callback").length == 7
 
 
 def test_a_program_that_ends_without_closing_loses_nothing(tmp_path):
@@ -110,3 +110,20 @@ for first in range(3):
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
     with contextlib.closing(Store(tmp_path)) as store:
         assert store.stats().tokens == 3000 and store.verify().ok
+
+
+@pytest.mark.parametrize("call", ["prune", "delete", "close"])
+def test_a_call_comes_after_the_saves_before_it_also_in_a_callback(store, stalled, call):
+    calls = {
+        "prune": lambda: store.prune(max_bytes=0),
+        "delete": lambda: store.delete("a"),
+        "close": store.close,
+    }
+    first, *_ = (later(store, ids(length), session="a") for length in range(1, 6))
+    has_ended = threading.Event()
+    first.add_done_callback(lambda _: (calls[call](), has_ended.set()))
+    stalled.set()
+    assert has_ended.wait(30)
+    with Store(store.path) as other:
+        found = [(each.length, each.cached_tokens) for each in other.sessions()]
+    assert found == {"prune": [(5, 0)], "delete": [], "close": [(5, 5)]}[call]

@@ -160,3 +160,10 @@ def test_the_rule_for_checkpoints_needs_only_ids():
     assert checkpoint_positions(ids(1500)) == [468, 980, 1492]
     assert checkpoint_positions(np.arange(300), start=10, matched=99, first_message=30) == [30, 99, 292]
     assert checkpoint_positions(ids(300), start=299, before_reply=299) == checkpoint_positions([]) == []
+
+
+def test_an_array_that_repeats_one_row_is_not_filled(store):
+    save(store, ids(32))
+    repeated = np.lib.stride_tricks.as_strided(np.zeros((2, 4), np.float32), (32, 2, 4), (0, 16, 4))
+    with pytest.raises(InvalidInput, match="broadcast"):
+        store.load(GEOMETRY, ids(32), into=GEOMETRY.allocate(32) | {"k.0": repeated})

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from sessionstore import InvalidInput, StoreError
+from sessionstore.common.paths import expanded
 
 _TIMEOUT = httpx.Timeout(None, connect=5)  # A board's prefill takes as long as it takes.
 
@@ -116,9 +117,9 @@ class Attached(Endpoint):
     def __init__(
         self, url: str, key: str | None, slot_dir: Path, model_file: Path | None, flags: Sequence[str]
     ) -> None:
-        if not slot_dir.expanduser().is_dir():
+        if not expanded(slot_dir).is_dir():
             raise InvalidInput(f"{slot_dir} is no folder; give llama-server's --slot-save-path")
-        super().__init__(key, slot_dir.expanduser().absolute(), model_file, flags)
+        super().__init__(key, expanded(slot_dir).absolute(), model_file, flags)
         self.url = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
         try:
             httpx.URL(self.url)

@@ -16,6 +16,7 @@ from sessionstore.adapters import resuming
 from sessionstore.adapters.mlx import layers, transfer
 from sessionstore.adapters.mlx.identity import identity_of
 from sessionstore.adapters.mlx.transfer import Quantising
+from sessionstore.common import checks
 from sessionstore.store.geometry import State
 from sessionstore.store.results import DEFAULT_USER
 
@@ -63,11 +64,12 @@ def stream_generate(
     fed, matched = transfer.restore_ids(model, identity, ids, cache, store, user, quantising)
 
     def save(all_ids: list[int], earlier: dict[int, State], name: str | None) -> None:
-        offered = transfer.offer_of(model, identity, all_ids, cache, store, user, earlier)
+        offered = transfer.offer_of(model, identity, all_ids, cache, store, user, quantising, earlier)
         resuming.save_or_warn(store, offered, session=name, user=user, turn=turn)
 
     progress = options.get("prompt_progress_callback") or (lambda *_: None)
-    stops, taken = _stops(ids, cache, fed, matched, options.get("prefill_step_size", _PREFILL_STEP)), {}
+    step = checks.integer(options.get("prefill_step_size", _PREFILL_STEP), "prefill_step_size", low=1)
+    stops, taken = _stops(ids, cache, fed, matched, step), {}
     for stop in stops:
         with mx.stream(options.get("stream", generation_stream)):
             model(mx.array([ids[fed:stop]]), cache=cache)
@@ -76,9 +78,8 @@ def stream_generate(
         progress(fed := stop, len(ids))
         if stop < stops[-1]:
             save(ids[:stop], {}, None)
-        elif layers.is_checkpointed(
-            cache
-        ):  # It waits for the reply, so that no fsync delays the first token.
+        elif layers.is_checkpointed(cache):
+            # It waits for the reply, so that no fsync delays the first token.
             taken[stop] = layers.checkpoint_of(cache)
     options["prompt_progress_callback"] = lambda done, _: progress(fed + done, len(ids))
     options["logits_processors"] = [

@@ -27,10 +27,6 @@ _KINDS = {
 
 def flat(cache: Any) -> list[Any]:
     """A layer with several caches counts as several layers."""
-    if not isinstance(cache, list | tuple):
-        raise InvalidInput(
-            f"a prompt cache is a list with an object for each layer, not {type(cache).__name__}"
-        )
     found = [
         each for layer in cache for each in (flat(layer.caches) if type(layer) is CacheList else [layer])
     ]
@@ -50,6 +46,14 @@ def form_of(cache: Any) -> str:
 
 def is_checkpointed(cache: Any) -> bool:
     return any(type(layer) in (RotatingKVCache, ArraysCache) for layer in flat(cache))
+
+
+def rotates(cache: Any) -> bool:
+    return any(type(layer) is RotatingKVCache for layer in flat(cache))
+
+
+def is_quantised(cache: Any) -> bool:
+    return any(type(layer) is QuantizedKVCache for layer in flat(cache))
 
 
 def keeps_first_tokens(cache: Any) -> bool:

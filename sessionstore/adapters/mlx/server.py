@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlx_lm import server
-from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, LRUPromptCache, make_prompt_cache
 
 from sessionstore import Store, StoreError
 from sessionstore.adapters.mlx import transfer
@@ -23,6 +23,7 @@ class StoredPromptCache(LRUPromptCache):  # type: ignore[misc]
     def __init__(self, size: int, provider: Any, store: Store, user: str) -> None:
         super().__init__(size)
         self._provider, self._store, self._user = provider, store, user
+        self._quantising = Quantising.among(vars(provider.cli_args))
         self._identity = self._last_warning = ""
 
     def fetch_nearest_cache(self, key: Any, tokens: list[int]) -> tuple[Any, list[int]]:
@@ -33,7 +34,7 @@ class StoredPromptCache(LRUPromptCache):  # type: ignore[misc]
         held = len(tokens) - 1 - len(rest)
         try:
             if self._can_store(tokens):
-                loaded, quantising = make_prompt_cache(model), Quantising.among(vars(self._provider.cli_args))
+                loaded, quantising = make_prompt_cache(model), self._quantising
                 length = transfer.restore_ids(
                     model, self._identity, tokens, loaded, self._store, self._user, quantising, beyond=held
                 ).length
@@ -47,7 +48,9 @@ class StoredPromptCache(LRUPromptCache):  # type: ignore[misc]
         try:
             if self._can_store(tokens):
                 model, store, user = self._provider.model, self._store, self._user
-                offered = transfer.offer_of(model, self._identity, tokens, prompt_cache, store, user, {})
+                offered = transfer.offer_of(
+                    model, self._identity, tokens, prompt_cache, store, user, self._quantising, {}
+                )
                 # This thread makes the tokens of every reply.
                 store.save_in_background(**offered, user=user)
         except StoreError as error:
@@ -66,9 +69,18 @@ class StoredPromptCache(LRUPromptCache):  # type: ignore[misc]
         self._last_warning = text
 
 
+def _is_recurrent(layer: Any) -> bool:
+    return isinstance(layer, ArraysCache) or any(map(_is_recurrent, getattr(layer, "caches", ())))
+
+
 def serve(store: Store, user: str, arguments: Sequence[str]) -> None:
     """mlx-lm's `main` takes neither arguments nor a cache, so it is given them through its module."""
-    run = server.run
+    run, batching = server.run, server.BatchGenerator
+
+    def batching_unpadded(model: Any, **options: Any) -> Any:
+        """Prompts of a batch are padded, and some recurrent layers take the padding into their state."""
+        is_recurrent = any(map(_is_recurrent, make_prompt_cache(model)))
+        return batching(model, **options | ({"prefill_batch_size": 1} if is_recurrent else {}))
 
     def run_with_store(host: str, port: int, provider: Any) -> None:
         if provider.is_distributed:
@@ -76,5 +88,6 @@ def serve(store: Store, user: str, arguments: Sequence[str]) -> None:
         server.LRUPromptCache = lambda size: StoredPromptCache(size, provider, store, user)
         run(host, port, provider)
 
-    server.run, sys.argv = run_with_store, ["sessionstore mlx-server", *arguments]
+    server.run, server.BatchGenerator = run_with_store, batching_unpadded
+    sys.argv = ["sessionstore mlx-server", *arguments]
     server.main()

@@ -73,7 +73,7 @@ def save(
     Returns:
         How far the ids can now be resumed.
     """
-    offered = offer_of(model, identity_of(model), ids_of(tokens), cache, store, user, {})
+    offered = offer_of(model, identity_of(model), ids_of(tokens), cache, store, user, Quantising(), {})
     return store.save(**offered, session=session, user=user, messages=messages, turn=turn)
 
 
@@ -101,14 +101,14 @@ def restore_ids(
     if not layers.is_empty(cache):
         raise InvalidInput("the cache must be empty, since the store cannot know which ids it holds")
     ids, forms = prompt[:-1], [(cache, beyond)]
-    if quantising.kv_bits is not None:
+    if quantising.kv_bits is not None and not layers.rotates(cache):  # mlx-lm cannot quantise such a cache.
         quantised = copy.deepcopy(cache)
         maybe_quantize_kv_cache(quantised, *quantising._replace(quantized_kv_start=0))
         forms.append((quantised, max(beyond, quantising.quantized_kv_start - 1)))
     found = [
         (store.match(geometry, ids, user=user), number, geometry)
         for number, (form, _) in enumerate(forms)
-        if (geometry := resuming.stored_geometry(store, _with_form(identity, form), ids, user))
+        if (geometry := resuming.stored_geometry(store, _with_form(identity, form, quantising), ids, user))
     ]
     matched = 0
     for length, number, geometry in sorted(found, reverse=True):
@@ -131,26 +131,37 @@ def offer_of(
     cache: list[Any],
     store: Store,
     user: str,
+    quantising: Quantising,
     earlier: Mapping[int, State],
 ) -> resuming.Offer:
     """`earlier` are checkpoints that were taken on the way."""
     _check(model, cache)
     if layers.is_empty(cache):
         raise InvalidInput("the cache is empty; feed the model first")
-    stop, is_checkpointed = layers.length_of(cache) or len(ids), layers.is_checkpointed(cache)
+    length, is_checkpointed = layers.length_of(cache), layers.is_checkpointed(cache)
+    stop = len(ids) if length is None else length
     label = f"{getattr(model, 'model_type', type(model).__name__)} on mlx-lm"
     geometry = Geometry(
-        _with_form(identity, cache), layers.planes_of(cache), label=label, checkpointed=is_checkpointed
+        _with_form(identity, cache, quantising),
+        layers.planes_of(cache),
+        label=label,
+        checkpointed=is_checkpointed,
     )
     taken = {**earlier, stop: layers.checkpoint_of(cache)} if is_checkpointed else None
     return resuming.offer(store, geometry, ids, user, stop, partial(layers.state_of, cache, stop), taken)
 
 
-def _with_form(identity: str, cache: list[Any]) -> str:
-    return f"{identity} layers={xxhash.xxh3_64_hexdigest(layers.form_of(cache).encode())}"
+def _with_form(identity: str, cache: list[Any], quantising: Quantising) -> str:
+    """Rows depend on whether the keys before them were quantised already."""
+    start = quantising.quantized_kv_start if quantising.kv_bits and layers.is_quantised(cache) else 0
+    return f"{identity} layers={xxhash.xxh3_64_hexdigest(f'{layers.form_of(cache)} {start}'.encode())}"
 
 
 def _check(model: Any, cache: list[Any]) -> None:
+    if not isinstance(cache, list):
+        raise InvalidInput(
+            f"a prompt cache is a list with an object for each layer, not {type(cache).__name__}"
+        )
     if len(layers.flat(cache)) != len(layers.flat(make_prompt_cache(model))):
         raise InvalidInput(f"the cache has {len(cache)} layers, which this model has not")
     for module in model.modules():

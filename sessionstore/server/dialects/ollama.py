@@ -31,6 +31,7 @@ VERSION = "0.24.0"
 _USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
+_MAX_CONTEXT_BYTES = 250_000
 _Listed = Field(max_length=MAX_MESSAGES, fail_fast=True)
 
 
@@ -63,6 +64,9 @@ class Named(Body):
     name: str | None = None
     """An older word for it."""
     keep_alive: Any = None
+
+    def model_post_init(self, _: Any) -> None:
+        self.model = self.model or self.name
 
     @property
     def keep_seconds(self) -> float | None:
@@ -178,13 +182,29 @@ def read_generate(services: Services, user: str, asked: Generate) -> tuple[Reque
     return request, _Answer(asked, request, name_in(services, asked), [*earlier, ["user", asked.prompt]])
 
 
+def _as_context(said: list[list[str]]) -> list[int]:
+    """The oldest turns go once the client could not send them back."""
+    system = said[: said[0][0] == "system"]
+    kept = said[len(system) :]
+    while True:
+        spelling = json.dumps([*system, *kept], ensure_ascii=False).encode(errors="replace")
+        if len(spelling) <= _MAX_CONTEXT_BYTES or not kept:
+            return list(spelling)
+        kept = kept[2 * (len(kept) // 8 + 1) :]
+
+
+def _is_said(said: object) -> bool:
+    match said:
+        case ["system" | "user" | "assistant", str(text)]:
+            return not re.search("[\ud800-\udfff]", text)
+    return False
+
+
 def _from_context(context: list[int]) -> list[list[str]]:
     """To a client, a context is only numbers to send back. Ours spell the conversation, so they outlive the model."""
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(bytes(context).decode() or "[]"):
-            case list(earlier) if all(
-                isinstance(said, list) and [*map(type, said)] == [str, str] for said in earlier
-            ):
+            case list(earlier) if all(map(_is_said, earlier)):
                 return earlier
     raise InvalidInput("context must be the one that an earlier answer of this server gave")
 
@@ -234,7 +254,7 @@ def _picture(encoded: str) -> Media:
 
 
 def name_in(services: Services, asked: Named) -> str:
-    return asked.model or asked.name or services.model.name
+    return asked.model or services.model.name
 
 
 def timestamp(seconds: float) -> str:
@@ -318,7 +338,7 @@ class _Answer:
             "cache": cache_object(reply),
         }
         if self._earlier is not None:
-            ending["context"] = list(json.dumps([*self._earlier, ["assistant", reply.message.text]]).encode())
+            ending["context"] = _as_context([*self._earlier, ["assistant", reply.message.text]])
         return ending
 
 

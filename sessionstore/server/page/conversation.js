@@ -2,12 +2,12 @@
 
 import { call, readSession, sessionPath } from "./api.js";
 import { contentOf, documentOf, isEmpty, joined, NOTHING, partsOf, pictureOf } from "./content.js";
-import { ask, byId, count } from "./dom.js";
+import { ask, byId, count, element } from "./dom.js";
 import { drawLog, followEnd } from "./log.js";
 import { attachedViews, editorView, growingView, messageView } from "./messages.js";
 import { modelFields, showModel, takesPictures } from "./models.js";
 import { guarded, notify } from "./notice.js";
-import { eraseUnnamed, readAhead } from "./reading.js";
+import { eraseReadings, readAhead, unnamedReadings } from "./reading.js";
 import { editSettings } from "./settings.js";
 import { linkTo, list, listUnsaved, markCurrent, nameViews } from "./sidebar.js";
 import { freeName, holds, storedAfter, titleOf, Turn } from "./turns.js";
@@ -20,6 +20,7 @@ const blank = () => ({ id: null, name: null, messages: [], revision: 0 });
 let current = blank();
 const turns = new Map(); // Those under way, by the conversation's id, or by the conversation itself until it has one.
 const forks = new Map(); // By the conversation's id: the number of a reply, and the words at which its prompt diverged.
+const uploads = new Set(); // The files that are being attached, each with its conversation's id.
 const keyOf = (session) => session.id ?? session;
 const turnHere = () => turns.get(keyOf(current));
 
@@ -32,7 +33,8 @@ export function draw() {
   byId("pin").textContent = current.pinned ? "Unpin" : "Pin";
   [byId("send").ariaDisabled, byId("stop").hidden] = [Boolean(turnHere()), !turnHere()];
   if (byId("draft").value !== draft.text) byId("draft").value = draft.text;
-  byId("attached").replaceChildren(...attachedViews(draft, changeAttached));
+  const coming = [...uploads].filter(({ id }) => id === current.id).map(({ file }) => element("span", { className: "quiet" }, `Opening ${file.name}…`));
+  byId("attached").replaceChildren(...attachedViews(draft, changeAttached), ...coming);
   readAhead(current, turnHere() ? [] : draft.documents);
   markCurrent(current);
   drawMessages();
@@ -42,7 +44,7 @@ function changeAttached(left) {
   const hadDocuments = unsent(current.id).draft.documents.length;
   changeDraft(left);
   draw();
-  if (!current.id && hadDocuments && left.documents?.length === 0) eraseUnnamed();
+  if (!current.id && hadDocuments && left.documents?.length === 0) eraseReadings(unnamedReadings());
 }
 
 function drawUnsaved() {
@@ -140,13 +142,18 @@ function take(before, stored) {
 export const changeDraft = (changes) => setUnsent(current.id, { draft: { ...unsent(current.id).draft, ...changes } });
 
 let attaching = Promise.resolve();
+let refused = 0;
 
 // They keep the order in which they were given, however long each takes. One that is refused holds up no other.
 export function attach(files) {
   const { id } = current;
+  const own = files.map((file) => ({ id, file }));
+  for (const upload of own) uploads.add(upload);
+  draw();
   async function addAll() {
     const refusals = [];
-    for (const file of files) {
+    for (const upload of own) {
+      const { file } = upload;
       try {
         const isPicture = /^image\/(?!svg)/.test(file.type);
         if (isPicture && !takesPictures()) throw new Error(`This model cannot see pictures, such as “${file.name}”.`);
@@ -154,7 +161,9 @@ export function attach(files) {
         setUnsent(id, { draft: joined(unsent(id).draft, { ...NOTHING, ...part }) });
       } catch (error) {
         refusals.push(error);
+        refused += 1;
       }
+      uploads.delete(upload);
     }
     draw();
     if (refusals.length) throw Object.assign(refusals[0], { message: refusals.map(({ message }) => message).join(" ") });
@@ -173,8 +182,11 @@ function takeOut({ from }) {
   if (from) setUnsent(current.id, from === "draft" ? { draft: NOTHING } : { edit: null });
 }
 
+// It waits for files that are on their way. The draft stays if one is refused, or if the person has gone elsewhere.
 export async function sendDraft() {
+  const [before, refusedBefore] = [current, refused];
   await attaching;
+  if (keyOf(current) !== keyOf(before) || refused !== refusedBefore) return;
   const message = drafted();
   if (turnHere() || isEmpty(message)) return;
   takeOut(message);
@@ -182,7 +194,7 @@ export async function sendDraft() {
 }
 
 async function send(message) {
-  const [before, { settings }] = [current, unsent(current.id)];
+  const [before, { settings }, readings] = [current, unsent(current.id), current.id ? [] : unnamedReadings()];
   const turn = new Turn(before, message, () => {
     if (turn.isInDoubt) notify("The connection was lost. This page goes on when the server is back.");
     if (turnHere() === turn) drawMessages();
@@ -197,6 +209,7 @@ async function send(message) {
   const after = await running;
   turns.delete(keyOf(before));
   if (after && !turn.isUnsaved) {
+    eraseReadings(readings);
     if (turn.fork && (turn.fork.cost || message.from === "edit")) forks.set(after.id, { index: after.messages.length - 1, fork: turn.fork });
     if (before.id && unsent(before.id).settings === settings) setUnsent(before.id, { settings: {} });
   }

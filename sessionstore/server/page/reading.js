@@ -5,9 +5,15 @@ import { contentOf, NOTHING } from "./content.js";
 import { byId, count } from "./dom.js";
 import { requestFields } from "./settings.js";
 
-// Until it is first saved, a conversation has no name. So its state waits under this one, by which it can be erased.
-const UNNAMED = { name: `unsent ${Math.random()}` };
+// Until it is first saved, a conversation has no name. So each reading's state waits under one of its own, by which it is erased.
+const unnamed = new Set();
 let reading = null;
+
+function newUnnamed() {
+  const session = { name: `unsent ${Math.random()}` };
+  unnamed.add(session);
+  return session;
+}
 
 function show(text, progress = null) {
   byId("reading").hidden = !text;
@@ -21,7 +27,7 @@ export function readAhead(session, documents) {
   const identity = documents.length ? JSON.stringify([session.id, request]) : null;
   if (identity === (reading?.identity ?? null)) return;
   reading?.stopper.abort();
-  reading = identity && { identity, session: session.id ? session : UNNAMED, stopper: new AbortController() };
+  reading = identity && { identity, session: session.id ? session : newUnnamed(), stopper: new AbortController() };
   show(identity ? "Waiting for the model" : "");
   if (reading) read(reading, request);
 }
@@ -32,10 +38,15 @@ export async function stopReading() {
   reading = null;
   show("");
   stopped?.stopper.abort();
-  if (stopped?.session === UNNAMED) await call("POST", sessionPath(UNNAMED, "/stop")).catch(() => null);
+  if (unnamed.has(stopped?.session)) await call("POST", sessionPath(stopped.session, "/stop")).catch(() => null);
 }
 
-export const eraseUnnamed = () => call("DELETE", `${sessionPath(UNNAMED)}&revision=0`).catch(() => null);
+export const unnamedReadings = () => [...unnamed];
+
+// What a later reading or a conversation holds too stays.
+export function eraseReadings(sessions) {
+  for (const session of sessions.filter((each) => unnamed.delete(each))) call("DELETE", `${sessionPath(session)}&revision=0`).catch(() => null);
+}
 
 // The server stops it for anyone who is waiting for a reply, and it then goes on from there.
 async function read({ session, stopper: { signal } }, request) {
@@ -44,7 +55,9 @@ async function read({ session, stopper: { signal } }, request) {
       for await (const { choices, prompt_progress: progress, cache } of stream(sessionPath(session, "/messages"), request, signal)) {
         if (signal.aborted) return;
         if (progress) show(`Reading: ${count(progress.processed)} of ${count(progress.total)} tokens`, progress);
-        if (cache && choices[0].finish_reason !== "cancelled") return show(`Ready: ${count(cache.cached_tokens + cache.computed_tokens)} tokens read`);
+        if (!cache || choices[0].finish_reason === "cancelled") continue;
+        if (!session.id) eraseReadings(unnamedReadings().filter((other) => other !== session));
+        return show(`Ready: ${count(cache.cached_tokens + cache.computed_tokens)} tokens read`);
       }
       if (!signal.aborted) byId("reading-text").textContent = "Waiting for other replies to end";
     } catch (error) {

@@ -42,7 +42,7 @@ async def show(http: Request, services: Served) -> dict[str, Any]:
     services.gate.user(http.headers, end_user_needed=False)
     async with services.bodies.read(http) as body:
         asked = checked(body, ollama.Named)
-    return ollama_models.shown(services.registry.find(asked.model or asked.name))
+    return ollama_models.shown(services.registry.find(asked.model))
 
 
 @router.post("/chat")
@@ -88,7 +88,7 @@ async def _load_or_unload(
 async def pull(services: Served, _: User, body: Json) -> Response:
     """Clients pull a model to be sure that it is there."""
     asked = checked(body, ollama.Named)
-    if services.registry.named(asked.model or asked.name) is None:
+    if services.registry.named(asked.model) is None:
         names = services.registry.names
         raise Refusal(404, "model_not_found", f"nothing is downloaded: {_OPERATORS_TASK}. It offers {names}")
     return Response(json.dumps({"status": "success"}) + "\n", media_type="application/json")

@@ -202,11 +202,12 @@ async def continue_session(
     elif new.content is not None:
         part = Text(new.content) if new.tool_call_id is None else ToolResult(new.tool_call_id, new.content)
         messages.append(Message(new.role, (part,)))
-    stored = None
+    stored, queued = None, services.dispatcher.queued_model(user, name)
     if services.registry.has_several or services.model.offer.system:
         stored = await asyncio.to_thread(stored_session, store, user, name)
-    services = services.on_session(stored, new.model)
-    system = new.system if stored or new.system is not None else services.model.offer.system or None
+    queued = services.dispatcher.queued_model(user, name) or queued
+    services = services.on_session(stored, new.model or (queued and queued.name))
+    system = new.system if stored or queued or new.system is not None else services.model.offer.system or None
     session = SessionOptions(
         name, system, new.keep, new.revision, new.continue_as, keeps_report=True, is_unsent=new.unsent
     )
@@ -259,7 +260,7 @@ async def fork_session(
     )
 
     def carry_over(backend: Backend) -> dict[str, Any]:
-        return _whole(forking.fork_with_room(backend, store, source, turn.with_documents(asked), fork.name))
+        return _whole(forking.fork_with_room(backend, store, source, turn.prepared(asked), fork.name))
 
     return await services.ask(http, user, carry_over)
 
