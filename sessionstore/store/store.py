@@ -103,6 +103,7 @@ class Store:
         """
         limits = _limit_values(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
         self.path = _absolute(path)
+        self._background = BackgroundSaves(self._save)
         with explained("open", self.path), contextlib.ExitStack() as on_failure:
             self.folder = Folder(self.path, create=create)
             """For the other parts of this package, such as the keyring. Programs must not rely on it."""
@@ -114,7 +115,6 @@ class Store:
                 self._set_limits(limits)
             self.remote = Remote(self.folder)
             """Connects the store to others."""
-            self._background = BackgroundSaves(self._save)
             on_failure.pop_all()
 
     @staticmethod
