@@ -64,11 +64,17 @@ class OfferedModel:
     failed_at: float = -math.inf
     users: int = 0
     """The jobs that are running on it."""
+    chores: int = 0
+    """Those of them that are no request, and soon end or give way."""
     served: int = 0
     """Requests since it was loaded."""
     used_at: float = 0.0
     wanted_until: dict[str, float] = field(default_factory=dict)
     """By user. It stays for the longest of these wishes, unless its room is needed."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self.users > self.chores
 
     @property
     def expires_at(self) -> float:
@@ -180,11 +186,12 @@ class Registry:
             first = self._next_to_load() if gives_way else None
             if model.backend is None or (first and model in self._in_the_way_of(first.model)):
                 return None
-            model.users += 1
+            model.users, model.chores = model.users + 1, model.chores + 1
         try:
             return job(model.backend)
         finally:
             with self._changed:
+                model.chores -= 1
                 self._release(model)
 
     def keep(self, model: OfferedModel, user: str, seconds: float | None) -> None:
@@ -243,7 +250,7 @@ class Registry:
     def _in_the_way_of(self, wanted: OfferedModel) -> list[OfferedModel]:
         """The least recently used idle ones go first, and then the busy ones that were loaded first."""
         staying = sorted(
-            self._loaded, key=lambda each: (each.users > 0, each.loaded_at if each.users else each.used_at)
+            self._loaded, key=lambda each: (each.is_busy, each.loaded_at if each.is_busy else each.used_at)
         )
         going: list[OfferedModel] = []
         while staying and not self._fit([*staying, wanted]):
