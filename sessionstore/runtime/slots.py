@@ -31,6 +31,7 @@ class Slot(abc.ABC):
         """How fast the back end computed its last long prompt."""
         self.is_ahead = False
         """Whether its state was loaded before any request asked for it."""
+        self._damage_met_ahead = ""
 
     @abc.abstractmethod
     def clear(self) -> None:
@@ -72,6 +73,9 @@ class Slot(abc.ABC):
         except (StoreError, OSError) as error:  # A failing cache slows a reply down, but does not stop it.
             log.warning("%s", error)
             reason, detail = Reason.DAMAGED, str(error)
+        if was_ahead and self._damage_met_ahead and reason is Reason.NOT_STORED and len(self.ids) == held > 0:
+            reason, detail = Reason.DAMAGED, self._damage_met_ahead
+        self._damage_met_ahead = detail if is_ahead and reason is Reason.DAMAGED else ""
         if self.geometry.checkpointed and matched > len(self.ids) and reason is not Reason.DAMAGED:
             reason, detail = Reason.NO_CHECKPOINT, no_checkpoint(matched, len(self.ids))
         source: Source = "memory" if self.ids else "none"

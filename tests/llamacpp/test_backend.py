@@ -14,6 +14,7 @@ from sessionstore.adapters.llamacpp.endpoint import Attached
 from sessionstore.runtime import caches, turn
 from sessionstore.runtime.loading import ModelOptions
 from sessionstore.runtime.requests import Request, Sampling
+from tests.support import tiny_gguf
 from tests.support import tiny_gguf as tiny
 from tests.support.commands import refusal, report, run
 from tests.support.llama_server import llama_server
@@ -272,7 +273,8 @@ def test_a_running_server_that_brings_back_other_prompts_is_refused(model, tmp_p
 def test_a_server_that_cannot_start_says_why(tmp_path, store):
     (tmp_path / "bad.gguf").write_bytes(b"nothing")
     serve = ("serve", "--store", store.path, "--port", 0, "-m")
-    assert "did not start" in refusal(*serve, tmp_path / "bad.gguf")
+    assert "not a GGUF file" in refusal(*serve, tmp_path / "bad.gguf")
+    assert "did not start" in refusal(*serve, tiny_gguf.llama(tmp_path / "short.gguf", block_count=3))
     assert "no file" in refusal(*serve, tmp_path / "none.gguf")
     assert "on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
 

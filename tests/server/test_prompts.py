@@ -338,7 +338,10 @@ def test_a_document_is_a_hit_in_every_dialect_whatever_is_typed_before_it(server
 def test_evicted_state_is_called_so_although_another_chat_shares_its_opening(server, store):
     told = "A long first message. " * 9
     server.say("s", told)
-    asked = [{"role": "user", "content": "Another " + told}, {"role": "assistant", "content": "Yes"}]
+    asked = [
+        {"role": "user", "content": "Quite other words here. " * 9},
+        {"role": "assistant", "content": "Yes"},
+    ]
     store.prune(max_bytes=0)
     server.restart()
     server.say("other", "Hi")

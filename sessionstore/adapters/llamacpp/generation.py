@@ -187,7 +187,8 @@ class LlamaGeneration(Generation[LlamaSlot]):
     def _take(self, chunk: dict[str, Any]) -> None:
         if timings := chunk.get("timings"):
             self.timings = self._with_earlier_requests(timings) if self._prefill_ms else timings
-            self.completion_tokens = timings.get("predicted_n", self.completion_tokens)
+            if "prompt_progress" not in chunk:  # Some builds count one token before there is any.
+                self.completion_tokens = timings.get("predicted_n", self.completion_tokens)
             self.drafted_tokens, self.accepted_tokens = (
                 timings.get("draft_n", 0),
                 timings.get("draft_n_accepted", 0),

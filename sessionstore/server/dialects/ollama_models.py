@@ -21,7 +21,7 @@ def listed(model: OfferedModel) -> dict[str, Any]:
 
 
 def running(model: OfferedModel) -> dict[str, Any]:
-    left = math.inf if model.users else model.expires_at - time.monotonic()
+    left = math.inf if model.is_busy else model.expires_at - time.monotonic()
     expires = timestamp(time.time() + min(left, _FOR_EVER_SECONDS))
     return _common(model) | {
         "size": model.least_bytes,
