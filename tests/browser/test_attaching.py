@@ -1,5 +1,7 @@
 """Documents and pictures on the page."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -23,8 +25,7 @@ def text_file(name, text):
 def test_a_document_is_read_while_the_question_is_typed(page, server, store):
     visit(page, server.url)
     attach(page, text_file("long.txt", DIGITS * 9000))
-    expect(page.locator("#reading")).to_contain_text("Reading:")
-    wait_until(lambda: store.stats().tokens)
+    expect(page.locator("#reading")).to_contain_text(re.compile("Reading: [1-9]"))
     press(page, "Remove long.txt")
     expect(page.locator("#reading")).to_be_hidden()
     server.wait_until_idle()

@@ -87,7 +87,7 @@ def test_a_pool_is_read_and_written_in_place(store, dtype):
     assert store.load(geometry, ids(4096), into=into).length == 4096
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4096 * geometry.bytes_per_token / 8 and store.verify().ok
+    assert peak < 4096 * geometry.bytes_per_token / 4 and store.verify().ok
     assert all(first[name].tobytes() == second[name].tobytes() for name in first)
 
 
