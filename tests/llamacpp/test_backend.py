@@ -273,7 +273,7 @@ def test_a_server_that_cannot_start_says_why(tmp_path, store):
     (tmp_path / "bad.gguf").write_bytes(b"nothing")
     serve = ("serve", "--store", store.path, "--port", 0, "-m")
     assert "not a GGUF file" in refusal(*serve, tmp_path / "bad.gguf")
-    assert "did not start" in refusal(*serve, tiny.llama(tmp_path / "short.gguf", block_count=3))
+    assert "did not start" in refusal(*serve, tiny.llama(tmp_path / "misshapen.gguf", embedding_length=7))
     assert "no file" in refusal(*serve, tmp_path / "none.gguf")
     assert "on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
 
