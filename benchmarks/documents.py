@@ -1,13 +1,14 @@
 """A question about a document, the first time and in a new conversation after a restart."""
 
 import base64
+import time
 
-from benchmarks.measure import LARGER, THREADS, Spread, drop_from_page_cache, label_of, seconds
+from benchmarks.measure import LARGER, THREADS, Spread, drop_from_page_cache, label_of
 from sessionstore.engine.sources import hub
 from sessionstore.engine.sources.folder import tokenizer_in
 from tests.support.gguf_file import convert
 from tests.support.models import prose
-from tests.support.server import Server
+from tests.support.server import Server, piece_of
 
 TOKENS, ROUNDS = 4000, 3
 QUESTIONS = ("What is this about?", "Name one statement that it explains.")
@@ -15,12 +16,10 @@ QUESTIONS = ("What is this about?", "Name one statement that it explains.")
 
 def wait(server, session, text, question):
     file = {"filename": "manual.txt", "file_data": base64.b64encode(text.encode()).decode()}
-    return seconds(
-        server.say,
-        session,
-        [{"type": "text", "text": question}, {"type": "file", "file": file}],
-        max_tokens=1,
-    )
+    content, began = [{"type": "text", "text": question}, {"type": "file", "file": file}], time.perf_counter()
+    with server.stream(f"/v1/sessions/{session}/messages", content=content, max_tokens=1) as chunks:
+        times = [time.perf_counter() - began for chunk in chunks if piece_of(chunk)]
+    return times[0]
 
 
 def run(results, work):
@@ -46,8 +45,8 @@ def run(results, work):
         rows.append([backend, first, again, f"{first / again:.0f}×"])
     results.table(
         "A document that is read once",
-        f"{label_of(LARGER)} at 16 bits, with a document of {TOKENS:,} tokens. The time is that of a whole "
-        "request for one token. The second question opens a new conversation, as soon as the server listens after a "
+        f"{label_of(LARGER)} at 16 bits, with a document of {TOKENS:,} tokens. The time is that to the "
+        "first token of a stream. The second question opens a new conversation, as soon as the server listens after a "
         "kill, and with the store's files dropped from the page cache.",
         ["back end", "the first time", "after a restart", "gain"],
         rows,

@@ -8,7 +8,17 @@ import sys
 
 import numpy as np
 
-from benchmarks.measure import GEOMETRIES, MIB, SMALL, bytes_written, compared, in_turn, random_ids, seconds
+from benchmarks.measure import (
+    GEOMETRIES,
+    MIB,
+    SMALL,
+    Spread,
+    bytes_written,
+    compared,
+    in_turn,
+    random_ids,
+    seconds,
+)
 from sessionstore import UNLIMITED, Geometry, Store
 from sessionstore.engine.sources import hub
 
@@ -18,10 +28,12 @@ PAGED = {
     "SmolLM3-3B in bfloat16": Geometry.gqa("smol3", layers=36, kv_heads=4, head_dim=128, dtype="bfloat16"),
 }
 FIRST_TOKEN = """
-import json, sys, time, mlx_lm
+import json, sys, time, mlx.core as mx, mlx_lm
 from sessionstore import Store
 from sessionstore.adapters.mlx import stream_generate
 model, tokenizer = mlx_lm.load(sys.argv[1])
+model.set_dtype(mx.float32)
+mx.eval(model.parameters())
 prompt, began = json.loads(sys.argv[3]), time.perf_counter()
 if sys.argv[2]:
     replies = stream_generate(model, tokenizer, prompt, 2, store=Store(sys.argv[2]))
@@ -29,6 +41,7 @@ else:
     replies = mlx_lm.stream_generate(model, tokenizer, prompt, 2)
 next(replies)
 print(time.perf_counter() - began)
+list(replies)
 """
 
 
@@ -95,10 +108,10 @@ def mlx_first_token(results, work, folder):
 
     history, seeds = random_ids(TOKENS), itertools.count(1)
     first_token(work / "mlx", history)
-    stores = {"cold": "", "resumed": work / "mlx"}
-    times = compared(
-        2, lambda name: first_token(stores[name], history + random_ids(NEW, next(seeds))), stores
-    )
+    times = {
+        name: Spread.of([first_token(store, history + random_ids(NEW, next(seeds))) for _ in range(rounds)])
+        for name, store, rounds in (("cold", "", 1), ("resumed", work / "mlx", 5))
+    }
     results.at_least(
         "mlx-lm: the first token at 2K after a restart, against cold", times["cold"] / times["resumed"], 15
     )
@@ -106,12 +119,14 @@ def mlx_first_token(results, work, folder):
 
 
 def mlx_writes(results, work, folder):
+    import mlx.core as mx
     import mlx_lm
     from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
 
     from sessionstore.adapters.mlx import stream_generate
 
     (model, tokenizer), said, ours, theirs = mlx_lm.load(folder), [], 0, 0
+    model.set_dtype(mx.float32)
     with Store(work / "chat") as store:
         for turn in range(TURNS):
             cache, before = make_prompt_cache(model), bytes_written()
@@ -131,7 +146,7 @@ def mlx(results, work):
     folder = hub.locate(SMALL)
     results.table(
         "mlx-lm",
-        f"SmolLM2-135M on MLX's CPU build, whose prefill is slow. A turn has {NEW} new tokens. The first "
+        f"SmolLM2-135M on MLX's CPU build, in float32, where that is quickest. The cold run ran once. A turn has {NEW} new tokens. The first "
         "token is timed in a new process with the model loaded, and includes digesting its weights. Alone, mlx-lm "
         "computes the prompt again, or writes its cache with `save_prompt_cache` at each turn.",
         ["measure", "mlx-lm alone", "with the store"],

@@ -275,7 +275,7 @@ def test_a_server_that_cannot_start_says_why(tmp_path, store):
     assert "not a GGUF file" in refusal(*serve, tmp_path / "bad.gguf")
     assert "did not start" in refusal(*serve, tiny.llama(tmp_path / "misshapen.gguf", embedding_length=7))
     assert "no file" in refusal(*serve, tmp_path / "none.gguf")
-    assert "on the PATH" in refusal(*serve, tmp_path / "bad.gguf", PATH=tmp_path)
+    assert "on the PATH" in refusal(*serve, tmp_path / "bad.gguf", "--backend", "llama.cpp", PATH=tmp_path)
 
 
 def test_odd_line_breaks_forks_and_a_delete_beside_a_dead_server(model, store):
