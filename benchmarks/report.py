@@ -35,8 +35,8 @@ CAUSES = """\
   Conversations that are decoded together share the weights, but each has its own state to read.
   llama.cpp and ik_llama.cpp reach that speed on most GGUF types. Our integer kernels stay below it, and each pass
   also takes about 4 ms of Python.
-- Each block of a paged cache takes about 1.5 microseconds of Python to check and to hand to the kernel. That is as long
-  as reading a block of 12 KB from the page cache, so a model with small blocks feels it most.
+- Each block of a paged cache takes about 2 microseconds of Python to check and to hand to the kernel. That is as long
+  as reading a block of 16 KB from the page cache, so a model with small blocks feels it most.
 - In front of llama-server, a restore builds a slot file in fresh memory and checks it, where a restore by hand finds
   its file in the page cache. Ours is also timed on processes that have just started.
 - A fetch from a remote decrypts, writes and syncs what a plain GET only receives, which shows on a quick link.
