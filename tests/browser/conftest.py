@@ -29,7 +29,8 @@ def endless(request, tmp_path_factory, cached_kernels):
         return tiny_copy(
             "qwen3", folder / "endless", max_position_embeddings=2**17, rope_scaling=None, ends=False
         )
-    return tiny_gguf.llama(folder / "endless.gguf", context_length=2**17)
+    # The page samples without a seed, and could draw the end token.
+    return tiny_gguf.llama(folder / "endless.gguf", context_length=2**17, **{"general.sampling.temp": 0.0})
 
 
 @pytest.fixture
