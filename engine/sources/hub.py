@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sessionstore.common.paths import expanded
 from sessionstore.errors import ModelError
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -106,7 +107,7 @@ def downloaded(name: str) -> Path | None:
     cache = (
         os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
     )
-    repository = Path(os.path.expandvars(cache)).expanduser() / f"models--{name.replace('/', '--')}"
+    repository = expanded(os.path.expandvars(cache)) / f"models--{name.replace('/', '--')}"
     try:
         return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:

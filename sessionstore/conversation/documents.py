@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sessionstore import InvalidInput
 from sessionstore.common.paths import expanded
-from sessionstore.common.text import decoded
+from sessionstore.common.text import UTF16_BOMS, decoded
 from sessionstore.conversation import pdf_text
 from sessionstore.conversation.messages import Document, Media, Message, Part
 
@@ -134,7 +134,7 @@ def _read(path: Path) -> bytes:
 
 
 def _is_binary(opening: bytes) -> bool:
-    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or _is_pdf(opening):
+    if opening.startswith(UTF16_BOMS) or _is_pdf(opening):
         return False
     try:
         return "\0" in codecs.getincrementaldecoder("utf-8")().decode(opening)

@@ -8,6 +8,7 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
+from sessionstore.common.paths import expanded
 from sessionstore.store.files import atomic, disk
 
 DIGESTS, WEIGHTS, KERNELS, MODELS, TEMPLATES = "digests", "weights", "kernels", "models", "templates"
@@ -17,9 +18,7 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 
 
 def folder() -> Path:
-    return Path(
-        os.environ.get("SESSIONSTORE_CACHE") or platformdirs.user_cache_dir("sessionstore")
-    ).expanduser()
+    return expanded(os.environ.get("SESSIONSTORE_CACHE") or platformdirs.user_cache_dir("sessionstore"))
 
 
 def _files() -> list[Path]:

@@ -58,10 +58,8 @@ def carry_over(backend: Backend, request: Request, history: History, name: str) 
 def require_room_alone(backend: Backend, request: Request, history: History) -> int:
     """The length of the request's prompt with only the system prompt before it. Raises ContextFull with the remedy."""
     backend.refresh()
-    room, parts = (
-        rendering.reply_room(backend, request),
-        [part for one in request.messages for part in one.parts],
-    )
+    room = rendering.reply_room(backend, request)
+    parts = [part for message in request.messages for part in message.parts]
     kinds = {"a document": Document, "a picture": Media}
     attached = " or ".join(
         name for name, kind in kinds.items() if any(isinstance(part, kind) for part in parts)

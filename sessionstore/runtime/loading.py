@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from sessionstore import Geometry, InvalidInput, Session, Store
 from sessionstore.adapters.llamacpp import flags, program
 from sessionstore.common import checks
+from sessionstore.common.paths import is_gone
 from sessionstore.errors import BadOptions, ModelError
 from sessionstore.runtime import caches, ggufs
 from sessionstore.store.files import atomic
@@ -256,9 +257,7 @@ def _note_model(backend: "Backend") -> None:
 def model_of(geometry: Geometry) -> str:
     """The latest place where the model ran that is still there. Failing that, its label may be its name on the hub."""
     places = _noted_places(geometry)
-    return next(
-        (place for place in places if not os.path.isabs(place) or os.path.exists(place)), geometry.label
-    )
+    return next((place for place in places if not is_gone(place)), geometry.label)
 
 
 def _note_of(geometry: Geometry) -> Path:

@@ -8,7 +8,6 @@ every request. After that the waiting request goes first.
 import contextlib
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 
 from sessionstore import SessionSummary, Store, StoreError
 from sessionstore.common import large_inputs
+from sessionstore.common.paths import is_gone
 from sessionstore.common.units import format_size
 from sessionstore.conversation.history import has_no_model
 from sessionstore.errors import LoadCancelled, LoadFailed, ModelNotFound
@@ -284,7 +284,7 @@ class Registry:
             cause = (
                 f"its weights take {format_size(about.weights_bytes)}, and --memory is {format_size(memory)}"
             )
-        elif os.path.isabs(place) and not os.path.exists(place):
+        elif is_gone(place):
             cause = f"{place} is gone"
         else:
             return
