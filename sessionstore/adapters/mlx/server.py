@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.models.cache import ArraysCache, LRUPromptCache, make_prompt_cache
 
@@ -69,6 +70,12 @@ class StoredPromptCache(LRUPromptCache):  # type: ignore[misc]
         self._last_warning = text
 
 
+class _Generator(server.ResponseGenerator):  # type: ignore[misc]
+    def _run_generate(self) -> None:
+        super()._run_generate()
+        mx.clear_streams()  # MLX needs this at a thread's end, or the process may abort as it exits.
+
+
 def _is_recurrent(layer: Any) -> bool:
     return isinstance(layer, ArraysCache) or any(map(_is_recurrent, getattr(layer, "caches", ())))
 
@@ -88,6 +95,10 @@ def serve(store: Store, user: str, arguments: Sequence[str]) -> None:
         server.LRUPromptCache = lambda size: StoredPromptCache(size, provider, store, user)
         run(host, port, provider)
 
-    server.run, server.BatchGenerator = run_with_store, batching_unpadded
+    server.run, server.BatchGenerator, server.ResponseGenerator = (
+        run_with_store,
+        batching_unpadded,
+        _Generator,
+    )
     sys.argv = ["sessionstore mlx-server", *arguments]
     server.main()
