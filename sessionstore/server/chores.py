@@ -38,10 +38,15 @@ class Chores:
     def resume(self) -> None:
         self._idle_since = time.monotonic()
 
-    async def end(self) -> None:
+    async def interrupt(self) -> None:
+        """Pause, and return once the chore under way has let go of its slot."""
         self.pause()
         async with self._working:
-            self._store = None
+            pass
+
+    async def end(self) -> None:
+        await self.interrupt()
+        self._store = None
 
     async def run(self) -> None:
         await self._load_the_latest_model()

@@ -125,6 +125,7 @@ class Dispatcher:
         if is_loading:
             return
         try:
+            await self._chores.interrupt()  # One may hold the slot that this session needs.
             while wanted := self._to_preload[user]:
                 self._to_preload[user] = ""
                 if not (lock := self.session_lock(user, wanted)).locked():
@@ -132,6 +133,7 @@ class Dispatcher:
                         await asyncio.to_thread(self._preload, store, user, wanted)
         finally:
             del self._to_preload[user]
+            self._resume_chores_if_idle()
 
     def _preload(self, store: Store, user: str, name: str) -> None:
         """Looking at a conversation swaps no model."""
@@ -226,9 +228,12 @@ class Dispatcher:
             )
             self._metrics.requests.labels("error").inc()
         del self._running[running]
-        if not self._running and not self._closing:
-            self._chores.resume()
+        self._resume_chores_if_idle()
         running.events.put_nowait(last)
+
+    def _resume_chores_if_idle(self) -> None:
+        if not (self._running or self._to_preload or self._closing):
+            self._chores.resume()
 
     def _work(self, running: RunningTurn, emit: Emit) -> Reply | Done:
         request, began = running.request, time.perf_counter()

@@ -1,5 +1,6 @@
 """Named sessions. These tests run on llama.cpp too, so those that reach no back end belong in `test_api.py`."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -16,6 +17,11 @@ from tests.support.state import contents, holders, ids, said, save, spoil
 pytestmark = pytest.mark.thorough
 
 DIGITS = "3141592653" * 10_000  # A token each, with either tokenizer.
+SLOW_LOADS = """
+import time, sessionstore
+load = sessionstore.Store.load
+sessionstore.Store.load = lambda *given, **named: time.sleep(0.5) or load(*given, **named)
+"""
 
 
 def test_nobody_reaches_anothers_sessions_or_state(server, keys, store):
@@ -71,6 +77,15 @@ def test_a_session_that_is_opened_is_in_memory_before_its_turn(server, store):
     assert warm["cache"]["source"] == "memory" and cached(warm) > 300
     server.restart()
     assert text_of(server.say("same", "More")) == text_of(warm)
+
+
+def test_a_session_that_is_opened_while_it_is_read_ahead_is_loaded_all_the_same(server, tmp_path):
+    server.say("s", DIGITS[:300])
+    (tmp_path / "sitecustomize.py").write_text(SLOW_LOADS)
+    with Server(*server.arguments, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as slow:
+        slow.wait_until(lambda health: health["memory"]["conversations"])
+        slow.call("POST", "/v1/sessions/s/load", status=204)
+        assert slow.say("s", "More")["cache"]["source"] == "memory"
 
 
 def test_rm_from_another_process_clears_the_servers_memory(server, store):
