@@ -151,11 +151,12 @@ class _BareCalls:
         leads = [fence + bracket for fence in ("", "```", "```json", "```python") for bracket in ("", "[")]
         heads += [head.replace('"', "'") for head in heads]
         self._openings = [lead + head.replace(" ", "") for lead in leads for head in heads]
-        self._held = ""
+        self._held = self._begun = ""
 
     def holds(self, text: str) -> bool:
-        begun = "".join((self._held + text).split())
-        self._openings = [each for each in self._openings if each.startswith(begun[: len(each)])]
+        longest = max(map(len, self._openings), default=0)
+        self._begun = (self._begun + "".join(text.split()))[:longest]
+        self._openings = [each for each in self._openings if each.startswith(self._begun[: len(each)])]
         if self._openings:
             self._held += text
         return bool(self._openings)
