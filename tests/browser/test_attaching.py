@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.steps import box, button, press, send, transcript, visit
+from tests.browser.steps import box, button, let_reply, press, questions, send, transcript, visit
 from tests.support.pdfs import PICTURE, pdf, words
 from tests.support.server import wait_until
 
@@ -92,6 +92,21 @@ def test_pictures_keep_their_order_and_the_editor_shows_them(page, server, store
     assert widths(".editor") == [30, 20]
     page.locator(".editor").get_by_role("button", name="Remove the picture").first.click()
     expect(page.locator(".editor img")).to_have_attribute("src", urls[1])
+
+
+def test_regenerating_never_rewrites_the_question(page, server, store):
+    pictured = [{"type": "image_url", "image_url": {"url": f"{server.url}/a.png"}}]
+    documented = [{"type": "text", "text": "Read it"}, {"type": "document", "name": "a.txt", "text": "Words"}]
+    for name, content in {"pictured": pictured, "documented": documented}.items():
+        transcript(store, name, {"content": content}, "Yes")
+    visit(page, f"{server.url}/#pictured")
+    press(page, "Regenerate")
+    expect(page.locator("#notice")).to_contain_text("'image_url' is not supported")
+    page.get_by_role("link", name="documented").click()
+    expect(page.locator("#title")).to_have_text("documented")
+    press(page, "Regenerate")
+    let_reply(page)
+    assert questions(store) == {"pictured": [pictured], "documented": [documented]}
 
 
 def test_no_reading_of_a_document_outlives_its_conversation(page, server, store):

@@ -16,7 +16,9 @@ export function partsOf(content) {
   return { text: texts.join("\n"), pictures: content.filter(isPicture).map((part) => part.image_url.url), documents: content.filter(isDocument) };
 }
 
-export function contentOf({ text, pictures, documents }) {
+// A message that is sent again unchanged has its stored `parts`, of which the page may not show all.
+export function contentOf({ text, pictures, documents, parts }) {
+  if (parts) return parts;
   if (!pictures.length && !documents.length) return text;
   return [...documents, ...pictures.map((url) => ({ type: "image_url", image_url: { url } })), ...(text ? [{ type: "text", text }] : [])];
 }

@@ -73,7 +73,7 @@ function actionsOf(messages, index) {
   const [message, question] = [messages[index], messages[index - 1]];
   if (message.role === "user") return { Edit: guarded(() => beginEdit({ index, ...partsOf(message.content) })) };
   if (question?.role !== "user") return {};
-  const again = { index: index - 1, ...partsOf(question.content), from: null };
+  const again = { index: index - 1, ...partsOf(question.content), parts: Array.isArray(question.content) && question.content, from: null };
   const isLast = index === messages.length - 1;
   return {
     ...(isLast && message.finish_reason === "length" && { [CARRY_OVER]: guarded(() => sendInFork(again, { carries: true })) }),

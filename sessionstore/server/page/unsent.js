@@ -58,6 +58,6 @@ function write() {
     sessionStorage.setItem(UNSENT, JSON.stringify(all));
   } catch {
     // The browser allows a few megabytes, and what was typed matters more than what can be attached again.
-    sessionStorage.setItem(UNSENT, JSON.stringify(all, (name, value) => (["pictures", "documents"].includes(name) ? [] : value)));
+    sessionStorage.setItem(UNSENT, JSON.stringify(all, (name, value) => (["pictures", "documents", "parts"].includes(name) ? [] : value)));
   }
 }
