@@ -1,5 +1,6 @@
 """The rows of all planes, addressed by absolute position and seen as bytes."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -49,5 +50,14 @@ class PlaneRows:
 
     def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
         """The bytes of these rows in file order."""
-        each = (bytes_of(plane, start - self.start, stop - self.start) for plane in self.planes)
-        return itertools.chain.from_iterable(each)
+        start, stop = start - self.start, stop - self.start
+        if self._whole_views:
+            return (view[start * size : stop * size] for view, size in self._whole_views)
+        return itertools.chain.from_iterable(bytes_of(plane, start, stop) for plane in self.planes)
+
+    @functools.cached_property
+    def _whole_views(self) -> list[tuple[memoryview, int]]:
+        """With the bytes of a row, if each plane is one array. A long chat has a file for each turn to slice them for."""
+        if not self.are_contiguous or any(len(plane.arrays) > 1 for plane in self.planes):
+            return []
+        return [(view, plane.row_bytes) for plane in self.planes for view in plane.bytes(0, len(plane))]
