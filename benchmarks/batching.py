@@ -24,8 +24,9 @@ def token_seconds(store, kv_type):
         store.save(engine.geometry, prompt, state, user=user)
     keys = itertools.cycle([Keyring(store).add(user) for user in USERS])
     memory = 4 * capacity_for(HISTORY) * engine.geometry.bytes_per_token
+    flags = ["--kv-type", kv_type, "--memory", memory, "--draft", "off"]
     with (
-        Server("--store", store.path, "-m", SMALL, "--kv-type", kv_type, "--memory", memory) as server,
+        Server("--store", store.path, "-m", SMALL, *flags) as server,
         ThreadPoolExecutor(4) as pool,
     ):
 
@@ -53,7 +54,8 @@ def run(results, work):
     results.table(
         "The server with four replies at once",
         "SmolLM2-135M, 16 users with 2K histories, and memory for four. The time for a token, over replies of 128, "
-        "with their restores and saves. The weights are read once for all four, but each has its own state to read.",
+        "with their restores and saves. The weights are read once for all four, but each has its own state to read. "
+        "Drafts are off, since a reply that is repeated would be drafted whole from the store.",
         ["state", "one request", "four at once"],
         rows,
     )
