@@ -57,7 +57,7 @@ class PlaneRows:
 
     @functools.cached_property
     def _whole_views(self) -> list[tuple[memoryview, int]]:
-        """With the bytes of a row, if each plane is one array. A long chat has a file for each turn to slice them for."""
+        """Each with the size of its rows, if no plane has several blocks. Made once, as every turn has its own file."""
         if not self.are_contiguous or any(len(plane.arrays) > 1 for plane in self.planes):
             return []
         return [(view, plane.row_bytes) for plane in self.planes for view in plane.bytes(0, len(plane))]
