@@ -14,7 +14,7 @@ from sessionstore import InvalidInput, Store, StoreError
 from sessionstore.cli import models, options, output, text_input
 from sessionstore.cli.models import Context, LlamaArgs, LlamaServer, Model, SlotDir, Threads
 from sessionstore.cli.options import Date, KvType, StoreDir, User
-from sessionstore.common import checks
+from sessionstore.common import checks, heap
 from sessionstore.common.paths import expanded
 from sessionstore.common.units import plural
 from sessionstore.runtime.loading import DEFAULT_MODEL, ModelOptions
@@ -110,6 +110,7 @@ def serve(
     output.Notices.always_from = logging.WARNING  # Nobody else tells the operator of damage or a full disk.
     path = options.store_path(store)
     output.note(f"store: {path} (not saving)" if no_save else f"store: {path}")
+    heap.share_among_threads()
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(hosting.bind(host, port))
         opened = stack.enter_context(options.store_if_any(path) if no_save else Store(path))

@@ -1,11 +1,11 @@
 """Run the jobs that take many times the size of their input, such as parsing or tokenising megabytes."""
 
-import contextlib
-import ctypes
 import gc
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from sessionstore.common import heap
 
 Result = TypeVar("Result")
 
@@ -20,5 +20,4 @@ def submit(job: Callable[[], Result]) -> Future[Result]:
 def release_memory() -> None:
     """A refused input lingers in the cycle between its error and its frames, and glibc keeps what has been freed."""
     gc.collect()
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    heap.trim()
